@@ -1,9 +1,11 @@
-# `make demo` and `make test` install what they need below this folder: see docs/development.md.
+# `make demo` and `make test` install what they need below this folder: see CONTRIBUTING.md.
 PYTHON ?= python3
 UV := .tools/uv/bin/uv
 # Every environment takes the same torch, which uv downloads once and links into each.
 INSTALL := $(UV) pip install --quiet --constraint tests/envs/constraints.txt
 BIN := .venv/bin
+# One worker for each core, up to four: each may start a model server.
+PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadgroup
 # Environments beside .venv, one for each tests/envs/NAME.txt. Only benchmarks need `peers`.
 ENVS := $(filter-out constraints main peers %.no-deps,$(basename $(notdir $(wildcard tests/envs/*.txt))))
 # Servers for the tests. Without Go or micromamba, the tests that need one skip and say so.
@@ -11,14 +13,17 @@ SERVERS := $(if $(shell command -v go),.tools/jaeger) $(if $(shell command -v mi
 # Without cached bytecode, each subprocess of the tests spends most of its time compiling torch.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint setup clean
+.PHONY: demo quick test lint setup clean
 .SECONDEXPANSION:
 
 demo: .venv/.demo
 	$(BIN)/sgl-otel demo
 
+quick: lint
+	$(PYTEST) -m 'not slow' $(ARGS)
+
 test: lint setup
-	$(BIN)/pytest $(ARGS)
+	$(PYTEST) $(ARGS)
 
 lint: .venv/.ready
 	$(BIN)/ruff check .

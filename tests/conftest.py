@@ -8,6 +8,7 @@ import sgl_otel
 pytest_plugins = ["pytester", "tests.support.jaeger"]
 
 NO_GPU = "no GPU"
+SERVER_FIXTURES = {"jaeger", "llama", "corpus_in_jaeger"}
 OUR_VARIABLES = ("OTEL_", "SGL_OTEL", "SGLANG_GRAPH_DEBUG")
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
@@ -16,6 +17,11 @@ settings.load_profile("seeded")
 # A developer's own endpoint or data folder must never see the tests' spans.
 for name in [name for name in os.environ if name.startswith(OUR_VARIABLES)]:
     del os.environ[name]
+
+
+# Workers share the cores, and torch's own threads would only contend for them.
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -36,6 +42,18 @@ def tracing(tmp_path):
 def _tracing_off_afterwards():
     yield
     sgl_otel.shutdown()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Mark the tests that need a server, and keep tests that share one on the same worker."""
+    for item in items:
+        if SERVER_FIXTURES.intersection(item.fixturenames):
+            item.add_marker("slow")
+        if not item.get_closest_marker("xdist_group"):
+            shares_servers = "pair" in item.fixturenames
+            group = "pair" if shares_servers else f"{item.path.parent.name}.{item.path.stem}"
+            item.add_marker(pytest.mark.xdist_group(group))
 
 
 def pytest_runtest_setup(item):

@@ -10,7 +10,11 @@ from sgl_otel._core import names
 from tests.support.docs import ROOT, examples
 from tests.support.programs import python
 
-PAGES = ["README.md", *sorted(str(path.relative_to(ROOT)) for path in ROOT.glob("docs/**/*.md"))]
+PAGES = [
+    "README.md",
+    "CONTRIBUTING.md",
+    *sorted(str(path.relative_to(ROOT)) for path in ROOT.glob("docs/**/*.md")),
+]
 
 
 def anchors(path):

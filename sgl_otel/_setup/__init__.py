@@ -104,7 +104,7 @@ def start(
             atexit.register(shutdown)
     if integrations:
         imports.watch(enabled=settings.enabled)
-    for hook in runtime.start_hooks:
+    for hook in imports.handlers("on_start"):
         hook()
 
 
@@ -127,7 +127,7 @@ def shutdown() -> None:
             return
         atexit.unregister(shutdown)
         _run_flush_hooks(time.monotonic() + EXIT_HOOK_SECONDS)
-        for hook in runtime.shutdown_hooks:
+        for hook in imports.handlers("on_shutdown"):
             with containing("shutdown"):
                 hook()
         with containing("shutdown"):
@@ -138,7 +138,7 @@ def shutdown() -> None:
 
 def _run_flush_hooks(deadline: float) -> int:
     waiting = 0
-    for hook in runtime.flush_hooks:
+    for hook in imports.handlers("on_flush"):
         with containing("flush"):
             waiting += hook(max(0.0, deadline - time.monotonic()))
     return waiting

@@ -3,6 +3,8 @@
 import functools
 import pkgutil
 import sys
+from collections.abc import Callable
+from typing import Any, Literal
 
 from sgl_otel._core import patcher
 
@@ -12,18 +14,34 @@ INTEGRATIONS = {
     "sglang": f"{_PACKAGE}.sglang_frontend:INTEGRATION",
     "openai": f"{_PACKAGE}.openai:INTEGRATION",
     "transformers.generation.utils": f"{_PACKAGE}.transformers:INTEGRATION",
-    "outlines.backends.outlines_core": f"{_PACKAGE}.outlines:INTEGRATION",
-    "xgrammar": f"{_PACKAGE}.xgrammar:INTEGRATION",
-    "llguidance": f"{_PACKAGE}.llguidance:INTEGRATION",
+    "outlines.backends.outlines_core": f"{_PACKAGE}.grammar_engines.outlines:INTEGRATION",
+    "xgrammar": f"{_PACKAGE}.grammar_engines.xgrammar:INTEGRATION",
+    "llguidance": f"{_PACKAGE}.grammar_engines.llguidance:INTEGRATION",
 }
 """The module whose import triggers each integration."""
 
 _WHEN_OFF = {"sglang": f"{_PACKAGE}.sglang_frontend:DISABLED"}
 """Programs call `s.begin_debug_region()` whether or not tracing is on."""
 
+_WITH_PENDING_WORK = (
+    f"{_PACKAGE}.sglang_frontend.tickets",
+    f"{_PACKAGE}.openai.results",
+    "sgl_otel.graph.lifecycle",
+)
+"""In flush order: a program makes model calls, and a model call makes dumps."""
+
 _wanted: dict[str, str] = {}
 _applied: list[str] = []
 _hooked: set[str] = set()
+
+
+def handlers(event: Literal["on_start", "on_flush", "on_shutdown"]) -> list[Callable[..., Any]]:
+    """The functions of that name in the loaded modules that can hold pending work.
+
+    `on_flush` takes the seconds left, and returns how many items are still pending.
+    """
+    modules = (sys.modules.get(name) for name in _WITH_PENDING_WORK)
+    return [getattr(module, event) for module in modules if hasattr(module, event)]
 
 
 def watch(*, enabled: bool) -> None:

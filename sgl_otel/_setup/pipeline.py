@@ -18,12 +18,13 @@ from sgl_otel._core.guard import containing, logger
 from sgl_otel._core.settings import Settings
 from sgl_otel._core.version import __version__
 from sgl_otel._setup.result import FlushResult
-from sgl_otel.exporters.encoding import Encoder
-from sgl_otel.exporters.journal import Journal
-from sgl_otel.exporters.ledger import Ledger
+from sgl_otel.exporters.journal.encoding import Encoder
+from sgl_otel.exporters.journal.losses import Ledger
+from sgl_otel.exporters.journal.writer import Journal
 from sgl_otel.spans import provider as providers
-from sgl_otel.spans import runtime, values
-from sgl_otel.spans.content import Redactor
+from sgl_otel.spans import runtime
+from sgl_otel.spans.text import values
+from sgl_otel.spans.text.content import Redactor
 
 DEFAULT_SERVICE = "sgl-otel"
 
@@ -45,7 +46,7 @@ class Pipeline:
         self._shipper = None
         self._needs_shipper = False
         if self._endpoint is not None:
-            from sgl_otel.exporters.shipper import Shipper
+            from sgl_otel.exporters.otlp.shipper import Shipper
 
             self._shipper = Shipper(settings.directory, self._endpoint)
 
@@ -96,7 +97,7 @@ class Pipeline:
     def _after_write(self) -> None:
         """A forked child gets its own shipper only once it has something to send."""
         if self._needs_shipper and self._endpoint is not None:
-            from sgl_otel.exporters.shipper import Shipper
+            from sgl_otel.exporters.otlp.shipper import Shipper
 
             self._needs_shipper = False
             # gRPC does not survive a fork. The parent's shipper sends this child's spans.

@@ -10,7 +10,7 @@ from typing import NoReturn
 
 from sgl_otel._core.errors import Error
 from sgl_otel._core.version import __version__
-from sgl_otel.cli.terminal import safe
+from sgl_otel.cli.render.terminal import safe
 
 COMMANDS = {
     "demo": "trace a real model from prompt to tensor",

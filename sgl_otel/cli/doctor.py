@@ -24,12 +24,14 @@ from sgl_otel._core.endpoint import Endpoint
 from sgl_otel._core.errors import SettingError
 from sgl_otel._core.settings import Settings, env_flag
 from sgl_otel._core.version import __version__
-from sgl_otel.cli.messages import one_line
-from sgl_otel.cli.terminal import print_json
-from sgl_otel.cli.tree import print_lines
-from sgl_otel.exporters import backlog, budget, ledger, unfinished
-from sgl_otel.query import canary
-from sgl_otel.query.finding import open_source
+from sgl_otel.cli.render.messages import one_line
+from sgl_otel.cli.render.terminal import print_json
+from sgl_otel.cli.render.tree import print_lines
+from sgl_otel.exporters.journal import budget, unfinished
+from sgl_otel.exporters.journal import losses as ledger
+from sgl_otel.exporters.otlp import backlog
+from sgl_otel.query.backends import canary
+from sgl_otel.query.find import open_source
 from sgl_otel.query.source import SourceError
 from sgl_otel.spans import runtime
 

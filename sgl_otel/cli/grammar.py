@@ -14,10 +14,10 @@ from rich.progress import MofNCompleteColumn, Progress, SpinnerColumn, TextColum
 from rich.text import Text
 
 from sgl_otel._core.errors import Error, require
-from sgl_otel.cli.terminal import console, print_json, safe
+from sgl_otel.cli.render.terminal import console, print_json, safe
 from sgl_otel.grammar import GrammarError, Unenforced
 from sgl_otel.grammar.compiler import DEFAULT_MAX_MEMORY, ENGINES, compile_with_outcome
-from sgl_otel.grammar.schema import Schema, place, read_schema
+from sgl_otel.grammar.schema.parse import Schema, place, read_schema
 from sgl_otel.grammar.vocabulary import vocabulary_of
 
 _COLOURS = {"ok": "green", "relaxed": "yellow", "failed": "red"}

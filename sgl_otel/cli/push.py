@@ -8,12 +8,12 @@ from sgl_otel._core import guard
 from sgl_otel._core.endpoint import Endpoint, find_endpoint
 from sgl_otel._core.errors import Error
 from sgl_otel._core.settings import data_directory
-from sgl_otel.cli.terminal import print_json, safe
-from sgl_otel.exporters import segments, unfinished
-from sgl_otel.exporters.backlog import Backlog, Cursor
-from sgl_otel.exporters.ledger import Ledger
-from sgl_otel.exporters.sender import DeliveryError, Sender
-from sgl_otel.exporters.transport import connect
+from sgl_otel.cli.render.terminal import print_json, safe
+from sgl_otel.exporters.journal import segments, unfinished
+from sgl_otel.exporters.journal.losses import Ledger
+from sgl_otel.exporters.otlp.backlog import Backlog, Cursor
+from sgl_otel.exporters.otlp.sender import DeliveryError, Sender
+from sgl_otel.exporters.otlp.transport import connect
 
 _ATTEMPTS = 4
 _MAX_WAIT_SECONDS = 30.0

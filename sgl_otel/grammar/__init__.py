@@ -4,11 +4,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from sgl_otel.grammar.compiled import Unenforced
     from sgl_otel.grammar.compiler import compile_schema
     from sgl_otel.grammar.errors import GrammarError
     from sgl_otel.grammar.grammar import Grammar
     from sgl_otel.grammar.matcher import Matcher
+    from sgl_otel.grammar.worker.compiled import Unenforced
 
 __all__ = ["Grammar", "GrammarError", "Matcher", "Unenforced", "compile_schema"]
 
@@ -17,7 +17,7 @@ _HOMES = {
     "Grammar": "grammar",
     "GrammarError": "errors",
     "Matcher": "matcher",
-    "Unenforced": "compiled",
+    "Unenforced": "worker.compiled",
     "compile_schema": "compiler",
 }
 

@@ -13,16 +13,17 @@ from typing import Any
 from sgl_otel._core.errors import require
 from sgl_otel._core.names import grammar as names
 from sgl_otel._core.version import __version__
-from sgl_otel.grammar import disk, pool
-from sgl_otel.grammar.compiled import Compiled
+from sgl_otel.grammar.cache import disk
+from sgl_otel.grammar.cache.memory import Flight, Limits, memory
 from sgl_otel.grammar.engines import Request
 from sgl_otel.grammar.errors import GrammarError
 from sgl_otel.grammar.grammar import Grammar
-from sgl_otel.grammar.memory import Flight, Limits, memory
-from sgl_otel.grammar.schema import Schema, place, read_schema
-from sgl_otel.grammar.trace import CompileTrace
-from sgl_otel.grammar.validation import record_schema
+from sgl_otel.grammar.schema.parse import Schema, place, read_schema
+from sgl_otel.grammar.schema.validate import record_schema
+from sgl_otel.grammar.telemetry.compile import CompileTrace
 from sgl_otel.grammar.vocabulary import Vocabulary, vocabulary_of
+from sgl_otel.grammar.worker import pool
+from sgl_otel.grammar.worker.compiled import Compiled
 from sgl_otel.spans.regions import start_in_region
 
 ENGINES = ("auto", "outlines", "llguidance")

@@ -5,13 +5,13 @@ from __future__ import annotations
 from dataclasses import replace
 
 from sgl_otel._core.names import grammar as names
-from sgl_otel.grammar.compiled import Compiled, Unenforced
 from sgl_otel.grammar.engines import Automaton
 from sgl_otel.grammar.matcher import Matcher
 from sgl_otel.grammar.processor import LogitsProcessor
-from sgl_otel.grammar.report import Tally
-from sgl_otel.grammar.schema import Schema
+from sgl_otel.grammar.schema.parse import Schema
+from sgl_otel.grammar.telemetry.decode import Tally
 from sgl_otel.grammar.vocabulary import Vocabulary
+from sgl_otel.grammar.worker.compiled import Compiled, Unenforced
 from sgl_otel.spans.regions import start_in_region
 
 # Bytes in memory for each byte stored, and for any grammar at all. Neither engine tells.

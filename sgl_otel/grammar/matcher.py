@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from sgl_otel.grammar.engines import Automaton
 from sgl_otel.grammar.errors import GrammarError
-from sgl_otel.grammar.report import Tally
+from sgl_otel.grammar.telemetry.decode import Tally
 from sgl_otel.grammar.vocabulary import Vocabulary
 
 Logits = TypeVar("Logits")

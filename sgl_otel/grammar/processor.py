@@ -6,8 +6,8 @@ from typing import Any
 
 from sgl_otel.grammar.engines import Automaton
 from sgl_otel.grammar.matcher import Matcher, forbid
-from sgl_otel.grammar.report import Tally
-from sgl_otel.grammar.schema import Schema
+from sgl_otel.grammar.schema.parse import Schema
+from sgl_otel.grammar.telemetry.decode import Tally
 from sgl_otel.grammar.vocabulary import Vocabulary
 
 _Output = tuple[int, ...]

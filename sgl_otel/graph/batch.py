@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
-from sgl_otel.graph import captures, recorder, steps
-from sgl_otel.graph.job import Request
+from sgl_otel.graph import recorder
+from sgl_otel.graph.capture import captures
+from sgl_otel.graph.step import steps
+from sgl_otel.graph.step.job import Request
 
 __all__ = ["Request", "batch_step", "explicit_only", "forget"]
 

@@ -14,13 +14,15 @@ from torch.utils._pytree import tree_leaves
 from sgl_otel._core.errors import SettingError
 from sgl_otel.dumps.diff import Comparison, diff
 from sgl_otel.dumps.errors import DumpError
-from sgl_otel.graph import captures, graph_objects, recorder, taps
+from sgl_otel.graph import recorder
 from sgl_otel.graph.batch import forget
+from sgl_otel.graph.capture import captures, torch_hooks
 from sgl_otel.graph.options import FULL, Options
 from sgl_otel.graph.recorder import Recorder
 from sgl_otel.graph.replayable import capture_graph
-from sgl_otel.graph.steps import step
-from sgl_otel.graph.watch import tap_all
+from sgl_otel.graph.step.steps import step
+from sgl_otel.graph.taps import op
+from sgl_otel.graph.taps.watch import tap_all
 
 
 def compare(
@@ -121,16 +123,16 @@ class _Poison:
 
         def poison(tensor: torch.Tensor) -> None:
             if self._fits(tensor):
-                taps.thread.before_tap = None
+                op.thread.before_tap = None
                 tensor[self._rows :].fill_(torch.nan)
 
-        taps.thread.before_tap = None if self._inputs else poison
+        op.thread.before_tap = None if self._inputs else poison
         try:
             yield
-            if taps.thread.before_tap is not None:
+            if op.thread.before_tap is not None:
                 raise SettingError("poison found no padded floating-point input or tap: add a tap")
         finally:
-            taps.thread.before_tap = None
+            op.thread.before_tap = None
 
     def _fits(self, tensor: torch.Tensor) -> bool:
         is_weight = isinstance(tensor, torch.nn.Parameter)
@@ -152,10 +154,10 @@ def _restoring(tensors: Sequence[torch.Tensor]) -> Iterator[None]:
 def _using(owner: Recorder) -> Iterator[Any]:
     before = recorder.current, recorder.engine_driven
     recorder.current, recorder.engine_driven = owner, False
-    graph_objects.apply()
+    torch_hooks.apply()
     try:
         yield
     finally:
         recorder.current, recorder.engine_driven = before
         if recorder.current is None:
-            graph_objects.undo()
+            torch_hooks.undo()

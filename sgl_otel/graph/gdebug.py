@@ -3,13 +3,13 @@
 Importing this module with `SGLANG_GRAPH_DEBUG=1` set turns dumps and tracing on.
 """
 
-from sgl_otel.graph import switch
-from sgl_otel.graph.captures import capturing
+from sgl_otel.graph import lifecycle
+from sgl_otel.graph.capture.captures import capturing
 from sgl_otel.graph.compare import compare
-from sgl_otel.graph.steps import step
-from sgl_otel.graph.switch import disable, enable, enabled, save_recent
-from sgl_otel.graph.taps import capture_tensor
-from sgl_otel.graph.watch import Watch, watch
+from sgl_otel.graph.lifecycle import disable, enable, enabled, save_recent
+from sgl_otel.graph.step.steps import step
+from sgl_otel.graph.taps.op import capture_tensor
+from sgl_otel.graph.taps.watch import Watch, watch
 
 __all__ = [
     "Watch",
@@ -24,4 +24,4 @@ __all__ = [
     "watch",
 ]
 
-switch.install()
+lifecycle.install()

@@ -7,12 +7,12 @@ import threading
 
 import torch
 
-from sgl_otel.graph.frame import Frame
-from sgl_otel.graph.job import Job
-from sgl_otel.graph.loose import LooseTaps
 from sgl_otel.graph.options import Options
-from sgl_otel.graph.staging import Staging
-from sgl_otel.graph.writer import Writer
+from sgl_otel.graph.output.writer import Writer
+from sgl_otel.graph.step.frame import Frame
+from sgl_otel.graph.step.implicit import LooseTaps
+from sgl_otel.graph.step.job import Job
+from sgl_otel.graph.step.staging import Staging
 
 
 class Recorder:

@@ -8,9 +8,9 @@ from typing import Any
 
 from sgl_otel._core.names import clients, genai
 from sgl_otel.grammar.errors import GrammarError
-from sgl_otel.grammar.schema import read_schema
-from sgl_otel.spans import values
+from sgl_otel.grammar.schema.parse import read_schema
 from sgl_otel.spans.span import RecordingSpan, Span
+from sgl_otel.spans.text import values
 
 _UNCONVENTIONAL = (
     *("min_p", "typical_p", "repetition_penalty", "length_penalty", "no_repeat_ngram_size"),

@@ -15,7 +15,7 @@ from typing import Any
 from sgl_otel._core.errors import SettingError
 from sgl_otel.query.parts import everything_said
 from sgl_otel.query.records import STATUSES, Region, Span, nanoseconds
-from sgl_otel.spans.values import clean_name
+from sgl_otel.spans.text.values import clean_name
 
 Moment = datetime | timedelta | str
 Duration = timedelta | float | str

@@ -11,7 +11,7 @@ from pathlib import Path
 from sgl_otel._core import names
 from sgl_otel._core.names import genai
 from sgl_otel.query.records import Generation, Region, Span
-from sgl_otel.spans.rejoin import is_content, rejoin
+from sgl_otel.spans.text.rejoin import is_content, rejoin
 
 
 class Trace:

@@ -13,11 +13,12 @@ from sgl_otel._core import names
 from sgl_otel._core.errors import SettingError
 from sgl_otel._core.guard import contained, containing
 from sgl_otel._core.names import genai
-from sgl_otel.exporters.encoding import STATUS_ERROR
-from sgl_otel.spans import messages, metrics, runtime, values
+from sgl_otel.exporters.journal.encoding import STATUS_ERROR
+from sgl_otel.spans import metrics, runtime
 from sgl_otel.spans.base import OFF, Span
 from sgl_otel.spans.regions import start_in_region
 from sgl_otel.spans.span import RecordingSpan
+from sgl_otel.spans.text import messages, values
 
 Prompt: TypeAlias = str | Sequence[Mapping[str, Any]]
 

@@ -9,7 +9,7 @@ from opentelemetry.metrics import _internal
 from sgl_otel._core import names
 from sgl_otel._core.names import genai
 from sgl_otel._core.version import __version__
-from sgl_otel.exporters.encoding import Attributes
+from sgl_otel.exporters.journal.encoding import Attributes
 
 _SECONDS = [0.01 * 2**power for power in range(14)]
 _TOKENS = [4**power for power in range(14)]

@@ -12,9 +12,9 @@ from opentelemetry.context import Context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from sgl_otel._core import names
-from sgl_otel.spans import values
 from sgl_otel.spans.base import REGION_KEY, span_in
 from sgl_otel.spans.regions import region_name
+from sgl_otel.spans.text import values
 
 HEADERS = ("traceparent", "tracestate", "baggage", names.REGION_HEADER)
 

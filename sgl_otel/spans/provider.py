@@ -11,10 +11,11 @@ from opentelemetry.sdk.trace.id_generator import IdGenerator, RandomIdGenerator
 from sgl_otel._core import names
 from sgl_otel._core.guard import containing
 from sgl_otel._core.version import __version__
-from sgl_otel.exporters.encoding import Attributes, Encoder, Link
-from sgl_otel.spans import runtime, values
-from sgl_otel.spans.content import Body
+from sgl_otel.exporters.journal.encoding import Attributes, Encoder, Link
+from sgl_otel.spans import runtime
 from sgl_otel.spans.span import ids
+from sgl_otel.spans.text import values
+from sgl_otel.spans.text.content import Body
 
 _HEADER_PREFIXES = ("http.request.header.", "http.response.header.", "rpc.request.metadata.")
 

@@ -9,9 +9,10 @@ from opentelemetry.context import Context
 from sgl_otel._core import names
 from sgl_otel._core.errors import SettingError
 from sgl_otel._core.guard import containing
-from sgl_otel.spans import runtime, values
+from sgl_otel.spans import runtime
 from sgl_otel.spans.base import OFF, REGION_KEY, Span, span_in
 from sgl_otel.spans.span import RecordingSpan, start_span
+from sgl_otel.spans.text import values
 
 
 def region(name: str, attributes: Mapping[str, object] | None = None) -> Span:

@@ -10,8 +10,8 @@ if TYPE_CHECKING:
     from opentelemetry.sdk.trace.sampling import Sampler
     from opentelemetry.trace import Tracer, TracerProvider
 
-    from sgl_otel.exporters.encoding import Encoder
-    from sgl_otel.exporters.journal import Journal
+    from sgl_otel.exporters.journal.encoding import Encoder
+    from sgl_otel.exporters.journal.writer import Journal
 
 
 @dataclass(frozen=True)
@@ -29,12 +29,3 @@ class Runtime:
 
 
 current: Runtime | None = None
-
-start_hooks: list[Callable[[], None]] = []
-"""Run at the end of every `configure()`, a disabled one too."""
-
-flush_hooks: list[Callable[[float], int]] = []
-"""Each is given the seconds left, and returns how many of its items are still pending."""
-
-shutdown_hooks: list[Callable[[], None]] = []
-"""Run after the flush. Spans that they end are still journalled and shipped."""

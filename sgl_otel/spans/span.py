@@ -17,11 +17,12 @@ from opentelemetry.trace import SpanContext, SpanKind, Status, StatusCode, Trace
 
 from sgl_otel._core import names
 from sgl_otel._core.guard import contained, containing
-from sgl_otel.exporters.encoding import STATUS_ERROR, Attributes, Fields, Link
-from sgl_otel.spans import runtime, values
+from sgl_otel.exporters.journal.encoding import STATUS_ERROR, Attributes, Fields, Link
+from sgl_otel.spans import runtime
 from sgl_otel.spans.base import OFF, REGION_KEY, Span, span_in
-from sgl_otel.spans.content import Body
 from sgl_otel.spans.runtime import Runtime
+from sgl_otel.spans.text import values
+from sgl_otel.spans.text.content import Body
 
 __all__ = ["OFF", "RecordingSpan", "Span", "start_span"]
 

@@ -5,8 +5,8 @@ import subprocess
 import pytest
 
 import sgl_otel
-from sgl_otel.exporters import segments
-from sgl_otel.exporters.ledger import read_losses
+from sgl_otel.exporters.journal import segments
+from sgl_otel.exporters.journal.losses import read_losses
 from tests.support.docs import ROOT
 from tests.support.programs import cli
 from tests.support.receiver import Receiver

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import sgl_otel
 from sgl_otel import generation, region
-from sgl_otel.exporters.ledger import read_losses
+from sgl_otel.exporters.journal.losses import read_losses
 from tests.support.programs import cli, script
 from tests.support.receiver import Receiver
 

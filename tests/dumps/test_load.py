@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import sgl_otel
 from sgl_otel.dumps import DumpError, diff
-from sgl_otel.graph.specs import CODES
+from sgl_otel.graph.taps.spec import CODES
 from tests.support.dumps import record_run
 from tests.support.programs import script
 

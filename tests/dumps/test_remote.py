@@ -9,7 +9,8 @@ import torch
 
 import sgl_otel
 from sgl_otel.dumps import diff
-from sgl_otel.graph import gdebug, writer
+from sgl_otel.graph import gdebug
+from sgl_otel.graph.output import writer
 from tests.support import seaweed
 from tests.support.dumps import record_run
 from tests.support.programs import cli, script

@@ -1,7 +1,7 @@
 import pytest
 
 from sgl_otel.grammar import compiler
-from sgl_otel.grammar.memory import Memory
+from sgl_otel.grammar.cache.memory import Memory
 from tests.support.grammars import byte_tokenizer, pretrained
 
 

@@ -11,7 +11,8 @@ import psutil
 import pytest
 
 import sgl_otel
-from sgl_otel.grammar import GrammarError, compile_schema, pool
+from sgl_otel.grammar import GrammarError, compile_schema
+from sgl_otel.grammar.worker import pool
 from tests.support.grammars import SLOW_FOR_OUTLINES, accepts, object_of, records, spans
 
 HUGE_REGEX = next(

@@ -8,7 +8,9 @@ from contextlib import suppress
 import pytest
 
 import sgl_otel
-from sgl_otel.grammar import GrammarError, Unenforced, compile_schema, disk, memory, pool
+from sgl_otel.grammar import GrammarError, Unenforced, compile_schema
+from sgl_otel.grammar.cache import disk, memory
+from sgl_otel.grammar.worker import pool
 from tests.support.grammars import (
     FIXTURES,
     SLOW_FOR_OUTLINES,

@@ -14,7 +14,7 @@ from xgrammar.testing import _is_grammar_accept_string
 
 import sgl_otel
 from sgl_otel.grammar import compile_schema
-from sgl_otel.grammar.direct import direct_compile
+from sgl_otel.grammar.telemetry.direct import direct_compile
 from tests.support.grammars import object_of, recorded_schema, records, spans
 
 STARS = object_of(stars={"type": "integer", "maximum": 5})

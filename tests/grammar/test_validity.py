@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import sgl_otel
-from sgl_otel.grammar.validation import record_validity
+from sgl_otel.grammar.schema.validate import record_validity
 from tests.support.grammars import object_of, watched_server
 
 TAGS = object_of(tags={"type": "array", "uniqueItems": True}, on={"format": "date"})

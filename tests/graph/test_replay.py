@@ -9,7 +9,7 @@ import torch
 
 import sgl_otel
 from sgl_otel.graph import gdebug, selftest
-from sgl_otel.graph.selftest.rig import Rig
+from sgl_otel.graph.selftest.harness import Rig
 from tests.support import cuda_graph
 from tests.support.dumps import on_each_device
 
@@ -56,7 +56,7 @@ def test_a_replay_runs_no_python_and_dumps_the_new_input(device, recorded):
     "name", [n for n, c in selftest.CHECKS.items() if getattr(c, "__name__", "") not in NEED_A_GPU]
 )
 def test_the_selftest_passes_with_the_double(device, name, monkeypatch, tmp_path):
-    for module in ("compare", "selftest.rig"):
+    for module in ("compare", "selftest.harness"):
         user = importlib.import_module(f"sgl_otel.graph.{module}")
         monkeypatch.setattr(user, "capture_graph", cuda_graph.capture_graph)
     rig = Rig("cpu", tmp_path)

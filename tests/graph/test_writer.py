@@ -12,7 +12,7 @@ import torch
 import sgl_otel
 from sgl_otel.dumps import diff
 from sgl_otel.graph import gdebug
-from sgl_otel.graph.frame import Frame
+from sgl_otel.graph.step.frame import Frame
 from tests.support.dumps import DEVICES
 from tests.support.programs import script
 

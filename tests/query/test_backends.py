@@ -10,7 +10,7 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
 import sgl_otel
 from sgl_otel.query import SourceError
-from sgl_otel.query.api import QueryApi
+from sgl_otel.query.backends.http import QueryApi
 from sgl_otel.spans import span as spans
 from sgl_otel.spans.regions import start_region
 from tests.support.tempo import Tempo

@@ -9,7 +9,7 @@ import sgl_otel
 from sgl_otel import _setup
 from sgl_otel._core.endpoint import find_endpoint
 from sgl_otel._core.patcher import Integration, Wrap
-from sgl_otel.query.canary import likely_sources
+from sgl_otel.query.backends.canary import likely_sources
 from tests.support import programs
 from tests.support.tempo import Tempo
 

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import sgl_otel
-from sgl_otel.graph import batch, captures, gdebug
+from sgl_otel.graph import batch, gdebug
+from sgl_otel.graph.capture import captures
 from tests.support import cuda_graph
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]

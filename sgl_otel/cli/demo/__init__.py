@@ -14,7 +14,7 @@ from contextlib import contextmanager
 import sgl_otel
 from sgl_otel._core.errors import require
 from sgl_otel.cli import main
-from sgl_otel.cli.terminal import safe
+from sgl_otel.cli.render.terminal import safe
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 REGION = "DEMO"

@@ -12,7 +12,7 @@ import torch
 from sgl_otel._setup import configure, shutdown
 from sgl_otel.graph import gdebug
 from sgl_otel.graph.selftest import faults, replays
-from sgl_otel.graph.selftest.rig import NotHere, Rig
+from sgl_otel.graph.selftest.harness import NotHere, Rig
 
 Check = Callable[[Rig], None]
 

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 
 from sgl_otel.graph import gdebug
-from sgl_otel.graph.selftest.rig import Rig, expect
+from sgl_otel.graph.selftest.harness import Rig, expect
 
 _LAYERS, _BUCKET, _ROWS, _WIDTH, _STEPS = 6, 8, 5, 64, 4
 

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 
 from sgl_otel.graph import gdebug
-from sgl_otel.graph.selftest.rig import Rig, expect, expect_equal
+from sgl_otel.graph.selftest.harness import Rig, expect, expect_equal
 
 _TAPS = 200
 _BUCKETS = (8, 4, 2)

@@ -9,14 +9,15 @@ from opentelemetry.context import Context
 
 from sgl_otel._core.guard import contained, containing
 from sgl_otel._core.names import clients, genai
-from sgl_otel.grammar.validation import record_validity
+from sgl_otel.grammar.schema.validate import record_validity
 from sgl_otel.integrations.openai import requests
 from sgl_otel.integrations.openai.replies import Reply, ResponsesReply
-from sgl_otel.spans import runtime, values
+from sgl_otel.spans import runtime
 from sgl_otel.spans.generations import Generation, start_generation
 from sgl_otel.spans.propagation import inject
 from sgl_otel.spans.regions import region_name
 from sgl_otel.spans.span import OFF
+from sgl_otel.spans.text import values
 
 HOST_KEY = contexts.create_key("sgl_otel.openai.host")
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from sgl_otel._core.guard import contained
 from sgl_otel.integrations.media import without_media
-from sgl_otel.spans import values
+from sgl_otel.spans.text import values
 
 Fields = dict[str, Any]
 

@@ -11,9 +11,9 @@ from sgl_otel.integrations.parameters import (
     record_requested_schema,
     token_ids_as_text,
 )
-from sgl_otel.spans import messages, values
 from sgl_otel.spans.generations import Prompt
 from sgl_otel.spans.span import RecordingSpan, Span
+from sgl_otel.spans.text import messages, values
 
 Body = Mapping[str, Any]
 

@@ -17,7 +17,6 @@ import orjson
 
 from sgl_otel._core.guard import contained, containing
 from sgl_otel.integrations.openai.calls import Call
-from sgl_otel.spans import runtime
 
 _EVENT_DATA = re.compile(rb"^data:(.*)$", re.MULTILINE)
 
@@ -180,11 +179,10 @@ def _read_bytes(call: Call, body: bytes) -> None:
             call.reply.take(orjson.loads(document))
 
 
-def _drop_all() -> None:
+def on_shutdown() -> None:
     for listener in list(_listening):
         listener.dropped()
 
 
 _listening: set[_Listener] = set()
-runtime.shutdown_hooks.append(_drop_all)
 os.register_at_fork(after_in_child=_listening.clear)

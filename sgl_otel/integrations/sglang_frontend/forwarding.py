@@ -9,7 +9,7 @@ from sgl_otel._core import patcher
 from sgl_otel._core.errors import Error, SettingError
 from sgl_otel._core.guard import warn_once
 from sgl_otel._core.patcher import Integration, Wrap
-from sgl_otel.grammar.schema import read_schema
+from sgl_otel.grammar.schema.parse import read_schema
 from sgl_otel.integrations.sglang_frontend import backends
 
 _NAME = "sglang json_schema forwarding"

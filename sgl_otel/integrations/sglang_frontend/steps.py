@@ -8,15 +8,15 @@ from opentelemetry.context import Context
 
 from sgl_otel._core.guard import contained, warn_once
 from sgl_otel._core.names import clients, genai
-from sgl_otel.grammar.validation import record_validity
+from sgl_otel.grammar.schema.validate import record_validity
 from sgl_otel.integrations import media
 from sgl_otel.integrations.openai import requests
 from sgl_otel.integrations.openai.calls import HOST_KEY, Call, record_reply
 from sgl_otel.integrations.parameters import record_parameters, record_requested_schema
 from sgl_otel.integrations.sglang_frontend import backends, forwarding
 from sgl_otel.integrations.sglang_frontend.tracks import Track
-from sgl_otel.spans import values
 from sgl_otel.spans.generations import start_generation
+from sgl_otel.spans.text import values
 
 _SCORES = ("normalized_unconditional_prompt_logprobs", "normalized_prompt_logprobs", "scores")
 

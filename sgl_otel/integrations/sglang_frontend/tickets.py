@@ -7,7 +7,6 @@ import time
 from opentelemetry.context import Context
 
 from sgl_otel.integrations.sglang_frontend.scopes import hold
-from sgl_otel.spans import runtime
 from sgl_otel.spans.regions import region_name
 
 _SECONDS_FOR_SHIPPING = 1.0
@@ -56,7 +55,7 @@ class BodyTicket(Ticket):
         _outstanding.add(self)  # It may be about to begin a region.
 
 
-def _wait_for_programs(seconds: float) -> int:
+def on_flush(seconds: float) -> int:
     """Waits for the work asked for so far. Returns how many threads still have some."""
     deadline = time.monotonic() + seconds - min(_SECONDS_FOR_SHIPPING, seconds / 2)
     me, tickets = threading.get_ident(), list(_outstanding)
@@ -74,6 +73,10 @@ def _wait_for_programs(seconds: float) -> int:
 
 
 _outstanding: set[Ticket] = set()
-runtime.flush_hooks.append(_wait_for_programs)
-runtime.shutdown_hooks.append(_outstanding.clear)  # Or a stuck program would delay every flush.
+
+
+def on_shutdown() -> None:
+    _outstanding.clear()  # Or a stuck program would delay every flush.
+
+
 os.register_at_fork(after_in_child=_outstanding.clear)

@@ -13,7 +13,7 @@ from sgl_otel._core.guard import contained
 from sgl_otel._core.names import grammar as names
 from sgl_otel._core.names.server import GRAMMAR_KIND, REQUEST_IDS
 from sgl_otel._core.patcher import Wrap
-from sgl_otel.grammar.validation import record_schema
+from sgl_otel.grammar.schema.validate import record_schema
 from sgl_otel.integrations.sglang_server import handoff, process
 from sgl_otel.integrations.sglang_server.replies import without_grammar
 from sgl_otel.spans.span import Span, start_span

@@ -1,0 +1,63 @@
+"""`sgl-otel dump`: show a tensor dump, compare two runs, or test dumping on this machine."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import re
+from argparse import ArgumentParser, Namespace
+
+from sgl_otel._core.names.graph import DUMP_URI
+from sgl_otel.dumps.errors import DumpError
+from sgl_otel.dumps.series import Source, Trace
+
+_TARGET = "a dump's path or URI, a run's folder, or a trace id"
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    actions = parser.add_subparsers(metavar="ACTION", dest="action", required=True)
+
+    show = actions.add_parser("show", help="summarise each tap of one step")
+    show.add_argument("target", metavar="DUMP", help=_TARGET)
+    show.add_argument(
+        "--step", type=int, help="of several (default: the first with NaN or Inf, else the last)"
+    )
+    show.add_argument("--rank", type=int, help="of several")
+    show.add_argument("--request", metavar="ID", help="only this request's rows")
+
+    diff = actions.add_parser("diff", help="name the first tap at which two runs differ")
+    diff.add_argument("a", metavar="A", help=f"the reference: {_TARGET}")
+    diff.add_argument("b", metavar="B", help="what to check against it")
+    diff.add_argument("--rtol", type=float, help="relative tolerance (default: fits the dtype)")
+    diff.add_argument("--atol", type=float, help="absolute tolerance (default: fits each row)")
+
+    for reader in (show, diff):
+        reader.add_argument("--root", help="the folder or URL that the dumps were copied to")
+        reader.add_argument("--source", help="where to find trace ids (default: SGL_OTEL_DIR)")
+
+    selftest = actions.add_parser("selftest", help="check capture and replay on this machine")
+    selftest.add_argument(
+        "--device", choices=("cuda", "cpu"), help="default: cuda, if there is one"
+    )
+
+    for action in (show, diff, selftest):
+        action.add_argument("--json", action="store_true", help="print JSON")
+
+
+def run(args: Namespace) -> int:
+    status: int = importlib.import_module(f"{__name__}.{args.action}").run(args)
+    return status
+
+
+def resolve(target: str, source: str | None) -> Source:
+    """A trace id becomes the dumps that its spans link to. A path of that name wins."""
+    if os.path.exists(target) or not re.fullmatch("[0-9a-fA-F]{4,32}", target):
+        return target
+    from sgl_otel.query.find import find_trace, open_source
+
+    with open_source(source) as opened:
+        trace = find_trace(opened, target)
+    uris = (span.attributes.get(DUMP_URI) for span in trace.sent.values())
+    if not (found := tuple(uri for uri in uris if isinstance(uri, str))):
+        raise DumpError(f"trace {trace.trace_id} links to no dump: run with SGLANG_GRAPH_DEBUG=1")
+    return Trace(trace.trace_id, found)

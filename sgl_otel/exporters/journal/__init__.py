@@ -1,0 +1,1 @@
+"""The journal: local files that every ended span is appended to."""

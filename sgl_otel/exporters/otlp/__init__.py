@@ -1,0 +1,1 @@
+"""Sends the journal's spans to an OTLP receiver."""

@@ -1,0 +1,1 @@
+"""Compiled grammars, in memory and on disk."""

@@ -1,0 +1,107 @@
+"""Compiled grammars as files that processes share.
+
+A file is a magic word, the format's version, a CRC-32 of the rest, and one frame. outlines loads
+a damaged index without complaint, so nothing reaches it unchecked.
+"""
+
+from __future__ import annotations
+
+import io
+import os
+import struct
+import time
+import zlib
+from contextlib import suppress
+from pathlib import Path
+
+from sgl_otel._core.errors import SettingError
+from sgl_otel._core.files import private_directory, write_atomically
+from sgl_otel._core.guard import warn_once
+from sgl_otel._core.settings import env, env_number
+from sgl_otel.grammar.worker import frames
+from sgl_otel.grammar.worker.compiled import Compiled
+
+VERSION = 1
+
+_MAGIC = b"SGLG"
+_PREFIX = struct.Struct("<4sII")
+_SUFFIX = ".grammar"
+_ABANDONED_SECONDS = 3600
+
+
+def directory() -> Path:
+    if named := env("SGL_OTEL_CACHE_DIR"):
+        if "://" in named:
+            raise SettingError(f"SGL_OTEL_CACHE_DIR={named!r} is not a local folder: name one")
+        return Path(os.path.expanduser(named))
+    return Path(os.path.expanduser(env("XDG_CACHE_HOME") or "~/.cache"), "sgl-otel", "grammars")
+
+
+def load(key: str) -> Compiled | None:
+    path = directory() / (key + _SUFFIX)
+    try:
+        data = path.read_bytes()
+    except OSError:
+        return None
+    compiled = decode(data, key)
+    if compiled is None:
+        warn_once("damaged grammar", f"{path} is damaged, so its schema is compiled again")
+    else:
+        with suppress(OSError):
+            os.utime(path)  # eviction goes by last use
+    return compiled
+
+
+def store(key: str, compiled: Compiled) -> None:
+    limit = env_number("SGL_OTEL_CACHE_DISK_MB", 1024) * 2**20
+    data, folder = encode(compiled, key), directory()
+    if len(data) > limit:
+        return
+    try:
+        write_atomically(private_directory(folder) / (key + _SUFFIX), data)
+        _evict(folder, limit)
+    except OSError as error:
+        advice = "Set SGL_OTEL_CACHE_DIR to a writable folder."
+        warn_once("grammar cache", f"Compiled grammars are not kept on disk: {error}. {advice}")
+
+
+def encode(compiled: Compiled, key: str) -> bytes:
+    body = frames.encode({"key": key, "compiled": compiled.header()}, compiled.parts)
+    return _PREFIX.pack(_MAGIC, VERSION, zlib.crc32(body)) + body
+
+
+def decode(data: bytes, key: str) -> Compiled | None:
+    checksum = zlib.crc32(memoryview(data)[_PREFIX.size :])
+    file = io.BytesIO(data)
+    if file.read(_PREFIX.size) != _PREFIX.pack(_MAGIC, VERSION, checksum):
+        return None
+    try:
+        header, parts = frames.decode(file.read)
+        return Compiled.from_header(header["compiled"], parts) if header["key"] == key else None
+    except (EOFError, KeyError, TypeError, ValueError):
+        return None
+
+
+def _evict(folder: Path, limit: float) -> None:
+    entries = []
+    for entry in os.scandir(folder):
+        with suppress(FileNotFoundError):  # another process is evicting too
+            if entry.name.endswith(_SUFFIX):
+                entries.append((entry.stat().st_mtime_ns, entry.stat().st_size, entry.path))
+            elif _is_abandoned(entry):
+                os.unlink(entry.path)
+    total = 0
+    for _, size, path in sorted(entries, reverse=True):
+        total += size
+        if total > limit:
+            Path(path).unlink(missing_ok=True)
+
+
+def _is_abandoned(entry: os.DirEntry[str]) -> bool:
+    """What a process of ours left behind by dying in mid-write."""
+    if not (entry.name.startswith(".") and entry.name.endswith(".tmp")):
+        return False
+    if time.time() - entry.stat().st_mtime < _ABANDONED_SECONDS:
+        return False
+    with open(entry.path, "rb") as file:
+        return file.read(len(_MAGIC)) == _MAGIC

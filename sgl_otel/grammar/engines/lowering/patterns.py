@@ -1,0 +1,117 @@
+"""Rewrite a schema's ECMAScript patterns in the Rust syntax that llguidance reads.
+
+The dialects differ in silence: `[a&&b]` is a set operation in Rust, `{` may be a literal in
+ECMAScript, and validators disagree on whether `\\w` covers "é".
+"""
+
+from __future__ import annotations
+
+import re
+import sys
+import warnings
+from typing import Any
+
+from sgl_otel.grammar.schema.dialect import python_syntax
+
+if sys.version_info >= (3, 11):
+    from re import _parser as parser  # type: ignore[attr-defined]
+else:
+    import sre_parse as parser
+
+# What every dialect puts in a class, and what any of them does.
+_SURELY = {"DIGIT": "0-9", "WORD": "0-9A-Za-z_", "SPACE": r"\x09-\x0D\x20"}
+_POSSIBLY = {"DIGIT": r"\p{Nd}", "WORD": r"\p{L}\p{N}_", "SPACE": r"\s\x1C-\x1F\x{FEFF}"}
+
+_WORDS = re.compile(r"\^(?:([\w-]+)|\((?:\?:)?([\w|-]+)\))\$")
+
+_DAY = (
+    "(?:(?:0[13578]|1[02])-(?:0[1-9]|[12][0-9]|3[01])|(?:0[469]|11)-(?:0[1-9]|[12][0-9]|30)"
+    "|02-(?:0[1-9]|1[0-9]|2[0-8]))"
+)
+_YEAR = "(?:[1-9][0-9]{3}|0[1-9][0-9]{2}|00[1-9][0-9]|000[1-9])"
+_BY_FOUR = "(?:0[48]|[2468][048]|[13579][26])"
+_DATE = f"(?:{_YEAR}-{_DAY}|(?:[0-9]{{2}}{_BY_FOUR}|{_BY_FOUR}00)-02-29)"
+_CLOCK = "(?:[01][0-9]|2[0-3]):[0-5][0-9]"
+_TIME = rf"{_CLOCK}:[0-5][0-9](?:\.[0-9]+)?(?:[Zz]|[+-]{_CLOCK})"
+
+# llguidance's own versions allow 29 February in every year, and a leap second in every minute.
+FORMAT_PATTERNS = {"date": f"^{_DATE}$", "time": f"^{_TIME}$", "date-time": f"^{_DATE}[Tt]{_TIME}$"}
+
+
+def translate(pattern: str, *, cautious: bool = True) -> tuple[list[str], bool]:
+    """Patterns that a string must all match, and whether they say all that the original does.
+
+    `cautious` keeps to strings that match in every dialect. Keys cannot afford that: which
+    schema a key gets depends as much on the patterns that it does not match.
+    """
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            parsed = parser.parse(python_syntax(pattern))
+    except (re.error, OverflowError):
+        return [pattern], True  # \p{...}, which llguidance reads as it is, or else refuses
+    printer = _Printer(cautious)
+    flags = parsed.state.flags
+    prefix = "(?i)" * bool(flags & re.IGNORECASE) + "(?s)" * bool(flags & re.DOTALL)
+    items, lookaheads = list(parsed), []
+    if items and (items[0][0].name, str(items[0][1])) == ("AT", "AT_BEGINNING"):
+        while len(items) > 1 and items[1][0].name == "ASSERT" and items[1][1][0] == 1:
+            lookaheads.append("^" + printer.sequence(items.pop(1)[1][1]))
+    patterns = [prefix + each for each in (printer.sequence(items), *lookaheads)]
+    return patterns, printer.complete
+
+
+def listed_words(pattern: str) -> list[str] | None:
+    """All that a pattern such as `^(get|put)$` matches, or None if it is of another kind."""
+    match = _WORDS.fullmatch(pattern)
+    return (match[1] or match[2]).split("|") if match else None
+
+
+class _Printer:
+    def __init__(self, cautious: bool) -> None:
+        self.cautious = cautious
+        self.complete = True
+
+    def sequence(self, items: Any) -> str:
+        return "".join(self.item(operator.name, argument) for operator, argument in items)
+
+    def item(self, operator: str, argument: Any) -> str:
+        if operator == "LITERAL":
+            return _character(argument)
+        if operator == "NOT_LITERAL":
+            return f"[^{_character(argument)}]"
+        if operator == "ANY":
+            return "."
+        if operator == "IN":
+            negated = argument[0][0].name == "NEGATE"
+            members = (self.member(op.name, value, negated) for op, value in argument[negated:])
+            return f"[{'^' * negated}{''.join(members)}]"
+        if operator == "BRANCH":
+            return f"(?:{'|'.join(map(self.sequence, argument[1]))})"
+        if operator == "SUBPATTERN":
+            _, added, removed, inner = argument
+            self.complete &= not removed
+            return f"(?{'i' * bool(added & re.IGNORECASE)}:{self.sequence(inner)})"
+        if operator in ("MAX_REPEAT", "MIN_REPEAT"):
+            low, high, inner = argument
+            return f"(?:{self.sequence(inner)}){{{low},{'' if high == parser.MAXREPEAT else high}}}"
+        if operator == "AT" and "BOUNDARY" not in argument.name:
+            return "^" if "BEGINNING" in argument.name else "$"
+        self.complete = False
+        return "" if operator in ("AT", "ASSERT", "ASSERT_NOT") else "(?s:.*)"
+
+    def member(self, operator: str, argument: Any, negated: bool) -> str:
+        if operator == "LITERAL":
+            return _character(argument)
+        if operator == "RANGE":
+            return "-".join(map(_character, argument))
+        name, inverse = argument.name.rpartition("_")[2], "_NOT_" in argument.name
+        excluded = negated != inverse
+        members = (_POSSIBLY if excluded and self.cautious else _SURELY)[name]
+        return f"[^{members}]" if inverse else members
+
+
+def _character(code: int) -> str:
+    if 0xD800 <= code <= 0xDFFF:  # Rust has no surrogates, and neither has UTF-8 output
+        code = 0xD7FF
+    return chr(code) if code < 128 and chr(code).isalnum() else f"\\x{{{code:X}}}"

@@ -1,0 +1,1 @@
+"""Parses, analyses and validates against JSON schemas."""

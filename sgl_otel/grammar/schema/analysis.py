@@ -1,0 +1,261 @@
+"""Check a schema and read it into a graph of nodes."""
+
+from __future__ import annotations
+
+from graphlib import CycleError, TopologicalSorter
+from typing import Any
+from urllib.parse import unquote
+
+import regex
+from referencing.exceptions import InvalidAnchor, NoSuchAnchor, PointerToNowhere, Unresolvable
+from referencing.jsonschema import specification_with
+
+from sgl_otel.grammar.errors import GrammarError
+from sgl_otel.grammar.schema import dialect
+from sgl_otel.grammar.schema.nodes import (
+    ANY_TYPE,
+    APPLIES_TO,
+    DEPENDENCIES,
+    NUMBER,
+    Node,
+    identity,
+    reachable,
+    type_of,
+)
+from sgl_otel.grammar.schema.parse import Schema, join, place
+from sgl_otel.grammar.schema.satisfiability import narrow_types
+
+MAX_SUBSCHEMAS = 20_000
+
+_COUNTS = ("Length", "Items", "Properties", "Contains")
+_IN_PLACE = {"$ref", "$dynamicRef", "$recursiveRef", "allOf", "anyOf", "oneOf", "if", *DEPENDENCIES}
+# Keywords that jsonschema checks as part of another.
+_OWNERS = {"then": "if", "else": "if", "minContains": "dependentRequired"}
+_OWNERS |= {"maxContains": "dependentRequired", "exclusiveMinimum": "minimum"}
+_OWNERS |= {"exclusiveMaximum": "maximum"}
+
+
+def analyse(schema: Schema) -> Node:
+    """The root node. Raises GrammarError for a schema that is invalid or that nothing satisfies."""
+    root = _Reader(schema).read()
+    narrow_types(root)
+    return root
+
+
+class _Reader:
+    def __init__(self, schema: Schema) -> None:
+        self.document = schema.parse()
+        self.draft = dialect.checked_draft(self.document)
+        self.declared = dialect.declared_draft(self.document) is not None
+        self.specification = specification_with(self.draft.ID_OF(self.draft.META_SCHEMA))
+        # With one anchor or none, a dynamic reference has only one place to go.
+        self.static = sum(map(schema.text.count, ('"$dynamicAnchor"', '"$recursiveAnchor"'))) <= 1
+        self.pointers = _pointers(self.document)
+        self.nodes: dict[int, Node] = {}
+        self.unread: list[tuple[Node, Any]] = []
+        self.finite: list[tuple[Node, Any]] = []
+
+    def read(self) -> Node:
+        resource = self.specification.create_resource(self.document)
+        if isinstance(self.document, bool):
+            return self.node(self.document, "", None)
+        root = self.node(self.document, "", dialect.NO_FETCH.resolver_with_root(resource))
+        while self.unread:
+            self.fill(*self.unread.pop())
+        _refuse_loops(root)
+        validator = dialect.validator_for(self.document, self.draft)
+        for node, resolver in self.finite:
+            self.keep_valid_values(node, validator, resolver)
+        return root
+
+    def node(self, source: Any, pointer: str, resolver: Any) -> Node:
+        if isinstance(source, bool):
+            return Node(pointer, ANY_TYPE if source else frozenset())
+        if id(source) not in self.nodes:
+            if len(self.nodes) == MAX_SUBSCHEMAS:
+                message = f"The schema passes the limit of {MAX_SUBSCHEMAS:,} subschemas"
+                raise GrammarError(f"{message} at {pointer}. Split it up.", pointer, "limit")
+            self.nodes[id(source)] = Node(pointer, source=source)
+            self.unread.append((self.nodes[id(source)], resolver))
+        return self.nodes[id(source)]
+
+    def child(self, source: Any, pointer: str, resolver: Any) -> Node:
+        if isinstance(source, dict):
+            resolver = resolver.in_subresource(self.specification.create_resource(source))
+        elif not isinstance(source, bool):
+            raise GrammarError(f"The schema is invalid at {pointer}: expected a schema.", pointer)
+        return self.node(source, pointer, resolver)
+
+    def active(self, source: dict[str, Any]) -> dict[str, Any]:
+        """The keywords that the draft gives force to. With no draft declared, all of them."""
+        if not self.declared:
+            return dict(source)
+        known = self.draft.VALIDATORS
+        if "$ref" in source and "dependentRequired" not in known:
+            return {"$ref": source["$ref"]}
+        return {key: rule for key, rule in source.items() if _OWNERS.get(key, key) in known}
+
+    def fill(self, node: Node, resolver: Any) -> None:
+        source = _without_no_ops(_modernised(self.active(node.source)))
+        if "type" in source:
+            named = {source["type"]} if isinstance(source["type"], str) else set(source["type"])
+            node.types = ANY_TYPE.intersection(named | NUMBER if "number" in named else named)
+        if source.get("not") in (True, {}):
+            node.types = frozenset()
+        for keyword, rule in source.items():
+            if keyword.endswith("Ref") and self.static and "$ref" not in source:
+                keyword = "$ref" if keyword in APPLIES_TO else keyword
+            if keyword in APPLIES_TO:
+                node.rules[keyword] = self.rule(node, keyword, rule, resolver)
+        if "enum" in source:
+            self.finite.append((node, resolver))
+
+    def rule(self, node: Node, keyword: str, rule: Any, resolver: Any) -> Any:
+        at = join(node.pointer, keyword)
+        if keyword == "$ref":
+            return self.follow(rule, node.pointer, resolver)
+        if keyword in ("pattern", "patternProperties"):
+            for pattern in [rule] if keyword == "pattern" else rule:
+                _check_pattern(pattern, at)
+        if keyword in ("items", "additionalProperties", "propertyNames"):
+            return self.child(rule, self.pointers.get(id(rule), at), resolver)
+        if keyword in ("allOf", "anyOf", "oneOf", "prefixItems"):
+            at = self.pointers[id(rule)]
+            return [self.child(member, join(at, i), resolver) for i, member in enumerate(rule)]
+        if keyword in ("properties", "patternProperties", *DEPENDENCIES):
+            return {
+                key: each if isinstance(each, list) else self.child(each, join(at, key), resolver)
+                for key, each in rule.items()
+            }
+        return int(rule) if keyword[:3] in ("min", "max") and keyword[3:] in _COUNTS else rule
+
+    def follow(self, reference: Any, pointer: str, resolver: Any) -> Node:
+        said = f"$ref {reference!r} at {place(pointer)}"
+        try:
+            resolved = resolver.lookup(reference)
+            target, resolver = resolved.contents, resolved.resolver
+        except (Unresolvable, AttributeError, TypeError, ValueError) as error:
+            # Schemas in the wild give subschemas ids, yet mean their pointers from the root.
+            target = _lookup(self.document, reference)
+            nowhere = (PointerToNowhere, NoSuchAnchor, InvalidAnchor)
+            remote = isinstance(error, Unresolvable) and not isinstance(error, nowhere)
+            if target is None and remote and not reference.startswith("#"):
+                advice = "is outside the schema and is never fetched. Copy its target into $defs."
+                raise GrammarError(f"{said} {advice}", pointer, "remote_ref") from None
+        if isinstance(target, bool):
+            return self.node(target, pointer, resolver)
+        if not isinstance(target, dict):
+            raise GrammarError(f"{said} does not lead to a schema.", pointer)
+        at = self.pointers[id(target)]
+        if id(target) not in self.nodes and not self.was_checked(at):
+            dialect.check_part(target, self.draft, at)
+        return self.node(target, at, resolver)
+
+    def was_checked(self, pointer: str) -> bool:
+        """The metaschema does not look inside keywords that it does not know."""
+        steps = pointer.split("/")
+        known = ("definitions", "$defs") if "dependentRequired" in self.draft.VALIDATORS else ()
+        return len(steps) == 3 and steps[1] in ("definitions", *known)
+
+    def keep_valid_values(self, node: Node, validator: Any, resolver: Any) -> None:
+        """Testing each value of an enum enforces all its sibling keywords, whatever they are."""
+        values = list({identity(value): value for value in node.rules["enum"]}.values())
+        values = [value for value in values if type_of(value) in node.types]
+        if len(node.rules) > 1:
+            rest = {key: rule for key, rule in node.source.items() if key != "enum"}
+            try:
+                values = [
+                    value
+                    for value in values
+                    if next(validator.descend(value, rest, resolver=resolver), None) is None
+                ]
+            except Unresolvable:
+                return
+        node.rules = {"enum": values}
+        node.types = frozenset(map(type_of, values))
+
+
+def _modernised(source: dict[str, Any]) -> dict[str, Any]:
+    renamed: dict[str, str] = {}
+    if isinstance(source.get("items"), list):
+        renamed |= {"items": "prefixItems", "additionalItems": "items"}
+    for side in ("inimum", "aximum"):
+        if isinstance(exclusive := source.get(f"exclusiveM{side}"), bool):
+            del source[f"exclusiveM{side}"]
+            renamed |= {f"m{side}": f"exclusiveM{side}"} if exclusive else {}
+    source = {renamed.get(key, key): rule for key, rule in source.items()}
+    if "const" in source:
+        constant = source.pop("const")
+        allowed = source.get("enum", [constant])
+        source["enum"] = [value for value in allowed if identity(value) == identity(constant)]
+    if not _IN_PLACE & source.keys():
+        if "unevaluatedProperties" in source:
+            source.setdefault("additionalProperties", source.pop("unevaluatedProperties"))
+        if "unevaluatedItems" in source and "contains" not in source:
+            source.setdefault("items", source.pop("unevaluatedItems"))
+    return source
+
+
+def _without_no_ops(source: dict[str, Any]) -> dict[str, Any]:
+    def always(keyword: str) -> bool:
+        return source.get(keyword, True) in (True, {})
+
+    idle = {key for key in ("minLength", "minItems", "minProperties") if source.get(key) == 0}
+    idle |= {key for key in ("required", "patternProperties", *DEPENDENCIES) if not source.get(key)}
+    idle |= set(filter(always, ("propertyNames", "unevaluatedProperties", "unevaluatedItems")))
+    if source.get("not") is False:
+        idle.add("not")
+    if not source.get("uniqueItems") or source.get("maxItems", 2) <= 1:
+        idle.add("uniqueItems")
+    if "if" not in source or (always("then") and always("else")):
+        idle |= {"if", "then", "else"}
+    if "contains" not in source or (source.get("minContains") == 0 and "maxContains" not in source):
+        idle |= {"contains", "minContains", "maxContains"}
+    return {key: rule for key, rule in source.items() if key not in idle}
+
+
+def _check_pattern(pattern: str, pointer: str) -> None:
+    try:
+        dialect.compile_pattern(pattern)
+    except regex.error as error:
+        raise GrammarError(f"The pattern at {pointer} is invalid: {error}.", pointer) from None
+    except OverflowError as error:
+        message = f"The pattern at {pointer} is too large: {error}."
+        raise GrammarError(message, pointer, "limit") from None
+
+
+def _refuse_loops(root: Node) -> None:
+    try:
+        TopologicalSorter({node: _same_value(node) for node in reachable(root)}).prepare()
+    except CycleError as error:
+        pointer = next(node.pointer for node in error.args[1] if "$ref" in node.rules)
+        message = f"$ref at {place(pointer)} leads back to itself outside any object or array."
+        raise GrammarError(message, pointer) from None
+
+
+def _same_value(node: Node) -> list[Node]:
+    dependents = [each for key in DEPENDENCIES for each in node.rules.get(key, {}).values()]
+    return node.in_place() + [each for each in dependents if isinstance(each, Node)]
+
+
+def _pointers(document: Any) -> dict[int, str]:
+    found = {}
+    pending: list[tuple[Any, str]] = [(document, "")] if isinstance(document, dict) else []
+    while pending:
+        value, pointer = pending.pop()
+        found[id(value)] = pointer
+        members = value.items() if isinstance(value, dict) else enumerate(value)
+        pending += [(v, join(pointer, k)) for k, v in members if isinstance(v, dict | list)]
+    return found
+
+
+def _lookup(document: Any, reference: Any) -> Any:
+    if not isinstance(reference, str) or not reference.startswith("#/"):
+        return None
+    try:
+        for step in unquote(reference[2:]).split("/"):
+            key = step.replace("~1", "/").replace("~0", "~")
+            document = document[int(key) if isinstance(document, list) else key]
+    except (LookupError, TypeError, ValueError):
+        return None
+    return document

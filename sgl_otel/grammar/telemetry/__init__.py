@@ -1,0 +1,1 @@
+"""Spans and attributes for schema compiles and constrained decoding."""

@@ -1,0 +1,1 @@
+"""The subprocess that compiles schemas, and the pool that runs it."""

@@ -1,0 +1,194 @@
+"""Start, use and kill compile workers.
+
+They are plain subprocesses. `multiprocessing` would re-run a script that has no main guard, and
+refuses to start from a daemon process.
+"""
+
+from __future__ import annotations
+
+import atexit
+import json
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict
+from pathlib import Path
+
+from sgl_otel.grammar.engines import Progress, Request
+from sgl_otel.grammar.errors import GrammarError
+from sgl_otel.grammar.schema.parse import Schema
+from sgl_otel.grammar.vocabulary import Vocabulary
+from sgl_otel.grammar.worker import frames
+from sgl_otel.grammar.worker.compiled import Compiled
+
+MAX_WORKERS = 8
+
+_START = (
+    "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
+    "from sgl_otel.grammar.worker.main import serve; serve()"
+)
+_OUT_OF_MEMORY = ("memory allocation", "MemoryError", "failed to map", "Cannot allocate")
+
+
+class Died(Exception):
+    """The worker ended by itself. The message is the last thing that it printed."""
+
+    def __init__(self, printed: str, status: int) -> None:
+        lines = [line for line in printed.splitlines() if line.strip()]
+        super().__init__(lines[-1][:200] if lines else f"exit status {status}")
+        self.out_of_memory = any(sign in printed for sign in _OUT_OF_MEMORY)
+
+
+class Gone(Exception):
+    """An idle worker had died, or was dying, before it got the job."""
+
+
+class Worker:
+    def __init__(self) -> None:
+        path = [*map(str, sys.path), str(Path(__file__).parents[3])]
+        # A socket, since writing to a dead worker's pipe would raise SIGPIPE in the host.
+        self._socket, theirs = socket.socketpair()
+        self._printed = tempfile.TemporaryFile()  # noqa: SIM115
+        with theirs:
+            # -I -S: no sitecustomize, so nothing that instruments the host starts here too.
+            self._process = subprocess.Popen(
+                [sys.executable, "-I", "-S", "-c", _START, json.dumps(path)],
+                stdin=theirs.fileno(),
+                stdout=theirs.fileno(),
+                stderr=self._printed,
+                env=os.environ | {"RUST_BACKTRACE": "0"},
+                start_new_session=True,
+            )
+        self._vocabulary = ""
+        self.idle_since: float | None = None
+        self.reusable = True
+
+    def compile(
+        self,
+        schema: Schema,
+        vocabulary: Vocabulary,
+        request: Request,
+        memory: int,
+        deadline: Callable[[], float],
+        progress: Progress,
+    ) -> Compiled:
+        """Raises TimeoutError, Died, Gone, or the GrammarError that the worker reports."""
+        parts = [schema.text.encode()]
+        if vocabulary.digest != self._vocabulary:
+            parts += frames.pack_tokens(vocabulary.tokens)
+        job = {"request": asdict(request), "seconds": _left(deadline()), "memory": memory}
+        self.reusable, self._vocabulary = False, vocabulary.digest
+        try:
+            self._socket.settimeout(_left(deadline()))
+            self._socket.sendall(frames.encode(job, parts), getattr(socket, "MSG_NOSIGNAL", 0))
+            while True:
+                reply, parts = frames.decode(lambda count: self._read(count, deadline()))
+                if "phase" not in reply:
+                    break
+                self.idle_since = None
+                progress(reply["phase"], reply["attributes"])
+        except (EOFError, ConnectionError):
+            if self.idle_since is not None:
+                raise Gone from None
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(0.2)
+            self._printed.seek(0)
+            printed = self._printed.read()[-4000:].decode(errors="replace")
+            raise Died(printed, self._process.returncode) from None
+        self.reusable = not reply["retire"]
+        if "error" in reply:
+            raise GrammarError(*reply["error"])
+        return Compiled.from_header(reply["compiled"], parts)
+
+    def _read(self, count: int, deadline: float) -> bytes:
+        data = bytearray()
+        while len(data) < count:
+            self._socket.settimeout(_left(deadline))
+            if not (piece := self._socket.recv(min(count - len(data), 1 << 20))):
+                break
+            data += piece
+        return bytes(data)
+
+    def is_fresh(self) -> bool:
+        """Alive, and not about to leave for want of work."""
+        idle = time.monotonic() - (self.idle_since or time.monotonic())
+        return idle < frames.IDLE_SECONDS - 2 and self._process.poll() is None
+
+    def kill(self) -> None:
+        self._process.kill()
+        # Unmapping gigabytes takes a while; `subprocess` reaps what is left later.
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(0.5)
+        self._socket.close()
+        self._printed.close()
+
+    def disown(self) -> None:
+        """In a forked child, the worker stays its parent's."""
+        self._process.returncode = 0
+        self._socket.close()
+        self._printed.close()
+
+
+def _left(deadline: float) -> float:
+    if (seconds := deadline - time.monotonic()) <= 0:
+        raise TimeoutError
+    return seconds
+
+
+_idle: list[Worker] = []
+_slots = threading.Semaphore(MAX_WORKERS)
+
+
+@contextmanager
+def borrow(deadline: float) -> Iterator[Worker]:
+    """A worker, killed on the way out unless its job came to an orderly end."""
+    slots = _slots
+    if not slots.acquire(timeout=_left(deadline)):
+        raise TimeoutError
+    try:
+        worker = _take()
+        try:
+            yield worker
+        finally:
+            if worker.reusable:
+                worker.idle_since = time.monotonic()
+                _idle.append(worker)
+            else:
+                worker.kill()
+    finally:
+        slots.release()
+
+
+def _take() -> Worker:
+    with suppress(IndexError):
+        while not (worker := _idle.pop()).is_fresh():
+            worker.kill()
+        return worker
+    try:
+        return Worker()
+    except OSError as error:
+        message = f"The compile worker ({sys.executable}) could not be started: {error}."
+        raise GrammarError(message, kind="engine") from None
+
+
+@atexit.register
+def stop_idle() -> None:
+    with suppress(IndexError):
+        while True:
+            _idle.pop().kill()
+
+
+def _after_fork() -> None:
+    global _slots
+    _slots = threading.Semaphore(MAX_WORKERS)
+    while _idle:
+        _idle.pop().disown()
+
+
+os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,1 @@
+"""Records taps into CUDA graphs."""

@@ -1,0 +1,1 @@
+"""The writer thread's share of a step: files, uploads and spans."""

@@ -1,0 +1,93 @@
+"""Moves finished dumps to an object store, on a thread of its own, and outlasts an outage."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from sgl_otel._core.guard import warn_once
+from sgl_otel.dumps.locations import filesystem, without_credentials
+from sgl_otel.graph.output.worker import Worker
+
+MAX_BACKLOG = 4096
+"""Each waiting file keeps its spans open."""
+_LONGEST_PAUSE = 5.0
+_ATOMIC_PUT = frozenset({"s3", "s3a", "gs", "gcs", "az", "abfs", "oss"})
+
+
+@dataclass(frozen=True)
+class Link:
+    uri: str
+    size: int
+    upload_failed: str | None = None
+    """Why the URI is of the local copy."""
+
+
+class Uploader:
+    def __init__(self, url: str) -> None:
+        self.url = url
+        self._shown = without_credentials(url)
+        self._system, self._folder = filesystem(url)
+        self._waiting: dict[Path, tuple[int, Callable[[Link], None]]] = {}
+        self._closed = threading.Event()
+        self._cause = "the store did not answer in time"
+        self.worker = Worker("sgl-otel-upload")
+
+    def add(self, path: Path, size: int, done: Callable[[Link], None]) -> None:
+        self._waiting[path] = size, done
+        if self.worker.pending >= MAX_BACKLOG or self._closed.is_set():
+            self._keep_local(path)
+        else:
+            self.worker.submit(lambda: self._upload(path))
+
+    def close(self, patience: float) -> None:
+        self.worker.drain(patience)
+        self._closed.set()
+        for path in list(self._waiting):
+            self._keep_local(path)
+        self.worker.close()
+
+    def _upload(self, path: Path) -> None:
+        pause = 0.1
+        while not self._closed.is_set():
+            try:
+                self._put(path)
+            except Exception as error:
+                self._cause = without_credentials(f"{type(error).__name__}: {error}")
+                if not path.exists():
+                    return self._keep_local(path)
+                warn_once(
+                    "dump upload",
+                    f"cannot upload to {self._shown} ({self._cause}): dumps wait in {path.parent}",
+                )
+                self._closed.wait(pause)
+                pause = min(2 * pause, _LONGEST_PAUSE)
+                continue
+            # Whoever pops the entry links it. After close() that is the local file, which stays.
+            if (entry := self._waiting.pop(path, None)) is not None:
+                size, done = entry
+                done(Link(f"{self._shown}/{path.name}", size))
+                path.unlink(missing_ok=True)
+            return None
+
+    def _put(self, path: Path) -> None:
+        target = f"{self._folder}/{path.name}"
+        if self.url.partition("://")[0] in _ATOMIC_PUT:
+            self._system.put_file(str(path), target)
+            return
+        temporary = f"{self._folder}/.{path.name}.tmp"
+        self._system.makedirs(self._folder, exist_ok=True)
+        self._system.put_file(str(path), temporary)
+        self._system.mv(temporary, target)
+
+    def _keep_local(self, path: Path) -> None:
+        if (entry := self._waiting.pop(path, None)) is not None:
+            size, done = entry
+            warn_once(
+                "dump kept local",
+                f"dumps were not uploaded to {self._shown} ({self._cause}): "
+                f"their spans link to {path.parent}",
+            )
+            done(Link(path.as_uri(), size, self._cause))

@@ -1,0 +1,1 @@
+"""The calling thread's share of a step."""

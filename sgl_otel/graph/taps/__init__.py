@@ -1,0 +1,1 @@
+"""Where tensors enter: `capture_tensor` and `watch`."""

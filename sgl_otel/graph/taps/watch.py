@@ -1,0 +1,196 @@
+"""Taps the inputs and outputs of modules by their path, with no edit to the model."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, fields, is_dataclass
+from typing import Any
+
+import torch
+
+from sgl_otel._core.errors import SettingError
+from sgl_otel._core.guard import warn_once
+from sgl_otel.graph import recorder
+from sgl_otel.graph.options import within
+from sgl_otel.graph.taps import op
+from sgl_otel.graph.taps.module_paths import Found, find_modules, match_path
+from sgl_otel.graph.taps.op import capture_tensor
+
+_ABSENT = object()
+
+
+@dataclass(frozen=True)
+class _Target:
+    path: str
+    prefix: str
+    layer: int | None
+
+    def before(self, _: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if recorder.current is not None:
+            tap_all(f"{self.prefix}input", args[0] if len(args) == 1 else args, self.layer)
+            tap_all(f"{self.prefix}input", kwargs, self.layer)
+
+    def after(self, _: object, args: object, output: object) -> None:
+        if recorder.current is not None:
+            tap_all(f"{self.prefix}output", output, self.layer)
+
+    def owns(self, name: str, layer: int | None) -> bool:
+        rest = name.removeprefix(self.prefix).partition(".")[0]
+        return layer == self.layer and name.startswith(self.prefix) and rest in ("input", "output")
+
+
+class Watch:
+    """The taps that one call of `watch` added. As a context manager, it removes them on exit."""
+
+    def __init__(self, targets: list[_Target], undo: list[Callable[[], None]]) -> None:
+        self._targets, self._undo = targets, undo
+
+    @property
+    def paths(self) -> list[str]:
+        """The modules that are watched."""
+        return [target.path for target in self._targets]
+
+    @property
+    def silent(self) -> list[str]:
+        """The watched modules, in selected layers, none of whose taps has fired."""
+        layers = None if recorder.current is None else recorder.current.options.layers
+        fired = list(op.fired)
+        return [
+            target.path
+            for target in self._targets
+            if (target.layer is None or within(layers, target.layer))
+            and not any(target.owns(*tap) for tap in fired)
+        ]
+
+    def remove(self) -> None:
+        """Leave the model as it was. Graphs that were captured meanwhile keep their taps."""
+        if self._undo and recorder.current is not None:
+            self._report()
+        while self._undo:
+            self._undo.pop()()
+
+    def __enter__(self) -> Watch:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.remove()
+
+    def _report(self) -> None:
+        if silent := self.silent:
+            listed = ", ".join(map(repr, silent[:5])) + (", ..." if len(silent) > 5 else "")
+            warn_once(
+                f"silent {listed}",
+                f"{len(silent)} watched modules never fired ({listed}): they were not called, not "
+                "selected, or watched only after their graph was captured or compiled",
+            )
+
+
+_active: list[Watch] = []
+
+
+def watch(model: object, *patterns: str, inputs: bool = True, outputs: bool = True) -> Watch:
+    """Tap every module whose path matches a pattern. Call it before capturing or compiling.
+
+    In a pattern, `*` stays within one part of the path and `**` spans any number of parts.
+    `model.layers.3.mlp` gives the keys `layers.3.mlp.input` and `layers.3.mlp.output`.
+    """
+    if not patterns or not all(isinstance(pattern, str) for pattern in patterns):
+        raise SettingError("watch takes the model, then patterns such as 'model.layers.*'")
+    if not (inputs or outputs):
+        raise SettingError("watch would tap nothing: leave inputs or outputs on")
+    modules = list(find_modules(model))
+    chosen: dict[int, Found] = {}
+    for pattern in patterns:
+        hits = [m for m in modules if any(match_path(pattern.strip(), p) for p in m.paths)]
+        if not hits:
+            raise SettingError(_no_match(pattern, modules))
+        chosen |= {id(found.module): found for found in hits}
+    targets = list(_targets([found.paths[0] for found in chosen.values()]))
+    undo: list[Callable[[], None]] = []
+    result = Watch(targets, undo)
+    try:
+        for target, found in zip(targets, chosen.values(), strict=True):
+            undo += _attach(found.module, target, inputs, outputs)
+    except BaseException:
+        targets.clear()
+        result.remove()
+        raise
+    op.fired -= {tap for tap in list(op.fired) if any(t.owns(*tap) for t in targets)}
+    _active.append(result)
+    undo.append(lambda: _active.remove(result) if result in _active else None)
+    return result
+
+
+def report_silent() -> None:
+    while _active:
+        _active.pop()._report()
+
+
+def _targets(paths: list[str]) -> Iterator[_Target]:
+    """The first number in a path is its layer, and what follows it is the name."""
+    splits = []
+    for path in paths:
+        parts = path.split(".") if path else []
+        at = next((at for at, part in enumerate(parts) if part.isdecimal()), None)
+        splits.append((parts, at))
+    stacks = {tuple(parts[:at]) for parts, at in splits if at is not None}
+    for path, (parts, at) in zip(paths, splits, strict=True):
+        # An encoder's and a decoder's layer 0 need what precedes the number to be told apart.
+        kept = parts if at is None else parts[: at * (len(stacks) > 1)] + parts[at + 1 :]
+        layer = None if at is None else int(parts[at])
+        yield _Target(path, "".join(f"{part}." for part in kept), layer)
+
+
+def _attach(module: Any, target: _Target, inputs: bool, outputs: bool) -> list[Callable[[], None]]:
+    if isinstance(module, torch.nn.Module):
+        hooks = []
+        if inputs:
+            hooks.append(module.register_forward_pre_hook(target.before, with_kwargs=True))
+        if outputs:
+            hooks.append(module.register_forward_hook(target.after))
+        return [hook.remove for hook in hooks]
+    if not hasattr(module, "__dict__"):
+        raise SettingError(f"{target.path} has __slots__: call capture_tensor in its forward")
+    original, own = module.forward, vars(module).get("forward", _ABSENT)
+    live = [True]
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        if inputs and live:
+            target.before(module, args, kwargs)
+        output = original(*args, **kwargs)
+        if outputs and live:
+            target.after(module, args, output)
+        return output
+
+    def undo() -> None:
+        live.clear()  # a wrapper that someone put around ours stays, and ours only passes calls on
+        if vars(module).get("forward") is forward:
+            del vars(module)["forward"]
+            if own is not _ABSENT:
+                vars(module)["forward"] = own
+
+    vars(module)["forward"] = forward
+    return [undo]
+
+
+def tap_all(name: str, value: Any, layer: int | None, depth: int = 4) -> None:
+    if isinstance(value, torch.Tensor):
+        capture_tensor(name, value, layer)
+    elif depth and isinstance(value, (tuple, list)):
+        for at, item in enumerate(value):
+            tap_all(f"{name}.{at}", item, layer, depth - 1)
+    elif depth and isinstance(value, Mapping):
+        for key, item in value.items():
+            tap_all(f"{name}.{key}", item, layer, depth - 1)
+    elif depth and "input" not in name.split(".") and is_dataclass(value):
+        # As an argument it is the engine's batch, much the same for every layer.
+        for field in fields(value):
+            tap_all(f"{name}.{field.name}", getattr(value, field.name, None), layer, depth - 1)
+
+
+def _no_match(pattern: str, modules: list[Found]) -> str:
+    paths = [found.paths[0] for found in modules if found.paths[0]]
+    near = difflib.get_close_matches(pattern, paths, n=3, cutoff=0.3) or paths[:3]
+    advice = f"try one such as {', '.join(near)}" if near else "it holds none with a forward method"
+    return f"no module of the model matches {pattern!r}: {advice}"

@@ -1,0 +1,1 @@
+"""Traces programs that call outlines, xgrammar or llguidance themselves."""

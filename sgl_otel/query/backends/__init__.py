@@ -1,0 +1,1 @@
+"""Searches Jaeger and Tempo."""

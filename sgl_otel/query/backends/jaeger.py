@@ -1,0 +1,160 @@
+"""Jaeger's query API, version 3."""
+
+from __future__ import annotations
+
+import heapq
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import orjson
+
+from sgl_otel._core import names
+from sgl_otel._core.names import genai
+from sgl_otel.query import otlp
+from sgl_otel.query.backends.http import QueryApi, json_object
+from sgl_otel.query.backends.paging import Page, newest_first
+from sgl_otel.query.backends.remote import CLOCK_SLACK_NS, DAY_NS, RemoteSource
+from sgl_otel.query.filters import Filter
+from sgl_otel.query.records import Span, moment
+from sgl_otel.query.source import SourceError
+from sgl_otel.query.traces import Candidate, Trace, group
+
+_SERVICES = "/api/v3/services"
+_TRACES = "/api/v3/traces"
+_OWN_SERVICES = ("jaeger", "jaeger-query", "jaeger-all-in-one")
+_OWN_WARNINGS = "@jaeger@warnings"
+_MOST_OPERATIONS = 8
+_RECENT_NS = 30 * DAY_NS
+_PATIENCE = 2000
+"""How many traces in a row may hold no region before a service is taken for someone else's."""
+_NEVER_ARRAYS = (names.REGION_NAME, genai.INPUT_MESSAGES, genai.OUTPUT_MESSAGES)
+
+
+class Jaeger(RemoteSource):
+    def __init__(self, api: QueryApi, directory: Path) -> None:
+        super().__init__("Jaeger", api, directory)
+
+    @staticmethod
+    def answers(api: QueryApi) -> bool:
+        body = json_object(api.get(_SERVICES))
+        return body is not None and body.keys() <= {"services"}
+
+    def candidates(self, wanted: Filter) -> Iterator[Candidate]:
+        streams = [
+            self._stream(service, operation, wanted)
+            for service in self._services()
+            for operation in self._operations_to_ask(service, wanted)
+        ]
+        merged = heapq.merge(*streams, key=Candidate.order, reverse=True)
+        # A trace that crosses services arrives once from each.
+        return (next(same) for _, same in groupby(merged, key=Candidate.order))
+
+    def trace(self, trace_id: str) -> Trace | None:
+        found = self._traces(f"{_TRACES}/{trace_id}", {"raw_traces": "true"})
+        return found[0] if found else None
+
+    def region_names(self) -> set[str]:
+        """Jaeger lists the names of all spans, and cannot say which of them are regions."""
+        return {name for service in self._services() for name in self._operations(service)}
+
+    def _services(self) -> list[str]:
+        return list(self._api.json(_SERVICES).get("services") or [])
+
+    def _operations(self, service: str) -> set[str]:
+        body = self._api.json("/api/v3/operations", {"service": service})
+        return {each.get("name", "") for each in body.get("operations") or []}
+
+    def _operations_to_ask(self, service: str, wanted: Filter) -> list[str | None]:
+        """None stands for the whole service."""
+        if wanted.name is None:
+            return [] if service in _OWN_SERVICES else [None]
+        if wanted.exact_name is not None:
+            return [wanted.exact_name]
+        matching = sorted(filter(wanted.accepts_name, self._operations(service)))
+        return [*matching] if len(matching) <= _MOST_OPERATIONS else [None]
+
+    def _stream(self, service: str, operation: str | None, wanted: Filter) -> Iterator[Candidate]:
+        regionless = 0
+
+        def ask(since_ns: int, until_ns: int, count: int) -> Page:
+            parameters: dict[str, str | int] = {
+                "query.service_name": service,
+                "query.start_time_min": _rfc3339(since_ns),
+                "query.start_time_max": _rfc3339(until_ns + 999),
+                "query.num_traces": count,
+                "query.raw_traces": "true",  # without the shifts that correct clock skew
+            }
+            if operation is not None:
+                parameters["query.operation_name"] = operation
+            traces = self._traces(_TRACES, parameters)
+            starts = [_newest_start(trace, until_ns, operation) for trace in traces]
+            return Page(len(traces), starts, counted(traces))
+
+        def counted(traces: list[Trace]) -> Iterator[Trace]:
+            nonlocal regionless
+            regionless = 0 if any(trace.heads for trace in traces) else regionless + len(traces)
+            yield from traces
+
+        for found in self._windows(ask, wanted):
+            yield from found
+            if regionless >= _PATIENCE:
+                self.note(
+                    f"Stopped reading the service {service!r} after {_PATIENCE:,} traces with no "
+                    "region. To look further back, give a region's exact name or a time range."
+                )
+                return
+
+    def _windows(
+        self, ask: Callable[[int, int, int], Page], wanted: Filter
+    ) -> Iterator[list[Candidate]]:
+        """The last month, and then all time before it, which stores with daily indexes refuse."""
+        until_ns = min(wanted.until_ns, time.time_ns() + CLOCK_SLACK_NS)
+        edge = wanted.since_ns or max(until_ns - _RECENT_NS, 0)
+        if edge > until_ns:
+            return
+        yield from newest_first(ask, edge, until_ns, wanted.accepts_head, self.note)
+        if edge > wanted.since_ns:
+            try:
+                yield from newest_first(ask, 0, edge - 1, wanted.accepts_head, self.note)
+            except SourceError as error:
+                self.note(f"Nothing before {moment(edge):%Y-%m-%d} was searched: {error}")
+
+    def _traces(self, path: str, parameters: dict[str, str | int]) -> list[Trace]:
+        spans = otlp.spans(self._api.json(path, parameters).get("result") or {})
+        return group(map(_as_sent, spans), self._directory)
+
+
+def _newest_start(trace: Trace, until_ns: int, operation: str | None) -> int:
+    spans = (span for span in trace.sent.values() if operation in (None, span.name))
+    return max((span.start_ns for span in spans if span.start_ns <= until_ns), default=0)
+
+
+def _rfc3339(time_ns: int) -> str:
+    return moment(time_ns).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
+
+
+def _as_sent(span: Span) -> Span:
+    _restore_arrays(span.attributes)
+    # Jaeger gives a span that took no time one nanosecond, and a warning.
+    if span.attributes.pop(_OWN_WARNINGS, None) and span.end_ns == span.start_ns + 1:
+        return replace(span, end_ns=span.start_ns)
+    return span
+
+
+def _restore_arrays(attributes: dict[str, Any]) -> None:
+    """Most of Jaeger's stores keep an array as its JSON text, with no spaces."""
+    for key, text in attributes.items():
+        if not isinstance(text, str) or text[:1] != "[" or key in _NEVER_ARRAYS:
+            continue
+        try:
+            items = orjson.loads(text)
+        except orjson.JSONDecodeError:
+            continue
+        flat = not any(isinstance(item, list | dict) for item in items)
+        spaces = sum(item.count(" ") for item in items if isinstance(item, str))
+        if flat and text.count(" ") == spaces and "\n" not in text:
+            attributes[key] = items

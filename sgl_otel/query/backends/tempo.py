@@ -1,0 +1,151 @@
+"""Tempo's search and trace APIs."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import Any
+
+from sgl_otel._core import names
+from sgl_otel.query import otlp
+from sgl_otel.query.backends.http import QueryApi
+from sgl_otel.query.backends.paging import Page, newest_first
+from sgl_otel.query.backends.remote import CLOCK_SLACK_NS, DAY_NS, RemoteSource
+from sgl_otel.query.filters import END_OF_TIME, Filter
+from sgl_otel.query.records import Span, moment
+from sgl_otel.query.traces import Candidate, Trace, group
+
+_SECOND_NS = 10**9
+_RETENTION_DAYS = 14
+"""Tempo's default. A search needs a start, and this is the start where none is given."""
+_WIDEST_RANGE_NS = 7 * DAY_NS - 2 * _SECOND_NS
+"""Tempo's default `max_duration`, less the rounding to whole seconds."""
+_NARROWEST_RANGE_NS = 600 * _SECOND_NS
+_DEFAULT_CUT_BYTES = 2048
+
+
+class _RangeTooWide(Exception):
+    pass
+
+
+class Tempo(RemoteSource):
+    def __init__(self, api: QueryApi, directory: Path) -> None:
+        super().__init__("Tempo", api, directory)
+        self._range_ns = _WIDEST_RANGE_NS
+
+    @staticmethod
+    def answers(api: QueryApi) -> bool:
+        reply = api.get("/api/echo")
+        return reply.status_code == 200 and reply.text.strip() == "echo"
+
+    def candidates(self, wanted: Filter) -> Iterator[Candidate]:
+        high = min(wanted.until_ns, time.time_ns() + CLOCK_SLACK_NS)
+        oldest = wanted.since_ns or max(high - CLOCK_SLACK_NS - _RETENTION_DAYS * DAY_NS, 0)
+        # A trace that touches two windows is in the answers for both.
+        ask = partial(self._page, traceql(wanted), lru_cache(maxsize=16)(self.trace))
+        while high >= oldest:
+            low = max(oldest, high - self._range_ns)
+            try:
+                for found in newest_first(ask, low, high, wanted.accepts_head, self.note):
+                    yield from found
+            except _RangeTooWide:
+                self._range_ns //= 2
+            else:
+                high = low - 1
+        if not wanted.since_ns:
+            self.note(
+                f"Tempo was searched back to {moment(oldest):%Y-%m-%d}, its default retention. "
+                "To look further back, give `since`."
+            )
+
+    def trace(self, trace_id: str) -> Trace | None:
+        body = self._api.json(f"/api/v2/traces/{trace_id}")
+        if body.get("status") == "PARTIAL":
+            reason = body.get("message") or "it passes max_bytes_per_trace"
+            self.note(f"Tempo returned only part of trace {trace_id}: {reason}")
+        spans = list(otlp.spans(body.get("trace") or {}))
+        if any(map(_looks_cut, spans)):
+            self.note(
+                f"Tempo seems to cut values at {_DEFAULT_CUT_BYTES:,} bytes: set "
+                "distributor.max_attribute_bytes to 0 in its configuration."
+            )
+        found = group(spans, self._directory)
+        return found[0] if found else None
+
+    def region_names(self) -> set[str]:
+        end = time.time_ns() // _SECOND_NS + 1
+        parameters = {"start": end - self._range_ns // _SECOND_NS, "end": end}
+        body = self._api.json(f"/api/v2/search/tag/span.{names.REGION_NAME}/values", parameters)
+        return {each.get("value", "") for each in body.get("tagValues") or []}
+
+    def _page(
+        self,
+        query: str,
+        fetch: Callable[[str], Trace | None],
+        since_ns: int,
+        until_ns: int,
+        count: int,
+    ) -> Page:
+        start = max(since_ns // _SECOND_NS, 1)  # 0 would mean "recent traces only"
+        end = max(until_ns // _SECOND_NS, start) + 1
+        reply = self._api.get(
+            "/api/search", {"q": query, "start": start, "end": end, "limit": count}
+        )
+        too_wide = reply.status_code == 400 and "start and end exceeds" in reply.text
+        if too_wide and self._range_ns > _NARROWEST_RANGE_NS:
+            raise _RangeTooWide
+        hits = self._api.read(reply).get("traces") or []
+        starts = [_match_start(hit, until_ns) for hit in hits]
+
+        def traces() -> Iterator[Trace]:
+            for hit in hits:
+                trace_id = hit["traceID"].zfill(32)
+                if (trace := fetch(trace_id)) is None:
+                    self.note(f"Tempo lists trace {trace_id} and then does not return it.")
+                else:
+                    yield trace
+
+        return Page(len(hits), starts, traces())
+
+
+def traceql(wanted: Filter) -> str:
+    """A query that every wanted region passes. The other tests are made on the fetched trace."""
+    terms = [f"span.{names.KIND} = {_quoted(names.KIND_REGION)}"]
+    if wanted.exact_name is not None:
+        terms.append(f"name = {_quoted(wanted.exact_name)}")
+    elif prefix := wanted.name_prefix:
+        escaped = "".join(f"\\{each}" if each in r"\.+*?()|[]{}^$" else each for each in prefix)
+        terms.append(f"name =~ {_quoted(f'(?s){escaped}.*')}")
+    if wanted.status == "error":
+        terms.append("status = error")
+    if wanted.status == "unfinished":
+        terms.append(f"span.{names.UNFINISHED} = true")
+    if wanted.min_duration_ns:
+        terms.append(f"duration >= {wanted.min_duration_ns}ns")
+    if wanted.max_duration_ns < END_OF_TIME:
+        terms.append(f"duration <= {wanted.max_duration_ns}ns")
+    return f"{{ {' && '.join(terms)} }}"
+
+
+def _quoted(text: str) -> str:
+    """A TraceQL string, which follows Go's rules."""
+    text = text.replace("\\", "\\\\").replace('"', '\\"')
+    return '"' + "".join(c if c.isprintable() else f"\\U{ord(c):08x}" for c in text) + '"'
+
+
+def _looks_cut(span: Span) -> bool:
+    """Tempo leaves no mark where it cuts. A cut inside a character comes back as U+FFFD."""
+    texts = [value for event in span.events for value in event.attributes.values()]
+    return any(
+        isinstance(text, str) and len(text.replace("\ufffd", "?").encode()) == _DEFAULT_CUT_BYTES
+        for text in (*span.attributes.values(), *texts)
+    )
+
+
+def _match_start(hit: dict[str, Any], until_ns: int) -> int:
+    spans = (span for spanset in hit.get("spanSets") or [] for span in spanset.get("spans") or [])
+    starts = (int(span.get("startTimeUnixNano", 0)) for span in spans)
+    fallback = int(hit.get("startTimeUnixNano", 0))
+    return max((start for start in starts if start <= until_ns), default=fallback)

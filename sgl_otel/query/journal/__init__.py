@@ -1,0 +1,1 @@
+"""Searches the local journal."""

@@ -1,0 +1,1 @@
+"""The path that all recorded text takes: redaction, repair and splitting."""
