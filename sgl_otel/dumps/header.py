@@ -16,15 +16,16 @@ import numpy as np
 
 from sgl_otel.dumps.dtypes import DTYPES
 from sgl_otel.dumps.errors import DumpError
-from sgl_otel.dumps.records import RequestRows, Skipped, StepInfo, Tap
+from sgl_otel.dumps.records import BadRow, RequestRows, Skipped, StepInfo, Tap
 from sgl_otel.dumps.statistics import Statistics, Summary
 
-VERSION = 1
+VERSION = 2
 METADATA = "__metadata__"
 _VERSION = "sgl_otel.version"
 _STEP = "sgl_otel.step"
 _TAPS = "sgl_otel.taps"
 _STATISTICS = "sgl_otel.statistics"
+_ADDED_IN_FORMAT_2 = frozenset({"token_ids", "positions", "dropped", "model", "bad", "error"})
 _LENGTH = struct.Struct("<Q")
 _LONGEST = 100_000_000  # the format's own limit
 
@@ -51,13 +52,21 @@ class Layout:
 
     def header(self, info: StepInfo, summaries: Sequence[Summary] | None = None) -> bytes:
         """With summaries, this is a whole file that holds no tensors."""
-        metadata = {_VERSION: str(VERSION), _STEP: _json(info)}
+        metadata = {_VERSION: str(VERSION), _STEP: _encode_step(info)}
         if summaries is not None:
             metadata[_STATISTICS] = _json(summaries)
         entries = self._entries if summaries is None else ""
         text = f'{{"{METADATA}":{_json(metadata)[:-1]},{self._taps}}}{entries}}}'
         text += " " * (-len(text) % 8)
         return _LENGTH.pack(len(text)) + text.encode()
+
+
+def encode_metadata(
+    info: StepInfo, taps: Sequence[Tap], summaries: Sequence[Summary] | None = None
+) -> dict[str, str]:
+    """A dump's safetensors metadata. Summaries stand in for the tensors."""
+    metadata = {_VERSION: str(VERSION), _STEP: _encode_step(info), _TAPS: _json(taps)}
+    return metadata if summaries is None else metadata | {_STATISTICS: _json(summaries)}
 
 
 @dataclass(frozen=True)
@@ -112,6 +121,8 @@ def _decode(document: dict[str, Any], start: int) -> Header:
         rank=int(step["rank"]),
         requests=tuple(_record(RequestRows, request) for request in step["requests"]),
         skipped=tuple(_record(Skipped, tap) for tap in step["skipped"]),
+        bad=step.get("bad") and _record(BadRow, step["bad"]),
+        **{name: tuple(step[name]) for name in ("token_ids", "positions") if step.get(name)},
     )
     listed = json.loads(metadata[_TAPS])
     taps = {tap["key"]: _record(Tap, tap, shape=tuple(map(int, tap["shape"]))) for tap in listed}
@@ -137,6 +148,10 @@ def _record(kind: type[Record], stored: dict[str, Any], **converted: object) -> 
     """Fields that a later release adds within one format version are ignored."""
     known = {field.name for field in fields(kind)}  # type: ignore[arg-type]
     return kind(**{name: stored[name] for name in known & stored.keys()} | converted)
+
+
+def _encode_step(info: StepInfo) -> str:
+    return _json({k: v for k, v in vars(info).items() if v or k not in _ADDED_IN_FORMAT_2})
 
 
 def _json(value: object) -> str:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from sgl_otel.dumps.dtypes import DTYPES
 
@@ -35,6 +37,18 @@ class RequestRows:
     stop: int | None = None
     trace_id: str | None = None
     span_id: str | None = None
+    sampled: int | None = None
+    """The token that was sampled from its last row."""
+
+
+@dataclass(frozen=True)
+class BadRow:
+    """The first tap of a step that held NaN or Inf, and its first such real row."""
+
+    tap: str
+    row: int | None = None
+    request: str | None = None
+    position: int | None = None
 
 
 @dataclass(frozen=True)
@@ -51,6 +65,33 @@ class StepInfo:
     padded_rows: int | None = None
     requests: tuple[RequestRows, ...] = ()
     skipped: tuple[Skipped, ...] = ()
+    token_ids: tuple[int | None, ...] | None = None
+    """One for each real row. None where it is withheld."""
+    positions: tuple[int, ...] | None = None
+    """One for each real row. -1 is a padding slot of a `[batch, tokens]` grid."""
+    dropped: int = 0
+    """Steps of this run that were lost before this one was written."""
+    model: Mapping[str, Any] | None = None
+    """The checkpoint, and how its taps are split over ranks."""
+    bad: BadRow | None = None
+    error: str | None = None
+    """The type of the exception, or the device's error, that ended the step."""
+
+    def row_dims(self, tap: Tap) -> int:
+        """How many of the tap's leading dimensions count rows.
+
+        It is 1 for `[tokens, hidden]`, 2 for `[batch, tokens, hidden]` and 0 for a weight.
+        """
+        if self.rows is None or not tap.shape:
+            return 0
+        is_grid = len(tap.shape) > (2 if DTYPES[tap.dtype].tolerance else 1)
+        if tap.shape[0] == self.padded_rows:
+            return 1
+        if is_grid and tap.shape[:2] == (1, self.padded_rows):
+            return 2
+        if tap.shape[0] == self.rows:
+            return 1
+        return 2 if is_grid and tap.shape[0] * tap.shape[1] == self.rows else 0
 
     def has_rows(self, tap: Tap) -> bool:
         """Whether the tap's first dimension is the batch's. That of a weight is not."""
