@@ -37,7 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         status: int = args.run_command(args)
         sys.stdout.flush()
     except BrokenPipeError:
-        # The reader has gone, as after `| head`. Python would flush again on its way out.
+        # The pipe was closed, as by `| head`. Keep the flush at exit from failing too.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
     except (Error, OSError) as error:

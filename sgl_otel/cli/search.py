@@ -14,10 +14,9 @@ from sgl_otel._core.errors import Error
 from sgl_otel.cli.render.messages import answered, asked, excerpt, one_line
 from sgl_otel.cli.render.terminal import console, print_json
 from sgl_otel.cli.render.tree import heading, local_time, print_lines
-from sgl_otel.query.export import region_json
 from sgl_otel.query.filters import Filter
 from sgl_otel.query.find import find, open_source
-from sgl_otel.query.records import STATUSES, Generation, Region
+from sgl_otel.query.records import STATUSES, Generation, Region, region_json
 from sgl_otel.query.source import Source
 
 _MOST_GENERATIONS = 3

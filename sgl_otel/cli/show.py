@@ -10,8 +10,8 @@ from sgl_otel.cli.render.messages import one_line
 from sgl_otel.cli.render.terminal import print_json
 from sgl_otel.cli.render.tree import View, local_time, print_lines, print_tree
 from sgl_otel.cli.search import add_source_arguments, print_notes
-from sgl_otel.query.export import span_json
 from sgl_otel.query.find import find_trace, open_source
+from sgl_otel.query.records import span_json
 
 
 def add_arguments(parser: ArgumentParser) -> None:

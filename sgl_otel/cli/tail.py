@@ -11,10 +11,9 @@ from sgl_otel.cli.render.terminal import print_json
 from sgl_otel.cli.render.tree import View, print_span
 from sgl_otel.cli.search import add_source_arguments, print_notes
 from sgl_otel.cli.show import add_view_arguments
-from sgl_otel.query.export import span_json
 from sgl_otel.query.filters import Filter
 from sgl_otel.query.find import open_source
-from sgl_otel.query.records import Span
+from sgl_otel.query.records import Span, span_json
 
 
 def add_arguments(parser: ArgumentParser) -> None:

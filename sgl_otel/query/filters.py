@@ -1,4 +1,4 @@
-"""What a search asks for, checked once and then applied the same way to every source."""
+"""Search filters: validated once, then applied the same way to every source."""
 
 from __future__ import annotations
 
@@ -92,7 +92,7 @@ class Filter:
         )
 
     def accepts_head(self, span: Span) -> bool:
-        """The tests that need only the region's own span."""
+        """The filters that need only the region's own span: name, times and status."""
         return (
             self.accepts_name(span.name)
             and self.accepts_timing(span.start_ns, span.end_ns)
@@ -113,7 +113,7 @@ class Filter:
 
 
 def _folded(text: str) -> str:
-    # `lower` picks a sigma's form by its neighbours, which a piece of a word does not have.
+    # `lower` gives a final sigma at the end of a string, which a search term can cut mid-word.
     return text.lower().replace("ς", "σ")
 
 

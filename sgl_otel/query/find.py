@@ -15,7 +15,7 @@ from sgl_otel._core.guard import warn_once
 from sgl_otel._core.settings import data_directory
 from sgl_otel.exporters.journal import segments
 from sgl_otel.query.filters import Duration, Filter, Moment
-from sgl_otel.query.journal.source import Journal
+from sgl_otel.query.journal.source import JournalSource
 from sgl_otel.query.records import Region, Results
 from sgl_otel.query.source import Source, SourceError
 from sgl_otel.query.traces import Trace
@@ -103,7 +103,7 @@ def open_source(location: Location = None, *, must_exist: bool = True) -> Iterat
     elif re.fullmatch(r"[^/\s]+:\d+(/.*)?", text) and not os.path.exists(text):
         source = _backend(f"http://{text}")
     else:
-        source = Journal(_folder(text, must_exist) if text else _own_folder())
+        source = JournalSource(_folder(text, must_exist) if text else _own_folder())
     with closing(source):
         yield source
 

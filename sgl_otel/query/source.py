@@ -1,4 +1,4 @@
-"""What a place that holds traces can be asked."""
+"""The interface that the journal, Jaeger and Tempo share."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ class Source(ABC):
     def __init__(self, label: str) -> None:
         self.label = label
         self.notes: list[str] = []
-        """Why what was read so far may not be all there is."""
+        """Reasons why the results so far may be incomplete."""
 
     def close(self) -> None:  # noqa: B027
         pass
@@ -48,4 +48,4 @@ class Source(ABC):
 
     @abstractmethod
     def follow(self) -> Iterator[Span]:
-        """Spans that end after this call, for ever."""
+        """Yields each span that ends after this call, and never returns."""

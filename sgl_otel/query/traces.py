@@ -1,4 +1,4 @@
-"""The spans of one trace: their tree, and their text made whole again."""
+"""The spans of one trace: their tree, and their long text rejoined."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ class Trace:
 
     def __init__(self, spans: Iterable[Span], directory: Path) -> None:
         self._directory = directory
-        # Of two copies of a span, the later in this order wins: one that ended beats one that died.
+        # If a span is here twice, the ended copy replaces the unfinished one.
         ordered = sorted(spans, key=lambda span: (span.start_ns, span.status != "unfinished"))
         self.sent = {span.span_id: span for span in ordered}
         self.trace_id = ordered[0].trace_id
@@ -50,11 +50,11 @@ class Trace:
         children = defaultdict(list)
         for span in self.sent.values():
             known = span.parent_id in self.sent
-            children[span.parent_id if known else self._adopter(span)].append(span)
+            children[span.parent_id if known else self._stand_in_parent(span)].append(span)
         return children
 
-    def _adopter(self, orphan: Span) -> str | None:
-        """Its region, for a span whose parent went to another backend or died with its process."""
+    def _stand_in_parent(self, orphan: Span) -> str | None:
+        """The region to put a span under when its parent is missing, as after a crash."""
         if orphan.parent_id is None:
             return None
         name = None if is_region(orphan) else orphan.attributes.get(names.REGION_NAME)

@@ -109,7 +109,12 @@ def corpus_in_tempo(corpus):
         yield tempo.url
 
 
-@pytest.fixture(params=["corpus", "corpus_in_jaeger", "corpus_in_tempo"])
+BACKENDS = [
+    pytest.param(f"corpus_in_{name}", marks=pytest.mark.slow) for name in ("jaeger", "tempo")
+]
+
+
+@pytest.fixture(params=["corpus", *BACKENDS])
 def source(request, corpus, monkeypatch):
     """The same spans in the journal, a real Jaeger and a scripted Tempo."""
     monkeypatch.setenv("SGL_OTEL_DIR", str(corpus))

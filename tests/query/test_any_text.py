@@ -62,6 +62,7 @@ def read(name, source, **filters):
 @example("", "", "", 1)
 @example([], "\ud83d\udc24", "\ud800" * 30_000, 1)
 @example("", "ΟΔΟΣΑ", "", 3)
+@pytest.mark.slow
 def test_any_text_comes_back_from_the_journal_and_finds_its_region(prompt, completion, note, size):
     with tempfile.TemporaryDirectory() as directory:
         sgl_otel.configure(directory=directory)

@@ -210,6 +210,7 @@ def test_instructions_and_choices_in_attributes_are_shown(tracing, cli):
     assert region.trace_id in cli("search", "--text", "pirate").out
 
 
+@pytest.mark.slow
 def test_a_trace_deeper_than_pythons_stack_is_drawn(tracing, cli):
     with sgl_otel.region("R") as region:
         span = region
@@ -253,6 +254,7 @@ def following(*arguments):
         assert process.returncode == 0
 
 
+@pytest.mark.slow
 def test_tail_shows_a_generation_while_its_region_is_still_open(tmp_path):
     with following("--source", tmp_path / "not yet") as output:
         sgl_otel.configure(directory=tmp_path / "not yet")
@@ -264,6 +266,7 @@ def test_tail_shows_a_generation_while_its_region_is_still_open(tmp_path):
         assert output.readline().split()[2] == "LIVE"
 
 
+@pytest.mark.slow
 def test_tail_reports_a_process_that_dies(tmp_path):
     with following("--source", tmp_path, "--json") as output:
         dies = "import os, sgl_otel as s; s.configure(); s.region('DIES'); os._exit(0)"
@@ -273,6 +276,7 @@ def test_tail_reports_a_process_that_dies(tmp_path):
 
 
 @pytest.mark.parametrize("remote", [False, True])
+@pytest.mark.slow
 def test_tail_gives_only_what_is_new_and_matches(own_jaeger, tmp_path, remote):
     sgl_otel.configure(directory=tmp_path, endpoint=own_jaeger.otlp_http)
     record("TAIL 0", "old")

@@ -51,6 +51,7 @@ def record_history(directory, count):
     return sorted(range(count), key=lambda n: n - 500.5 * (n % 10 == 0), reverse=True)
 
 
+@pytest.mark.slow
 def test_pages_across_many_segments_miss_nothing_and_repeat_nothing(tmp_path):
     expected = record_history(tmp_path, 2500)
     found = sgl_otel.search("HISTORY", tmp_path, limit=None)
@@ -58,6 +59,7 @@ def test_pages_across_many_segments_miss_nothing_and_repeat_nothing(tmp_path):
     assert all(len(region.spans) == 1 for region in found)
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_journal(tmp_path):
     def peak(count):
         record_history(tmp_path / str(count), count)
@@ -72,6 +74,7 @@ def test_memory_does_not_grow_with_the_journal(tmp_path):
     assert peak(5000) < 1.25 * peak(500)
 
 
+@pytest.mark.slow
 def test_regions_within_one_huge_trace_are_read_without_the_rest_of_it(tmp_path):
     def peak(count):
         sgl_otel.configure(directory=tmp_path / str(count))
@@ -93,6 +96,7 @@ def test_regions_within_one_huge_trace_are_read_without_the_rest_of_it(tmp_path)
     assert len(sgl_otel.search("EVALUATION")[0].generations) == 2000
 
 
+@pytest.mark.slow
 def test_text_that_is_everywhere_is_found_like_text_that_is_rare(tracing):
     for number in range(5100):
         record("R", f"common {number}.")

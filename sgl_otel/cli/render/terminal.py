@@ -1,4 +1,4 @@
-"""Output in which recorded text stays text."""
+"""Terminal and JSON output, with control characters in recorded text escaped."""
 
 import json
 import math
@@ -14,7 +14,7 @@ _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud8
 
 
 def safe(text: str) -> str:
-    """The text, with whatever a terminal would obey written out as an escape."""
+    """The text, with control characters and bidirectional marks written as escapes."""
     return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 

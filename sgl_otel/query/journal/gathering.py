@@ -8,7 +8,7 @@ from itertools import chain
 from typing import NamedTuple
 
 from sgl_otel.query.journal import prefilter
-from sgl_otel.query.journal.segment import Segment
+from sgl_otel.query.journal.segment import SegmentFile
 
 _LARGE_TRACE_LINES = 1000
 
@@ -22,7 +22,9 @@ class Head(NamedTuple):
     parent_id: bytes
 
 
-def gather(files: Sequence[Segment], page: Sequence[Head], *, remember: bool) -> Iterator[bytes]:
+def gather(
+    files: Sequence[SegmentFile], page: Sequence[Head], *, remember: bool
+) -> Iterator[bytes]:
     """The regions' whole traces, except that of a large trace only their own subtrees are kept.
 
     One region around a whole evaluation would otherwise make every search read all of it.
@@ -43,7 +45,7 @@ def gather(files: Sequence[Segment], page: Sequence[Head], *, remember: bool) ->
     return chain(*traces.values(), subtrees)
 
 
-def _subtrees(files: Sequence[Segment], heads: Sequence[Head]) -> list[bytes]:
+def _subtrees(files: Sequence[SegmentFile], heads: Sequence[Head]) -> list[bytes]:
     """Children are written before their parents, so this takes a sweep for each level."""
     trace_ids, span_ids = {head.trace_id for head in heads}, {head.span_id for head in heads}
     kept: list[bytes] = []

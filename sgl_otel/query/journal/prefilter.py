@@ -1,4 +1,4 @@
-"""What a journal line gives away without being parsed.
+"""Byte-level prefilter: skips journal lines without parsing their JSON.
 
 JSON escapes every quote within a string, so recorded text cannot imitate any of these patterns.
 """
@@ -49,7 +49,7 @@ def name(text: bytes) -> str:
 
 
 def head_mark(wanted: Filter) -> bytes:
-    """The rarest bytes that the line of every wanted region has."""
+    """The most selective byte string that every matching region's line contains."""
     if wanted.status in _STATUS:
         return _STATUS[wanted.status]
     if wanted.exact_name is not None:
@@ -60,11 +60,11 @@ def head_mark(wanted: Filter) -> bytes:
 
 
 def content_marks(wanted: Filter) -> Iterator[tuple[bytes, bytes]]:
-    """For each test of a region's contents, two things that the passing span's line has."""
+    """For each text or attribute filter, two byte strings that a matching line contains."""
     if wanted.text is not None:
         yield _verbatim(wanted.text), b""
     for key, value in wanted.attributes.items():
-        # A number or a list has more spellings than one.
+        # A number or a list can be written in several ways, so only its key is looked for.
         is_text = isinstance(value, str) and not re.match(r"[-\d\s\[]", value)
         yield _verbatim(key), _verbatim(value) if is_text else b""
 
@@ -75,7 +75,7 @@ def may_hold(marks: tuple[bytes, bytes], line: bytes) -> bool:
 
 
 def _verbatim(text: str) -> bytes:
-    """The longest stretch that JSON leaves alone and that `bytes.lower` can match in any case."""
+    """The longest substring that JSON does not escape and that `bytes.lower` can case-fold."""
 
     def is_plain(character: str) -> bool:
         has_ascii_case = character.isascii() or character.lower() == character.upper()

@@ -23,7 +23,7 @@ _SLACK_NS = 2 * 10**9
 
 
 @dataclass(eq=False)
-class Segment:
+class SegmentFile:
     path: Path | None
     size: int
     written_ns: int
@@ -66,11 +66,11 @@ class Segment:
         return BytesIO(self.held)
 
 
-def open_segments(directory: Path, note: Callable[[str], None]) -> list[Segment]:
+def open_segments(directory: Path, note: Callable[[str], None]) -> list[SegmentFile]:
     """What dead processes left open, then the folder's segments, last written first."""
     try:
         left_open = b"".join(unfinished.unfinished_lines(directory))
-        found = [Segment(None, 0, END_OF_TIME, left_open)]
+        found = [SegmentFile(None, 0, END_OF_TIME, left_open)]
         for path in segments.journal_files(directory):
             with suppress(FileNotFoundError):
                 found.append(_describe(directory, path, note))
@@ -82,7 +82,7 @@ def open_segments(directory: Path, note: Callable[[str], None]) -> list[Segment]
     return sorted(found, key=lambda segment: segment.written_ns, reverse=True)
 
 
-def _describe(directory: Path, path: Path, note: Callable[[str], None]) -> Segment:
+def _describe(directory: Path, path: Path, note: Callable[[str], None]) -> SegmentFile:
     segments.read_header(path)  # refuses a format from a later release
     with open(path, "rb") as file:
         status = os.fstat(file.fileno())
@@ -99,4 +99,4 @@ def _describe(directory: Path, path: Path, note: Callable[[str], None]) -> Segme
     if is_torn and not unfinished.is_running(directory, segments.writer_of(path)):
         note(f"Skipped the last line of {path}, which was cut short.")
     written_ns = max([status.st_mtime_ns, *map(int, ends)]) + _SLACK_NS
-    return Segment(path, size - len(last), written_ns)
+    return SegmentFile(path, size - len(last), written_ns)

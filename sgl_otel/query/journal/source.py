@@ -21,7 +21,7 @@ from sgl_otel.query import otlp
 from sgl_otel.query.filters import END_OF_TIME, Filter
 from sgl_otel.query.journal import prefilter
 from sgl_otel.query.journal.gathering import Head, gather
-from sgl_otel.query.journal.segment import Segment, open_segments
+from sgl_otel.query.journal.segment import SegmentFile, open_segments
 from sgl_otel.query.records import Span
 from sgl_otel.query.source import Source
 from sgl_otel.query.traces import Candidate, Trace, group
@@ -29,13 +29,13 @@ from sgl_otel.query.traces import Candidate, Trace, group
 _FIRST_PAGE = 24
 _LARGEST_PAGE = 1536
 _MOST_MARKED = 5000
-"""Text that is in more traces than this is common enough to be found without a sweep for it."""
+"""Stop prefiltering by text past this many traces: so common a text is soon found anyway."""
 _MOST_NAMES = 10_000
 _POLL_SECONDS = 0.2
 _POLLS_PER_DEATH_CHECK = 10
 
 
-class Journal(Source):
+class JournalSource(Source):
     def __init__(self, directory: Path) -> None:
         super().__init__(str(directory))
         self._directory = directory
@@ -117,7 +117,7 @@ class Journal(Source):
                     offsets[path] += len(line)
                     yield line
 
-    def _segments(self, since_ns: int = 0) -> list[Segment]:
+    def _segments(self, since_ns: int = 0) -> list[SegmentFile]:
         files = open_segments(self._directory, self.note)
         return [segment for segment in files if segment.written_ns >= since_ns]
 
@@ -133,12 +133,12 @@ class Journal(Source):
             yield from spans
 
 
-def _lines_where(files: list[Segment], holds: Callable[[bytes], bool]) -> Iterator[bytes]:
+def _lines_where(files: list[SegmentFile], holds: Callable[[bytes], bool]) -> Iterator[bytes]:
     return chain.from_iterable(segment.lines_where(holds) for segment in files)
 
 
-def _marked_traces(files: list[Segment], wanted: Filter) -> set[bytes] | None:
-    """The only traces that can pass the tests of contents, or None where that may be any."""
+def _marked_traces(files: list[SegmentFile], wanted: Filter) -> set[bytes] | None:
+    """Ids of the traces that may pass the text and attribute filters. None means all of them."""
     marked: set[bytes] | None = None
     for marks in prefilter.content_marks(wanted):
         found: set[bytes] = set()
@@ -152,7 +152,7 @@ def _marked_traces(files: list[Segment], wanted: Filter) -> set[bytes] | None:
 
 
 def _next_page(
-    newest_left: dict[Segment, int],
+    newest_left: dict[SegmentFile, int],
     wanted: Filter,
     marked: set[bytes] | None,
     before: Head,
@@ -184,7 +184,7 @@ def _newest(heads: Iterable[Head], count: int) -> list[Head]:
     return sorted(kept, reverse=True)[:count]
 
 
-def _heads(segment: Segment, wanted: Filter, marked: set[bytes] | None) -> Iterator[Head]:
+def _heads(segment: SegmentFile, wanted: Filter, marked: set[bytes] | None) -> Iterator[Head]:
     accepts_name = lru_cache(maxsize=1024)(lambda name: wanted.accepts_name(prefilter.name(name)))
     mark = prefilter.head_mark(wanted)
     for line in segment.lines_where(lambda text: mark in text):
