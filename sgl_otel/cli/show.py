@@ -10,7 +10,7 @@ from sgl_otel.cli.render.messages import one_line
 from sgl_otel.cli.render.terminal import print_json
 from sgl_otel.cli.render.tree import View, local_time, print_lines, print_tree
 from sgl_otel.cli.search import add_source_arguments, print_notes
-from sgl_otel.query.find import find_trace, open_source
+from sgl_otel.query.ids import resolve
 from sgl_otel.query.records import span_json
 
 
@@ -30,16 +30,16 @@ def add_view_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
-    with open_source(args.source) as source:
-        trace = find_trace(source, args.trace)
+    selection = resolve(args.trace, args.source)
+    trace = selection.trace
     if args.json:
         spans = [span_json(trace.whole(span)) for _, span in trace.walk(None)]
-        print_json({"trace_id": trace.trace_id, "spans": spans, "notes": source.notes})
+        print_json({"trace_id": trace.trace_id, "spans": spans, "notes": selection.notes})
     else:
         spans_sent = list(trace.sent.values())
         services = ", ".join(dict.fromkeys(span.service for span in spans_sent if span.service))
         title = f"trace {trace.trace_id}  {local_time(spans_sent[0])}  {one_line(services)}"
         print_lines([Text(title, "dim")])
         print_tree(trace, View(args.whitespace, args.full))
-    print_notes(source.notes)
+    print_notes(selection.notes)
     return 0

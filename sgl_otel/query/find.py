@@ -81,13 +81,10 @@ def find(source: Source, wanted: Filter, limit: int | None) -> Results:
 def find_trace(source: Source, identifier: str) -> Trace:
     """The trace with this id, or with an id that starts this way."""
     prefix = identifier.strip().lower()
-    if not re.fullmatch("[0-9a-f]{1,32}", prefix):
-        raise SettingError(f"{identifier!r} is not a trace id: `sgl-otel search` lists them")
-    ids = {prefix} if len(prefix) == 32 else source.trace_ids(prefix)
+    ids = source.matching_ids(prefix)
     if len(ids) > 1:
         raise SettingError(f"more than one trace id starts with {prefix}: give more of it")
-    # Tempo shows ids without their leading zeros.
-    trace = source.trace(ids.pop() if ids else prefix.zfill(32))
+    trace = source.trace(ids.pop()[0] if ids else prefix.zfill(32))
     if trace is None:
         raise SourceError(f"no trace {prefix} in {source.label}: `sgl-otel search` lists them")
     return trace

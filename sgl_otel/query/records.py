@@ -72,8 +72,7 @@ class Region(Span):
 
     @property
     def dumps(self) -> list[str]:
-        uris = (span.attributes.get(DUMP_URI) for span in (self, *self.spans))
-        return list(dict.fromkeys(uri for uri in uris if isinstance(uri, str)))
+        return dump_uris([self, *self.spans])
 
 
 class Results(list[Region]):
@@ -86,6 +85,11 @@ class Results(list[Region]):
     @property
     def complete(self) -> bool:
         return not self.notes
+
+
+def dump_uris(spans: Iterable[Span]) -> list[str]:
+    uris = (span.attributes.get(DUMP_URI) for span in spans)
+    return list(dict.fromkeys(uri for uri in uris if isinstance(uri, str)))
 
 
 def moment(time_ns: int) -> datetime:

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from itertools import islice
 
 from sgl_otel._core.errors import Error
 from sgl_otel.query.filters import Filter
 from sgl_otel.query.records import Span
 from sgl_otel.query.traces import Candidate, Trace
+
+_RECENT_REGIONS = 500
 
 
 class SourceError(Error):
@@ -42,9 +45,20 @@ class Source(ABC):
     @abstractmethod
     def region_names(self) -> set[str]: ...
 
-    @abstractmethod
-    def trace_ids(self, prefix: str) -> set[str]:
-        """Ids that start with `prefix`. Two are enough to show that it is ambiguous."""
+    def matching_ids(self, prefix: str) -> set[tuple[str, str | None]]:
+        """(trace id, None) for traces whose id starts with `prefix`, or else (trace id, span id).
+
+        Two are enough to show that it is ambiguous. Backends cannot look an id up by its prefix,
+        so the default reads the newest regions.
+        """
+        traces: set[tuple[str, str | None]] = set()
+        spans: set[tuple[str, str | None]] = set()
+        for candidate in islice(self.candidates(Filter()), _RECENT_REGIONS):
+            trace = candidate.trace
+            if trace.trace_id.startswith(prefix):
+                traces.add((trace.trace_id, None))
+            spans.update((trace.trace_id, each) for each in trace.sent if each.startswith(prefix))
+        return traces or spans
 
     @abstractmethod
     def follow(self) -> Iterator[Span]:

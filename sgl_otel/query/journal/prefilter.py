@@ -15,6 +15,7 @@ from sgl_otel._core import names
 from sgl_otel.query.filters import Filter
 
 TRACE_ID = b'"traceId":"'
+SPAN_ID = b'"spanId":"'
 HEAD = re.compile(
     rb'"traceId":"(\w{32})","spanId":"(\w{16})","parentSpanId":"(\w*)",'
     rb'"name":("[^"\\]*(?:\\.[^"\\]*)*"),"kind":\d+,'

@@ -71,14 +71,18 @@ class JournalSource(Source):
         line = next(_lines_where(self._segments(), lambda text: mark in text), None)
         return None if line is None else prefilter.trace_id(line).decode(errors="replace")
 
-    def trace_ids(self, prefix: str) -> set[str]:
-        ids: set[str] = set()
-        mark = prefilter.TRACE_ID + prefix.encode()
-        for line in _lines_where(self._segments(), lambda text: mark in text):
-            if (head := prefilter.HEAD.search(line)) and head[0].startswith(mark):
-                ids.add(head[1].decode())
-                if len(ids) > 1:
-                    break
+    def matching_ids(self, prefix: str) -> set[tuple[str, str | None]]:
+        ids: set[tuple[str, str | None]] = set()
+        for key in (prefilter.TRACE_ID, prefilter.SPAN_ID):
+            mark = key + prefix.encode()
+            for line in _lines_where(self._segments(), partial(_contains, mark)):
+                if (head := prefilter.HEAD.search(line)) and mark in head[0]:
+                    is_span = key == prefilter.SPAN_ID
+                    ids.add((head[1].decode(), head[2].decode() if is_span else None))
+                    if len(ids) > 1:
+                        break
+            if ids:
+                break
         return ids
 
     def region_names(self) -> set[str]:
@@ -135,6 +139,10 @@ class JournalSource(Source):
 
 def _lines_where(files: list[SegmentFile], holds: Callable[[bytes], bool]) -> Iterator[bytes]:
     return chain.from_iterable(segment.lines_where(holds) for segment in files)
+
+
+def _contains(mark: bytes, text: bytes) -> bool:
+    return mark in text
 
 
 def _marked_traces(files: list[SegmentFile], wanted: Filter) -> set[bytes] | None:

@@ -1,0 +1,95 @@
+"""Resolves the `ID` that commands take: a trace id, a span id, a prefix, a Jaeger URL or `last`."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from urllib.parse import parse_qs, urlsplit
+
+from sgl_otel._core.errors import SettingError
+from sgl_otel.query.filters import Filter
+from sgl_otel.query.find import Location, open_source
+from sgl_otel.query.records import Span, dump_uris
+from sgl_otel.query.source import Source, SourceError
+from sgl_otel.query.traces import Trace
+
+LAST = "last"
+_HEX = re.compile("[0-9a-f]{1,32}")
+_JAEGER_URL = re.compile(r"https?://[^?#]*/trace/([0-9a-f]{1,32})(?:[/?#].*)?")
+
+
+@dataclass(frozen=True)
+class Selection:
+    """A whole trace, or one of its spans with the spans below it."""
+
+    trace: Trace
+    span: Span | None
+    notes: list[str]
+    """Reasons why the trace may be incomplete."""
+
+    def walk(self) -> list[tuple[int, Span]]:
+        """The selected spans as they were sent, depth first, each with its depth."""
+        if self.span is None:
+            return list(self.trace.walk(None))
+        below = self.trace.walk(self.span.span_id)
+        return [(0, self.span), *((depth + 1, span) for depth, span in below)]
+
+    def spans(self) -> list[Span]:
+        return [span for _, span in self.walk()]
+
+    @property
+    def dumps(self) -> list[str]:
+        return dump_uris(self.spans())
+
+
+def is_id(text: str) -> bool:
+    text = text.strip().lower()
+    return text == LAST or bool(_HEX.fullmatch(text) or _JAEGER_URL.fullmatch(text))
+
+
+def resolve(identifier: str, source: Location = None) -> Selection:
+    """With no `source`, a Jaeger URL's trace is looked for in the data folder, then at that URL."""
+    text = identifier.strip().lower()
+    if not is_id(text):
+        raise SettingError(
+            f"{identifier!r} is not a trace id, a span id, the URL of a trace in Jaeger or "
+            f"'{LAST}': `sgl-otel search` lists ids"
+        )
+    url = _JAEGER_URL.fullmatch(text)
+    with open_source(source) as opened:
+        if url:
+            found = _in_url(opened, url)
+        else:
+            found = _newest(opened) if text == LAST else _with_prefix(opened, text)
+        if found is not None:
+            return Selection(*found, opened.notes)
+    if url and source is None:
+        return resolve(identifier, identifier.strip())
+    missing = "regions" if text == LAST else f"trace {url[1] if url else text}"
+    problem = f"no {missing} in {opened.label}: `sgl-otel search` lists what is there."
+    raise SourceError(" ".join([problem, *opened.notes]))
+
+
+def _newest(source: Source) -> tuple[Trace, None] | None:
+    newest = next(source.candidates(Filter()), None)
+    trace = newest and source.trace(newest.head.trace_id)
+    return (trace, None) if trace else None
+
+
+def _in_url(source: Source, url: re.Match[str]) -> tuple[Trace, Span | None] | None:
+    """Jaeger's link to one span has the span's id in `uiFind`."""
+    trace = source.trace(url[1].zfill(32))
+    span_id = parse_qs(urlsplit(url[0]).query).get("uifind", [""])[0]
+    return (trace, trace.sent.get(span_id)) if trace else None
+
+
+def _with_prefix(source: Source, prefix: str) -> tuple[Trace, Span | None] | None:
+    matches = source.matching_ids(prefix) if len(prefix) < 32 else set()
+    if len(matches) > 1:
+        raise SettingError(f"more than one id starts with {prefix}: give more of it")
+    # Tempo shows trace ids without their leading zeros.
+    trace_id, span_id = matches.pop() if matches else (prefix.zfill(32), None)
+    trace = source.trace(trace_id)
+    if trace is None or (span_id is not None and span_id not in trace.sent):
+        return None
+    return trace, None if span_id is None else trace.sent[span_id]
