@@ -1,8 +1,8 @@
-"""A span as one line of OTLP JSON. Values arrive cleaned: see `spans.values`."""
+"""A span as one line of OTLP JSON. Values arrive cleaned: see `spans.text.values`."""
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import orjson
 
@@ -13,13 +13,30 @@ Event: TypeAlias = tuple[str, int, Attributes]
 """Name, time in nanoseconds, attributes."""
 Link: TypeAlias = tuple[str, str, Attributes]
 """Trace id, span id, attributes."""
-Fields: TypeAlias = tuple[
-    str, str, str, str, int, int, int, Attributes, Sequence[Event], Sequence[Link], int, str
-]
-"""A span, as the arguments of `_span`. Stored drafts hold them in this order."""
 
 STATUS_ERROR = 2
 _END = b"]}]}]}\n"
+
+
+class SpanRecord(NamedTuple):
+    """A span as it is journalled. Stored drafts hold the fields in this order."""
+
+    trace_id: str
+    span_id: str
+    parent_id: str
+    name: str
+    kind: int
+    """OTLP's number, which is one more than that of the API's `SpanKind`."""
+    start_ns: int
+    end_ns: int
+    attributes: Attributes
+    events: Sequence[Event] = ()
+    links: Sequence[Link] = ()
+    status: int = 0
+    message: str = ""
+
+
+Fields: TypeAlias = Any
 
 
 class Encoder:
@@ -31,12 +48,12 @@ class Encoder:
             orjson.dumps({"name": scope, "version": version}),
         )
 
-    def line(self, span: Fields) -> bytes:
-        return b"".join((self._start, orjson.dumps(_span(*span)), _END))
+    def line(self, span: SpanRecord) -> bytes:
+        return b"".join((self._start, orjson.dumps(_span(span)), _END))
 
-    def draft(self, span: Fields) -> bytes:
+    def draft(self, span: SpanRecord) -> bytes:
         """A line with the span as a bare array, in a third of the time. See `from_draft`."""
-        bare = orjson.dumps(span)
+        bare = orjson.dumps(tuple(span))
         if b"null" in bare:  # It may stand for a NaN or an infinity.
             return self.line(span)
         return b"".join((self._start, bare, _END))
@@ -46,24 +63,13 @@ def from_draft(draft: bytes) -> bytes:
     request = orjson.loads(draft)
     spans = request["resourceSpans"][0]["scopeSpans"][0]["spans"]
     if isinstance(spans[0], list):
-        spans[0] = _span(*spans[0])
+        spans[0] = _span(SpanRecord(*spans[0]))
     return orjson.dumps(request, option=orjson.OPT_APPEND_NEWLINE)
 
 
-def _span(
-    trace_id: str,
-    span_id: str,
-    parent_id: str,
-    name: str,
-    kind: int,
-    start: int,
-    end: int,
-    attributes: Attributes,
-    events: Sequence[Event],
-    links: Sequence[Link],
-    status: int,
-    message: str,
-) -> dict[str, Any]:
+def _span(record: SpanRecord) -> dict[str, Any]:
+    trace_id, span_id, parent_id, name, kind, start, end, attributes, events, links = record[:10]
+    status, message = record[10:]
     # Readers scan lines without parsing them, and rely on the order of these keys.
     span: dict[str, Any] = {
         "traceId": trace_id,
