@@ -27,8 +27,7 @@ from sgl_otel._core.version import __version__
 from sgl_otel.cli.render.messages import one_line
 from sgl_otel.cli.render.terminal import print_json
 from sgl_otel.cli.render.tree import print_lines
-from sgl_otel.exporters.journal import budget, unfinished
-from sgl_otel.exporters.journal import losses as ledger
+from sgl_otel.exporters.journal import budget, losses, unfinished
 from sgl_otel.exporters.otlp import backlog
 from sgl_otel.query.backends import canary
 from sgl_otel.query.find import open_source
@@ -158,8 +157,8 @@ def _backlog(settings: Settings) -> Iterator[Check]:
 
 
 def _losses(directory: Path) -> Iterator[Check]:
-    losses = ledger.read_losses(directory)
-    for loss in losses:
+    found = losses.read_losses(directory)
+    for loss in found:
         when = strftime("%Y-%m-%d %H:%M", localtime(loss.time))
         yield Check(
             "losses",
@@ -167,8 +166,8 @@ def _losses(directory: Path) -> Iterator[Check]:
             f"{loss.count:,}, last at {when}: {loss.message}",
             False if loss.count else None,
         )
-    if losses:
-        yield Check("losses", "to start again", f"delete {directory / ledger.FILE}")
+    if found:
+        yield Check("losses", "to start again", f"delete {directory / losses.FILE}")
     else:
         yield Check("losses", "none", "", True)
 

@@ -10,7 +10,7 @@ from sgl_otel._core.errors import Error
 from sgl_otel._core.settings import data_directory
 from sgl_otel.cli.render.terminal import print_json, safe
 from sgl_otel.exporters.journal import segments, unfinished
-from sgl_otel.exporters.journal.losses import Ledger
+from sgl_otel.exporters.journal.losses import LossLog
 from sgl_otel.exporters.otlp.backlog import Backlog, Cursor
 from sgl_otel.exporters.otlp.sender import DeliveryError, Sender
 from sgl_otel.exporters.otlp.transport import connect
@@ -40,12 +40,12 @@ def run(args: argparse.Namespace) -> int:
     if args.all:
         for segment in segments.journal_files(directory):
             Cursor(segment, str(endpoint)).rewind()
-    ledger = Ledger(directory)
-    guard.on_loss = ledger.note
+    losses = LossLog(directory)
+    guard.on_loss = losses.note
     try:
         sent, pending = _send(Backlog(directory, str(endpoint), everything=True), endpoint)
     finally:
-        ledger.save()
+        losses.save()
 
     dropped = guard.losses.total()
     if args.json:

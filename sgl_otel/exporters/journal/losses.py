@@ -26,7 +26,7 @@ class Loss:
     """When it last happened, in seconds since the epoch."""
 
 
-class Ledger:
+class LossLog:
     """Saves the first loss of a kind at once, and further ones every few seconds."""
 
     def __init__(self, directory: Path) -> None:
@@ -64,6 +64,9 @@ class Ledger:
                 finally:
                     fcntl.flock(file, fcntl.LOCK_UN)
             self._unsaved.clear()
+
+
+Ledger = LossLog
 
 
 def read_losses(directory: Path) -> list[Loss]:

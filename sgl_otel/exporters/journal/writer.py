@@ -20,10 +20,10 @@ _CHECK_SECONDS = 1.0
 
 
 class Journal:
-    def __init__(self, directory: Path, endpoint: str | None, budget_bytes: int) -> None:
+    def __init__(self, directory: Path, endpoint: object, budget_bytes: int) -> None:
         self.directory = directory
         self.budget_bytes = budget_bytes
-        self._header = segments.header_line(endpoint)
+        self._header = segments.header_line(str(endpoint) if endpoint else None)
         self._segment_bytes = min(MAX_SEGMENT_BYTES, budget_bytes // 8)
         self._closed = False
         self._become_new_writer()
@@ -55,6 +55,9 @@ class Journal:
             self._open.remove(span_id)
             if self._closed:
                 self.close()
+
+    def check(self) -> None:
+        self._check_at = 0.0
 
     def close(self) -> None:
         """Let go of the files. Spans that are still open may end later, and are still written."""

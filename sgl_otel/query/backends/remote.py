@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterator
-from itertools import islice
 from pathlib import Path
 
 from sgl_otel.query.backends.http import QueryApi
@@ -18,7 +17,6 @@ CLOCK_SLACK_NS = 3600 * 10**9
 
 _POLL_SECONDS = 1.0
 _POLLED_REGIONS = 50
-_RECENT_REGIONS = 500
 
 
 class RemoteSource(Source):
@@ -29,11 +27,6 @@ class RemoteSource(Source):
 
     def close(self) -> None:
         self._api.close()
-
-    def trace_ids(self, prefix: str) -> set[str]:
-        # Neither backend looks an id up by its prefix.
-        ids = (each.head.trace_id for each in islice(self.candidates(Filter()), _RECENT_REGIONS))
-        return {trace_id for trace_id in ids if trace_id.startswith(prefix)}
 
     def follow(self) -> Iterator[Span]:
         return self._poll(time.time_ns())
