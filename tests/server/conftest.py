@@ -1,4 +1,5 @@
 import uuid
+from pathlib import Path
 
 import pytest
 
@@ -8,7 +9,14 @@ from tests.support.sglang_server import Server
 TAPS = "model.embed_tokens, model.layers.1.mlp, logits_processor"
 
 
-@pytest.fixture(scope="package")
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if Path(__file__).parent in item.path.parents:
+            item.add_marker("slow")
+
+
+@pytest.fixture(scope="session")
 def pair(jaeger, tmp_path_factory):
     """A server with tracing and dumps on, and one with the package installed and nothing set."""
     folder = tmp_path_factory.mktemp("sglang")
@@ -18,7 +26,10 @@ def pair(jaeger, tmp_path_factory):
         "SGLANG_GRAPH_DEBUG": "1",
         "SGLANG_GRAPH_DEBUG_MODULES": TAPS,
     }
-    with Server(folder / "on", env=variables) as on, Server(folder / "off", env={}) as off:
+    with (
+        Server(folder / "on", "--enable-cache-report", env=variables) as on,
+        Server(folder / "off", env={}) as off,
+    ):
         yield on.wait(), off.wait()
 
 

@@ -6,17 +6,14 @@ at that level serve every backend, a registered one included.
 
 import time
 from collections.abc import Callable
-from concurrent.futures import Executor, Future
 from typing import Any
 
 from sgl_otel._core.guard import contained
 from sgl_otel._core.names import grammar as names
-from sgl_otel._core.names.server import GRAMMAR_KIND, REQUEST_IDS
 from sgl_otel._core.patcher import Wrap
-from sgl_otel.grammar.schema.validate import record_schema
-from sgl_otel.integrations.sglang_server import handoff, process
-from sgl_otel.integrations.sglang_server.replies import without_grammar
-from sgl_otel.spans.span import Span, start_span
+from sgl_otel.integrations.serving import process
+from sgl_otel.integrations.serving.grammars import PooledCompile
+from sgl_otel.integrations.sglang_server import handoff
 
 SCHEDULER = "sglang.srt.managers.scheduler"
 _MANAGER = "sglang.srt.constrained.grammar_manager"
@@ -30,53 +27,37 @@ _ENGINES = {
 _PENDING = "sgl_otel_compile"
 
 
-class Compile:
+class TimedPool:
     """Stands in for the backend's pool during one request's look-up, to time what it submits."""
 
-    def __init__(self, span: Span, backend: Any) -> None:
-        self._span, self._backend = span, backend
-        self._pool: Executor | None = getattr(backend, "executor", None)
-        self._submitted = self._started = self._finished = 0
+    def __init__(self, compile_: PooledCompile, backend: Any) -> None:
+        self._compile, self._backend = compile_, backend
+        self._pool: Any = getattr(backend, "executor", None)
 
-    def __enter__(self) -> None:
+    def stand_in(self, on: bool) -> None:
         if self._pool is not None:
-            self._backend.executor = self
-
-    def __exit__(self, *_: object) -> None:
-        if self._pool is not None:
-            self._backend.executor = self._pool
+            self._backend.executor = self if on else self._pool
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._pool, name)
 
-    def submit(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
-        def timed() -> Any:
-            self._started = time.time_ns()
-            try:
-                return function(*args, **kwargs)
-            finally:
-                self._finished = time.time_ns()
-
-        assert self._pool is not None
-        self._submitted = time.time_ns()
-        return self._pool.submit(timed)
+    def submit(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self._compile.queued_ns = time.time_ns()
+        return self._pool.submit(self._compile.run, function, *args, **kwargs)
 
     @contained
     def end(self, req: Any) -> None:
-        """Called with the scheduler's verdict. A compile that timed out is still running."""
-        finished = self._finished or time.time_ns()
-        started = self._started or finished
-        cached = self._backend is not None and not self._submitted
-        self._span.set(
-            {
-                names.CACHE: "memory" if cached else "miss",
-                names.WAIT_MS: (started - (self._submitted or started)) / 1e6,
-                names.COMPILE_MS: (finished - started) / 1e6,
-            }
-        )
+        """Called once the scheduler has taken the grammar, or given up on it."""
+        span, cached = self._compile.span, self._backend is not None and not self._compile.queued_ns
+        span.set({names.CACHE: "memory" if cached else "miss"})
         if message := getattr(req.to_finish or req.finished_reason, "message", None):
-            self._span.fail(without_grammar(message), _error_type(message))
-        self._span.end(finished)
+            span.fail(without_grammar(message), _error_type(message))
+        self._compile.end()
+
+
+def without_grammar(message: str) -> str:
+    """SGLang's time-out message ends with the whole schema, which is the user's text."""
+    return message.partition(": req.grammar_key=")[0]
 
 
 def _error_type(message: str) -> str:
@@ -86,7 +67,7 @@ def _error_type(message: str) -> str:
 
 
 @contained
-def _begin(manager: Any, req: Any, *_: Any, **__: Any) -> Compile | None:
+def _begin(manager: Any, req: Any, *_: Any, **__: Any) -> TimedPool | None:
     parent = handoff.context_of(req)
     # Every tensor and pipeline rank compiles the grammar, and they agree on the outcome.
     if parent is None or not manager.is_grammar_sync_entry or manager.pp_rank:
@@ -96,24 +77,19 @@ def _begin(manager: Any, req: Any, *_: Any, **__: Any) -> Compile | None:
         return None
     backend = manager.grammar_backend
     engine = type(getattr(backend, "grammar_backend", backend)).__name__  # inside a reasoner
-    attributes = {
-        names.ENGINE: _ENGINES.get(engine, engine),
-        GRAMMAR_KIND: kind,
-        REQUEST_IDS: [req.rid],
-    }
-    # Durable, because an engine that crashes takes the scheduler with it.
-    span = start_span(names.COMPILE_SPAN, attributes, parent=parent, durable=True)
-    if process.options.prompts:
-        record_schema(span, getattr(req.sampling_params, kind))
-    return Compile(span, backend)
+    engine, grammar = _ENGINES.get(engine, engine), getattr(req.sampling_params, kind)
+    return TimedPool(PooledCompile(parent, req.rid, engine, kind, grammar), backend)
 
 
 def _process(original: Callable[..., Any], manager: Any, req: Any, *args: Any, **kw: Any) -> Any:
     compile_ = _begin(manager, req)
     if compile_ is None:
         return original(manager, req, *args, **kw)
-    with compile_:
+    compile_.stand_in(True)
+    try:
         queued = original(manager, req, *args, **kw)
+    finally:
+        compile_.stand_in(False)
     if queued:
         setattr(req, _PENDING, compile_)
     else:

@@ -1,7 +1,7 @@
 """Carries a request's trace context from the API process to the schedulers.
 
-A request's timing record is the one open-ended object that SGLang pickles along with it, through
-the data-parallel controller and sessions alike, whether or not its own tracing is on.
+The context is an extra attribute of the request's `time_stats`. SGLang pickles that object with
+every request, also through the data-parallel controller and sessions, and with its tracing off.
 """
 
 from collections.abc import Callable

@@ -1,144 +1,123 @@
 """A span for each request, in the process that tokenizes it. Every API ends up in one method."""
 
 import asyncio
-import time
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from typing import Any
 
 from sgl_otel._core.guard import contained
-from sgl_otel._core.names import genai
 from sgl_otel._core.names import server as names
 from sgl_otel._core.patcher import Wrap
-from sgl_otel.integrations.sglang_server import handoff, process
-from sgl_otel.integrations.sglang_server.callers import open_request
-from sgl_otel.integrations.sglang_server.prompts import Transcript
-from sgl_otel.integrations.sglang_server.replies import Reply, count, read_replies, without_grammar
+from sgl_otel.integrations.serving import process
+from sgl_otel.integrations.serving.callers import AsgiScope, Engine, open_request
+from sgl_otel.integrations.serving.requests import RequestTrace
+from sgl_otel.integrations.serving.routes import REACHED_ENGINE, Send, watch_refusal
+from sgl_otel.integrations.sglang_server import handoff
+from sgl_otel.integrations.sglang_server.grammars import without_grammar
 from sgl_otel.spans.propagation import inject
 from sgl_otel.spans.span import Span
 
+SGLANG = Engine("sglang", names.REQUEST_SPAN, names.ENGINE_REGION)
 MANAGER = "sglang.srt.managers.tokenizer_manager"
-SEEN = "sgl_otel.seen"
-"""Marks the ASGI scope of a request that reached the engine."""
+HTTP_SERVER = "sglang.srt.entrypoints.http_server"
 
 _HEALTH_CHECK = "HEALTH_CHECK"
-_MAX_IDS = 128
-_SAMPLING = {
-    "max_new_tokens": genai.REQUEST_MAX_TOKENS,
-    "temperature": genai.REQUEST_TEMPERATURE,
-    "top_p": genai.REQUEST_TOP_P,
-    "top_k": genai.REQUEST_TOP_K,
-    "n": genai.REQUEST_CHOICE_COUNT,
-}
+_SAMPLING = ("max_new_tokens", "temperature", "top_p", "top_k", "n")
 
 _open: set[str] = set()
 """The `traceparent` of each open request span."""
+_warming_up = False
 
 
-class RequestTrace:
+class OutputReader:
+    """Reads what the engine yields for one request: whole or streamed, one prompt or many."""
+
     def __init__(self, spans: list[Span], manager: Any, obj: Any) -> None:
-        self._spans, self._obj = spans, obj
-        self._span = spans[0]
-        self._started = time.perf_counter()
-        self._replies: dict[int, Reply] = {}
-        self._unfinished = 0
-        self._ended = False
+        self._obj = obj
         self._streams = bool(getattr(obj, "stream", False))
-        sampling = obj.sampling_params if isinstance(obj.sampling_params, dict) else {}
-        self._span.set(
-            {
-                genai.REQUEST_MODEL: manager.served_model_name,
-                genai.REQUEST_STREAM: self._streams,
-                **{
-                    name: sampling[key]
-                    for key, name in _SAMPLING.items()
-                    if isinstance(sampling.get(key), int | float)
-                },
-            }
-        )
-        records = process.options.prompts and not getattr(obj, "no_logs", False)
-        self._transcript = Transcript(self._span, manager, obj) if records else None
+        self._sends_deltas = self._streams and manager.incremental_streaming_output
+        self._unfinished: int | None = None
+        self._failure: tuple[str, str] | None = None
+        given = obj.sampling_params if isinstance(obj.sampling_params, dict) else {}
+        numbers = {key: given[key] for key in _SAMPLING if isinstance(given.get(key), int | float)}
+        parameters = {"stream": self._streams, **numbers}
+        self._trace = RequestTrace(SGLANG, spans, manager.served_model_name, parameters)
+        if process.options.prompts and not getattr(obj, "no_logs", False):
+            for index, prompt in enumerate(_prompts(obj)):
+                self._trace.record_prompt(index, prompt, manager.tokenizer)
         # SGLang copies this field to each prompt of a batch, and starts its own spans from it.
-        obj.external_trace_header = inject(self._span.context)
+        obj.external_trace_header = inject(self._trace.span.context)
         self._traceparent = obj.external_trace_header["traceparent"]
         _open.add(self._traceparent)
 
     @contained
     def add(self, output: Any) -> None:
-        if not self._replies:
-            obj = self._obj
-            self._unfinished = obj.batch_size * getattr(obj, "parallel_sample_num", 1)
+        samples = getattr(self._obj, "parallel_sample_num", 1)
+        if self._unfinished is None:
+            self._unfinished = self._obj.batch_size * samples
             if self._streams:
-                waited = time.perf_counter() - self._started
-                self._span.set({genai.RESPONSE_TIME_TO_FIRST_CHUNK: waited})
-        for reply in read_replies(output):
-            self._replies[reply.index] = reply
-            self._unfinished -= reply.finish_reason is not None
-            if self._transcript:
-                self._transcript.add(reply)
+                self._trace.first_chunk()
+        for position, part in enumerate(output if isinstance(output, list) else [output]):
+            # SGLang numbers the outputs prompt by prompt, and within a prompt sample by sample.
+            self._unfinished -= self._read(part, *divmod(part.get("index", position), samples))
         # Most callers take the last output and drop the generator, so the span ends before that.
         if not self._streams or self._unfinished <= 0:
             self.end()
 
+    def _read(self, part: dict[str, Any], index: int, sample: int) -> bool:
+        """Returns whether the sample has finished."""
+        meta, prompt = part["meta_info"], self._trace.prompts[index]
+        choice, finish = prompt.choices[sample], meta.get("finish_reason") or {}
+        if sample == 0:
+            prompt.input_tokens = meta.get("prompt_tokens")
+            prompt.cached_tokens = meta.get("cached_tokens")
+        choice.id, choice.finish_reason = meta["id"], finish.get("type")
+        choice.output_tokens = meta.get("completion_tokens", 0)
+        if not self._sends_deltas:
+            choice.pieces.clear()
+        choice.pieces.append(part.get("text") or "")
+        # An abort has a status code only if the server decided on it, and not the client.
+        if choice.finish_reason == "abort" and finish.get("status_code") and not self._failure:
+            self._failure = without_grammar(finish["message"]), str(int(finish["status_code"]))
+        return bool(finish)
+
     @contained
     def end(self, error: BaseException | None = None) -> None:
-        if self._ended:
-            return
-        self._ended = True
-        _open.discard(self._traceparent)
-        replies = [reply for _, reply in sorted(self._replies.items())]
-        generations = self._transcript.generations if self._transcript else []
-        self._summarise(replies)
-        if self._transcript:
-            self._transcript.complete(replies)
-        if failure := _failure(error, replies):
-            message, kind = failure
-            for span in (*(generation.span for generation in generations), *self._spans):
-                span.fail(without_grammar(message), kind)
-        for generation in generations:
-            generation.end()
-        for span in self._spans:
-            span.end()
-
-    def _summarise(self, replies: list[Reply]) -> None:
-        choices = getattr(self._obj, "parallel_sample_num", 1)
-        prompts = [reply for reply in replies if reply.index % choices == 0]
-        rid = self._obj.rid
-        ids = [reply.meta["id"] for reply in replies] or (rid if isinstance(rid, list) else [rid])
-        reasons = [reply.finish_reason or "abort" for reply in replies] or ["abort"]
-        self._span.set(
-            {
-                names.REQUEST_IDS: [each for each in ids[:_MAX_IDS] if isinstance(each, str)],
-                genai.RESPONSE_FINISH_REASONS: reasons[:_MAX_IDS],
-                genai.USAGE_INPUT_TOKENS: count(prompts, "prompt_tokens"),
-                genai.USAGE_CACHED_TOKENS: count(prompts, "cached_tokens"),
-                genai.USAGE_OUTPUT_TOKENS: count(replies, "completion_tokens"),
-            }
-        )
+        if not self._trace.ended:
+            _open.discard(self._traceparent)
+            ids = self._obj.rid if isinstance(self._obj.rid, list) else [self._obj.rid]
+            failure = _failure(error) or self._failure
+            self._trace.end(failure, [each for each in ids if isinstance(each, str)])
 
 
-def _failure(error: BaseException | None, replies: list[Reply]) -> tuple[str, str] | None:
-    """A client that stops listening is not a failure."""
+def _prompts(obj: Any) -> list[Any]:
+    if obj.text is not None:
+        return [str(text) for text in (obj.text if isinstance(obj.text, list) else [obj.text])]
+    if not obj.input_ids:
+        return [None]
+    return [obj.input_ids] if isinstance(obj.input_ids[0], int) else list(obj.input_ids)
+
+
+def _failure(error: BaseException | None) -> tuple[str, str] | None:
+    """A client that stops listening is not a failure. SGLang answers a ValueError with 400."""
     if error is None or isinstance(error, GeneratorExit | asyncio.CancelledError):
-        return next((reply.error for reply in replies if reply.error), None)
-    if isinstance(error, ValueError):  # SGLang's way to answer 400
-        return str(error), "400"
-    return str(getattr(error, "detail", error)), str(
-        getattr(error, "status_code", type(error).__name__)
-    )
+        return None
+    kind = 400 if isinstance(error, ValueError) else type(error).__name__
+    message = without_grammar(str(getattr(error, "detail", error)))
+    return message, str(getattr(error, "status_code", kind))
 
 
 @contained
-def _begin(manager: Any, obj: Any, request: Any = None, *_: Any, **__: Any) -> RequestTrace | None:
+def _begin(manager: Any, obj: Any, request: Any = None, *_: Any, **__: Any) -> OutputReader | None:
     process.start()
     if scope := getattr(request, "scope", None):
-        scope[SEEN] = True
+        scope[REACHED_ENGINE] = True
     if isinstance(obj.rid, str) and obj.rid.startswith(_HEALTH_CHECK):
         return None
     # The server warms up with an ordinary request to itself, and only then reports that it is up.
-    warming_up = process.warming_up or (scope and manager.server_status.name == "Starting")
-    spans = open_request(scope, obj.external_trace_header, asked=bool(warming_up))
-    return RequestTrace(spans, manager, obj) if spans else None
+    warming_up = _warming_up or bool(scope and manager.server_status.name == "Starting")
+    spans = open_request(SGLANG, scope, obj.external_trace_header, needs_context=warming_up)
+    return OutputReader(spans, manager, obj) if spans else None
 
 
 async def _generate_request(
@@ -175,7 +154,26 @@ def _hand_off(manager: Any, obj: Any, *_: Any, **__: Any) -> None:
             handoff.attach(manager.rid_to_state[rid].time_stats, headers)
 
 
+def _handle(
+    original: Callable[..., Any], route: Any, scope: AsgiScope, receive: Any, send: Send
+) -> Any:
+    return original(route, scope, receive, watch_refusal(SGLANG, scope, send))
+
+
+async def _execute_warmups(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    global _warming_up
+    _warming_up = True
+    try:
+        return await original(*args, **kwargs)
+    finally:
+        _warming_up = False
+
+
 TARGETS = (
     Wrap(MANAGER, "TokenizerManager.generate_request", _generate_request),
     Wrap(MANAGER, "TokenizerManager._init_req_state", _init_req_state),
+)
+HTTP_TARGETS = (
+    Wrap(HTTP_SERVER, "ORJSONRoute.handle", _handle),
+    Wrap(HTTP_SERVER, "execute_warmups", _execute_warmups),
 )

@@ -1,6 +1,7 @@
 """Decides whether a request is traced, and opens its span in the caller's trace and region."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from opentelemetry import trace
@@ -14,21 +15,33 @@ from sgl_otel.spans.propagation import HEADERS, extract
 from sgl_otel.spans.regions import region_name, start_region
 from sgl_otel.spans.span import Span, start_span
 
-Scope = dict[str, Any]
-"""ASGI's record of an HTTP request."""
+AsgiScope = dict[str, Any]
 
 _RAW_HEADERS = {name.encode(): name for name in HEADERS}
 
 
+@dataclass(frozen=True)
+class Engine:
+    name: str
+    request_span: str
+    offline_region: str
+    """The region of a call from the engine's own process that is in no region."""
+
+
 def open_request(
-    scope: Scope | None, body: object = None, *, start_ns: int | None = None, asked: bool = False
+    engine: Engine,
+    scope: AsgiScope | None,
+    body: object = None,
+    *,
+    start_ns: int | None = None,
+    needs_context: bool = False,
 ) -> list[Span]:
     """The request's span, then the region opened for it, if any. Empty if it is not traced.
 
     Args:
-        scope: None under `sglang.Engine`, whose caller is in this process.
-        body: The request's `external_trace_header` field.
-        asked: Trace it only if it brings a context, even where every request is traced.
+        scope: None for an offline engine, whose caller is in this process.
+        body: Trace headers from the request's body. They win over its HTTP headers.
+        needs_context: Ignore `trace_all`, as for a warm-up.
     """
     if (owner := runtime.current) is None:
         return []
@@ -36,17 +49,17 @@ def open_request(
     parent = extract(headers) if headers else Context() if scope else get_current()
     joins = trace.get_current_span(parent).get_span_context().is_valid
     name = region_name(parent)
-    if not (joins or name or (owner.settings.trace_all and not asked)):
+    if not (joins or name or (owner.settings.trace_all and not needs_context)):
         return []
 
     method, path = (scope.get("method", "GET"), scope["path"]) if scope else (None, None)
     regions = []
-    if not (joins and name) or _only_named(name, headers):
-        name = name or (f"{method} {path}" if scope else names.ENGINE_REGION)
+    if not (joins and name) or _named_by_header(name, headers):
+        name = name or (f"{method} {path}" if scope else engine.offline_region)
         regions.append(start_region(name, parent=parent, start_ns=start_ns))
         parent = regions[0].context
     span = start_span(
-        names.REQUEST_SPAN,
+        engine.request_span,
         {names.HTTP_METHOD: method, names.URL_PATH: path},
         parent=parent,
         kind=SpanKind.SERVER,
@@ -56,8 +69,7 @@ def open_request(
     return [span, *regions] if span.recording else []
 
 
-def _headers(scope: Scope | None, body: object) -> dict[str, str]:
-    """As in SGLang, a context in the body wins over one in the headers."""
+def _headers(scope: AsgiScope | None, body: object) -> dict[str, str]:
     found = {
         _RAW_HEADERS[name]: value.decode("latin-1")
         for name, value in (scope["headers"] if scope else ())
@@ -68,8 +80,8 @@ def _headers(scope: Scope | None, body: object) -> dict[str, str]:
     return found
 
 
-def _only_named(name: str, headers: Mapping[str, str]) -> bool:
-    """A region in the baggage has its span in the caller. One in the header has none yet."""
+def _named_by_header(name: str, headers: Mapping[str, str]) -> bool:
+    """A region from `x-sgl-region` needs a span here. One from the baggage has it in the caller."""
     if REGION_HEADER not in headers:
         return False
     return name != region_name(extract({"baggage": headers.get("baggage")}))
