@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from sgl_otel.grammar.errors import GrammarError
     from sgl_otel.grammar.grammar import Grammar
     from sgl_otel.grammar.matcher import Matcher
-    from sgl_otel.grammar.worker.compiled import Unenforced
+    from sgl_otel.grammar.worker.protocol import Unenforced
 
 __all__ = ["Grammar", "GrammarError", "Matcher", "Unenforced", "compile_schema"]
 
@@ -17,7 +17,7 @@ _HOMES = {
     "Grammar": "grammar",
     "GrammarError": "errors",
     "Matcher": "matcher",
-    "Unenforced": "worker.compiled",
+    "Unenforced": "worker.protocol",
     "compile_schema": "compiler",
 }
 

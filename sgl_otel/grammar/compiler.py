@@ -1,4 +1,4 @@
-"""`compile_schema`: memory, then a compile under way, then disk, then a worker."""
+"""`compile_schema`: tries the memory cache, a running compile, the disk cache, then a worker."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ from sgl_otel._core.errors import require
 from sgl_otel._core.names import grammar as names
 from sgl_otel._core.version import __version__
 from sgl_otel.grammar.cache import disk
-from sgl_otel.grammar.cache.memory import Flight, Limits, memory
-from sgl_otel.grammar.engines import Request
+from sgl_otel.grammar.cache.memory import Limits, PendingCompile, memory
+from sgl_otel.grammar.engines import CompileOptions
 from sgl_otel.grammar.errors import GrammarError
 from sgl_otel.grammar.grammar import Grammar
 from sgl_otel.grammar.schema.parse import Schema, place, read_schema
@@ -23,7 +23,7 @@ from sgl_otel.grammar.schema.validate import record_schema
 from sgl_otel.grammar.telemetry.compile import CompileTrace
 from sgl_otel.grammar.vocabulary import Vocabulary, vocabulary_of
 from sgl_otel.grammar.worker import pool
-from sgl_otel.grammar.worker.compiled import Compiled
+from sgl_otel.grammar.worker.protocol import Compiled
 from sgl_otel.spans.regions import start_in_region
 
 ENGINES = ("auto", "outlines", "llguidance")
@@ -73,8 +73,10 @@ def compile_with_outcome(
             finally:
                 record_schema(span, schema)
             vocabulary = vocabulary_of(tokenizer)
-            request = Request(engine, bool(compact), vocabulary.leading_space, vocabulary.eos)
-            job = _Job(schema, vocabulary, request, limits, deadline, trace)
+            options = CompileOptions(
+                engine, bool(compact), vocabulary.leading_space, vocabulary.eos
+            )
+            job = _Compilation(schema, vocabulary, options, limits, deadline, trace)
             grammar = job.obtain()
             if span.recording:
                 trace.result(grammar._compiled, grammar._size)
@@ -90,23 +92,23 @@ def compile_with_outcome(
 
 
 @dataclass
-class _Job:
+class _Compilation:
     schema: Schema
     vocabulary: Vocabulary
-    request: Request
+    options: CompileOptions
     limits: Limits
     deadline: float
     trace: CompileTrace
     outcome: str = ""
 
     def obtain(self) -> Grammar:
-        identity = f"{_versions()} {self.schema.digest} {self.vocabulary.digest} {self.request}"
+        identity = f"{_versions()} {self.schema.digest} {self.vocabulary.digest} {self.options}"
         key = hashlib.sha256(identity.encode()).hexdigest()
-        mine = Flight(self.trace.span.get_span_context())
-        while isinstance(found := memory.find(key, self.limits, mine), Flight):
+        mine = PendingCompile(self.trace.span.get_span_context())
+        while isinstance(found := memory.find(key, self.limits, mine), PendingCompile):
             if found is mine:
-                return self.lead(key, mine)
-            if (grammar := self.follow(found)) is not None:
+                return self.load_or_compile(key, mine)
+            if (grammar := self.wait_for(found)) is not None:
                 return grammar
         self.note(self.outcome or "memory")
         if isinstance(found, GrammarError):
@@ -117,28 +119,28 @@ class _Job:
         self.outcome = outcome
         self.trace.span.set({names.CACHE: outcome, names.VOCABULARY_SIZE: self.vocabulary.size})
 
-    def follow(self, flight: Flight) -> Grammar | None:
+    def wait_for(self, pending: PendingCompile) -> Grammar | None:
         self.note("shared")
-        self.trace.span.add_link(flight.span)
+        self.trace.span.add_link(pending.span)
         started = time.monotonic()
-        done = flight.done.wait(max(self.deadline - started, 0))
+        done = pending.done.wait(max(self.deadline - started, 0))
         self.trace.waited += time.monotonic() - started
         if not done:
-            raise self.late("waiting for another caller's compile of the same schema")
-        return flight.grammar
+            raise self.timed_out("waiting for another caller's compile of the same schema")
+        return pending.grammar
 
-    def lead(self, key: str, flight: Flight) -> Grammar:
+    def load_or_compile(self, key: str, pending: PendingCompile) -> Grammar:
         try:
-            flight.grammar = self.load(key) or self.compile(key)
-            memory.keep(key, flight.grammar)
-            return flight.grammar
+            pending.grammar = self.load(key) or self.compile(key)
+            memory.keep(key, pending.grammar)
+            return pending.grammar
         except GrammarError as error:
-            # A caller that lost its time in a queue has learnt nothing about the schema.
+            # A timeout that was mostly spent queueing is not the schema's fault: do not cache it.
             if self.trace.waited < self.limits.seconds / 10 or error.kind != "timeout":
                 memory.keep_failure(key, error, self.limits)
             raise
         finally:
-            memory.land(key, flight)
+            memory.finish(key, pending)
 
     def load(self, key: str) -> Grammar | None:
         if (compiled := disk.load(key)) is None:
@@ -154,55 +156,55 @@ class _Job:
         grammar = Grammar(self.schema, self.vocabulary, compiled)
         if compiled.engine == "llguidance":
             if time.monotonic() + compiled.build_seconds > self.deadline:
-                raise self.late(f"in {self.trace.phase}")
+                raise self.timed_out(f"in {self.trace.phase}")
             grammar._build_parser()
         return grammar
 
     def choose(self) -> Compiled:
-        """Where outlines was our choice and proves a bad one, llguidance gets the time left."""
-        auto = self.request.engine == "auto"
+        """Under "auto", fall back to llguidance if outlines fails or uses half the time."""
+        auto = self.options.engine == "auto"
         try:
-            return self.in_worker(self.request)
+            return self.in_worker(self.options)
         except GrammarError as error:
             if not (auto and self.trace.phase in _OUTLINES_PHASES):
                 raise
             reason = f"outlines failed in {self.trace.phase} ({error.kind})"
             self.trace.leave(error)
-        return replace(self.in_worker(replace(self.request, engine="llguidance")), reason=reason)
+        return replace(self.in_worker(replace(self.options, engine="llguidance")), reason=reason)
 
-    def in_worker(self, request: Request) -> Compiled:
+    def in_worker(self, options: CompileOptions) -> Compiled:
         asked = time.monotonic()
         halfway = (asked + self.deadline) / 2
 
         def deadline() -> float:
-            tentative = request.engine == "auto" and self.trace.phase in _OUTLINES_PHASES
+            tentative = options.engine == "auto" and self.trace.phase in _OUTLINES_PHASES
             return halfway if tentative else self.deadline
 
         try:
             with pool.borrow(self.deadline) as worker:
                 self.trace.waited += time.monotonic() - asked
-                if request is self.request:  # while a new worker starts up
+                if options is self.options:  # while a new worker starts up
                     self.trace.enter(names.VOCABULARY_SPAN)
                     _ = self.vocabulary.tokens
                 self.trace.enter(names.ANALYSIS_SPAN)
                 cap = self.limits.memory
                 return worker.compile(
-                    self.schema, self.vocabulary, request, cap, deadline, self.trace.enter
+                    self.schema, self.vocabulary, options, cap, deadline, self.trace.enter
                 )
         except TimeoutError:
             if self.trace.phase:
-                raise self.late(f"in {self.trace.phase}") from None
+                raise self.timed_out(f"in {self.trace.phase}") from None
             self.trace.waited += time.monotonic() - asked
-            raise self.late("waiting for a free worker") from None
-        except pool.Gone:
-            return self.in_worker(request)
-        except pool.Died as death:
+            raise self.timed_out("waiting for a free worker") from None
+        except pool.IdleWorkerDied:
+            return self.in_worker(options)
+        except pool.WorkerCrashed as death:
             if not death.out_of_memory:
                 raise self.stopped(f"crashed in {self.trace.phase}: {death}", "engine") from None
             spent = f"passed max_memory ({self.limits.memory >> 20} MiB) in {self.trace.phase}"
             raise self.stopped(spent, "memory") from None
 
-    def late(self, where: str) -> GrammarError:
+    def timed_out(self, where: str) -> GrammarError:
         return self.stopped(f"timed out after {self.limits.seconds:g} s {where}", "timeout")
 
     def stopped(self, what: str, kind: str) -> GrammarError:
@@ -210,7 +212,7 @@ class _Job:
         if self.trace.hotspots:
             message += f" Most to blame: {', '.join(self.trace.hotspots)}."
             pointer = self.trace.hotspots[0].rpartition("/")[0]
-        if self.request.engine == "outlines":
+        if self.options.engine == "outlines":
             message += ' Use engine="auto".'
         elif kind != "engine":
             message += " Raise the limit, or simplify the schema."

@@ -9,12 +9,12 @@ from sgl_otel.grammar.engines import Automaton
 from sgl_otel.grammar.matcher import Matcher
 from sgl_otel.grammar.processor import LogitsProcessor
 from sgl_otel.grammar.schema.parse import Schema
-from sgl_otel.grammar.telemetry.decode import Tally
+from sgl_otel.grammar.telemetry.decode import MaskStats
 from sgl_otel.grammar.vocabulary import Vocabulary
-from sgl_otel.grammar.worker.compiled import Compiled, Unenforced
+from sgl_otel.grammar.worker.protocol import Compiled, Unenforced
 from sgl_otel.spans.regions import start_in_region
 
-# Bytes in memory for each byte stored, and for any grammar at all. Neither engine tells.
+# Estimated memory: bytes for each stored byte, plus a fixed part. Neither engine reports it.
 _GROWTH = {"outlines": 3, "llguidance": 50}
 _OVERHEAD = 64 << 10
 
@@ -30,7 +30,7 @@ class Grammar:
         if compiled.engine == "outlines":
             from sgl_otel.grammar.engines import outlines
 
-            self._automaton = outlines.Automaton(compiled.parts, vocabulary.size, vocabulary.eos)
+            self._automaton = outlines.TokenIndex(compiled.parts, vocabulary.size, vocabulary.eos)
             compiled = replace(compiled, parts=())
         self._compiled = compiled
 
@@ -51,9 +51,9 @@ class Grammar:
 
     def matcher(self) -> Matcher:
         """The state of one output, for a decode loop of your own."""
-        tally = Tally(self._schema)
-        matcher = Matcher(self._ready(), self._vocabulary, tally)
-        tally.join_generation(matcher)
+        stats = MaskStats(self._schema)
+        matcher = Matcher(self._ready(), self._vocabulary, stats)
+        stats.join_generation(matcher)
         return matcher
 
     def logits_processor(self) -> LogitsProcessor:
@@ -74,5 +74,5 @@ class Grammar:
         from sgl_otel.grammar.engines import llguidance
 
         text = self._compiled.parts[0].decode()
-        self._automaton = llguidance.Automaton(text, self._vocabulary.for_llguidance)
+        self._automaton = llguidance.Parser(text, self._vocabulary.for_llguidance)
         return self._automaton

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from sgl_otel.grammar.engines import Automaton
 from sgl_otel.grammar.errors import GrammarError
-from sgl_otel.grammar.telemetry.decode import Tally
+from sgl_otel.grammar.telemetry.decode import MaskStats
 from sgl_otel.grammar.vocabulary import Vocabulary
 
 Logits = TypeVar("Logits")
@@ -21,9 +21,9 @@ Logits = TypeVar("Logits")
 class Matcher:
     """Belongs to one output and one thread at a time. Made by `Grammar.matcher`."""
 
-    def __init__(self, automaton: Automaton, vocabulary: Vocabulary, tally: Tally) -> None:
-        self._cursor = automaton.start()
-        self._vocabulary, self._tally = vocabulary, tally
+    def __init__(self, automaton: Automaton, vocabulary: Vocabulary, stats: MaskStats) -> None:
+        self._state = automaton.start()
+        self._vocabulary, self._stats = vocabulary, stats
         self._tokens: list[int] = []
         self._ended = False
         self._words = automaton.mask_words
@@ -41,22 +41,22 @@ class Matcher:
         """Take a token. If the grammar does not allow it, return False and change nothing."""
         token = int(token_id)
         if not self._tokens:  # it may have been made before its generation began
-            self._tally.join_generation(self)
+            self._stats.join_generation(self)
         if token == self._vocabulary.eos:
             self._ended = self.is_accepting()
             return self._ended
-        if self._ended or not 0 <= token < self._vocabulary.size or not self._cursor.advance(token):
+        if self._ended or not 0 <= token < self._vocabulary.size or not self._state.advance(token):
             return False
         self._tokens.append(token)
         return True
 
     def is_accepting(self) -> bool:
         """The output is whole JSON and may end here, though a number could still go on."""
-        return self._ended or self._cursor.accepting()
+        return self._ended or self._state.accepting()
 
     def is_finished(self) -> bool:
         """The end token has been taken, or is all that can follow."""
-        return self._ended or self._cursor.exhausted()
+        return self._ended or self._state.exhausted()
 
     def bitmask(self) -> NDArray[np.int32]:
         """Bit `t % 32` of word `t // 32` is set if token `t` may come next.
@@ -67,10 +67,10 @@ class Matcher:
         if self._ended:
             self._allow_only_end()
         else:
-            self._cursor.write_mask(self._address, self._words)
-        tally = self._tally
-        tally.masks += 1
-        tally.mask_ns += perf_counter_ns() - started
+            self._state.write_mask(self._address, self._words)
+        stats = self._stats
+        stats.masks += 1
+        stats.mask_ns += perf_counter_ns() - started
         return self._visible
 
     def mask_logits(self, logits: Logits) -> Logits:
@@ -80,7 +80,7 @@ class Matcher:
             found = tuple(getattr(row, "shape", ())) or type(row).__name__
             message = f"Expected the logits of one position, of shape (vocabulary,), not {found}."
             raise GrammarError(message, kind="usage")
-        forbid(row, [self.bitmask()], self._tally)
+        forbid(row, [self.bitmask()], self._stats)
         return logits
 
     def jump_forward(self) -> list[int]:
@@ -98,13 +98,13 @@ class Matcher:
         taken = self._take(token for character in certain for token in character)
         if len(last) > 1 or not self._may_extend(last[0]):
             taken += self._take(last)
-        self._tally.skipped += len(taken)
+        self._stats.skipped += len(taken)
         return taken
 
     def _forced_characters(self) -> list[list[int]]:
         """The forced tokens, in the shortest groups that end on a character's last byte."""
         try:
-            text, _ = codecs.utf_8_decode(self._cursor.forced(), "strict", False)
+            text, _ = codecs.utf_8_decode(self._state.forced(), "strict", False)
         except UnicodeDecodeError:
             return []  # the last token ended inside a character
         data, offset = text.encode(), 0
@@ -124,7 +124,7 @@ class Matcher:
         if not longer.size:
             return False
         mask = np.empty_like(self._mask)
-        self._cursor.write_mask(mask.ctypes.data, self._words)
+        self._state.write_mask(mask.ctypes.data, self._words)
         return bool((mask[longer >> 5] >> (longer & 31) & 1).any())
 
     def _allow_only_end(self) -> None:
@@ -133,7 +133,7 @@ class Matcher:
         self._mask.view(np.uint32)[eos >> 5] = 1 << (eos & 31)
 
 
-def forbid(logits: Any, bitmasks: list[NDArray[np.int32]], tally: Tally) -> None:
+def forbid(logits: Any, bitmasks: list[NDArray[np.int32]], stats: MaskStats) -> None:
     """Apply a mask to each row. Logits past the tokenizer's last id are forbidden too."""
     started = perf_counter_ns()
     bits = np.stack(bitmasks).view(np.uint8)
@@ -145,4 +145,4 @@ def forbid(logits: Any, bitmasks: list[NDArray[np.int32]], tally: Tally) -> None
         import torch
 
         logits.masked_fill_(torch.from_numpy(forbidden).to(logits.device), -torch.inf)
-    tally.mask_ns += perf_counter_ns() - started
+    stats.mask_ns += perf_counter_ns() - started

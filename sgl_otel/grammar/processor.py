@@ -7,7 +7,7 @@ from typing import Any
 from sgl_otel.grammar.engines import Automaton
 from sgl_otel.grammar.matcher import Matcher, forbid
 from sgl_otel.grammar.schema.parse import Schema
-from sgl_otel.grammar.telemetry.decode import Tally
+from sgl_otel.grammar.telemetry.decode import MaskStats
 from sgl_otel.grammar.vocabulary import Vocabulary
 
 _Output = tuple[int, ...]
@@ -22,7 +22,7 @@ class LogitsProcessor:
 
     def __init__(self, automaton: Automaton, vocabulary: Vocabulary, schema: Schema) -> None:
         self._automaton, self._vocabulary, self._schema = automaton, vocabulary, schema
-        self._tally = Tally(schema)
+        self._stats = MaskStats(schema)
         self._prompts: Any = None
         self._matchers: dict[_Output, Matcher] = {}
 
@@ -32,7 +32,7 @@ class LogitsProcessor:
         for output in dict.fromkeys(outputs):
             matcher, pending = earlier.pop(output[:-1], None), output[-1:]
             if matcher is None:
-                matcher, pending = Matcher(self._automaton, self._vocabulary, self._tally), output
+                matcher, pending = Matcher(self._automaton, self._vocabulary, self._stats), output
             for token in pending:
                 if not matcher.advance(token):
                     # Padding after the end, or a beam that was filled with a forbidden token.
@@ -40,7 +40,7 @@ class LogitsProcessor:
             self._matchers[output] = matcher
         masks = {output: matcher.bitmask() for output, matcher in self._matchers.items()}
         scores = scores.clone()  # `generate` may hand the originals to its caller
-        forbid(scores, [masks[output] for output in outputs], self._tally)
+        forbid(scores, [masks[output] for output in outputs], self._stats)
         return scores
 
     def _outputs(self, input_ids: Any) -> list[_Output]:
@@ -51,8 +51,8 @@ class LogitsProcessor:
             if input_ids[:, :width].equal(self._prompts) and all(map(self._continues, outputs)):
                 return outputs
         self._prompts, self._matchers = input_ids.clone(), {}
-        self._tally = Tally(self._schema)
-        self._tally.join_generation()
+        self._stats = MaskStats(self._schema)
+        self._stats.join_generation()
         return [()] * len(input_ids)
 
     def _continues(self, output: _Output) -> bool:

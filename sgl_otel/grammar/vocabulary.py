@@ -38,7 +38,7 @@ def vocabulary_of(tokenizer: Any) -> Vocabulary:
 
 
 class Vocabulary:
-    """Only the digest is worked out at once: a hit in the disk cache needs nothing else."""
+    """All but the digest is lazy, since a hit in the disk cache needs nothing else."""
 
     def __init__(self, backend: Any, eos: int, special_ids: list[int]) -> None:
         added = backend.get_added_tokens_decoder()

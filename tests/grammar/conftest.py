@@ -1,7 +1,7 @@
 import pytest
 
 from sgl_otel.grammar import compiler
-from sgl_otel.grammar.cache.memory import Memory
+from sgl_otel.grammar.cache.memory import MemoryCache
 from tests.support.grammars import byte_tokenizer, pretrained
 
 
@@ -16,7 +16,7 @@ def cache_dir(tmp_path, monkeypatch, forget):
 @pytest.fixture
 def forget(monkeypatch):
     """Empties the memory cache, as a new process would find it."""
-    return lambda: monkeypatch.setattr(compiler, "memory", Memory())
+    return lambda: monkeypatch.setattr(compiler, "memory", MemoryCache())
 
 
 @pytest.fixture(scope="session")

@@ -22,6 +22,8 @@ PRELUDE = """
 import os, sys
 from sgl_otel.grammar import compile_schema
 from tests.support.grammars import SLOW_FOR_OUTLINES, plain_tokenizer
+
+pytestmark = pytest.mark.slow
 tokenizer = plain_tokenizer()
 """
 
@@ -108,7 +110,7 @@ def test_a_worker_that_dies_just_as_it_is_taken_is_replaced(tokenizer, monkeypat
     pool.stop_idle()
     compile_schema({"const": 1}, tokenizer)
     (idle,) = workers()
-    monkeypatch.setattr(pool.Worker, "is_fresh", lambda _: idle.kill() or True)
+    monkeypatch.setattr(pool.CompileWorker, "is_fresh", lambda _: idle.kill() or True)
     assert compile_schema({"const": 2}, tokenizer).engine == "outlines"
 
 

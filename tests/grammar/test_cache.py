@@ -121,6 +121,7 @@ def test_a_cache_that_cannot_be_written_costs_only_a_warning(by_byte, outcome, c
 
 
 @pytest.mark.parametrize("schema", [SIMPLE, {"enum": []}], ids=["success", "failure"])
+@pytest.mark.slow
 def test_concurrent_callers_share_one_compile_and_link_to_it(schema, tokenizer, tracing):
     pool.stop_idle()  # starting a worker keeps the first caller busy while the others arrive
     together = threading.Barrier(6)
@@ -149,6 +150,7 @@ def test_concurrent_callers_share_one_compile_and_link_to_it(schema, tokenizer, 
     assert sum(leader.span_id in line.partition('"links"')[2] for line in links) == 5
 
 
+@pytest.mark.slow
 def test_a_waiting_caller_keeps_its_own_timeout(tokenizer):
     with ThreadPoolExecutor(1) as threads:
         first = threads.submit(compile_schema, SLOW_FOR_OUTLINES, tokenizer, "outlines", 3)
@@ -159,6 +161,7 @@ def test_a_waiting_caller_keeps_its_own_timeout(tokenizer):
         assert first.exception().kind == "timeout"
 
 
+@pytest.mark.slow
 def test_a_failure_is_remembered_briefly_unless_more_is_allowed(tokenizer, outcome, monkeypatch):
     slow = (SLOW_FOR_OUTLINES, tokenizer, "outlines")
     seen = [outcome(*slow, timeout=seconds) for seconds in (0.3, 0.3, 0.2, 0.4)]

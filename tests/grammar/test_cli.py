@@ -72,6 +72,7 @@ def test_bad_usage_gets_one_line_and_exit_2(arguments, cause, check):
     assert cause in errors
 
 
+@pytest.mark.slow
 def test_a_terminal_sees_progress_while_json_stays_clean(check):
     terminal, device = pty.openpty()
     arguments = ["grammar", "check", "-", "--tokenizer", "../tokenizer", "--json"]

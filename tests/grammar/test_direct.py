@@ -17,6 +17,8 @@ from sgl_otel.grammar import compile_schema
 from sgl_otel.grammar.telemetry.direct import direct_compile
 from tests.support.grammars import object_of, recorded_schema, records, spans
 
+pytestmark = pytest.mark.slow
+
 STARS = object_of(stars={"type": "integer", "maximum": 5})
 TAGS = object_of(tags={"type": "array", "items": {"type": "integer"}, "uniqueItems": True})
 

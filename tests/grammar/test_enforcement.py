@@ -33,6 +33,7 @@ def faults(schema, text):
 
 
 @pytest.mark.parametrize("name", sorted(CASES.keys() - UNSATISFIABLE))
+@pytest.mark.slow
 def test_known_engine_faults_are_mended_or_listed(name, tokenizer):
     case = CASES[name]
     grammar = compile_schema(case["schema"], tokenizer)
@@ -54,6 +55,7 @@ def test_known_engine_faults_are_mended_or_listed(name, tokenizer):
 
 
 @pytest.mark.parametrize("engine", ["outlines", "llguidance"])
+@pytest.mark.slow
 def test_either_engine_can_be_forced_and_stays_honest(engine, by_byte):
     for name, case in CASES.items():
         if name in UNSATISFIABLE or name.startswith(("blowup", "bounded")):
@@ -68,6 +70,7 @@ def test_either_engine_can_be_forced_and_stays_honest(engine, by_byte):
 @pytest.mark.parametrize(
     ("engine", "seeds"), [("auto", range(400)), ("llguidance", range(400, 600))]
 )
+@pytest.mark.slow
 def test_random_walks_through_random_schemas_end_in_valid_json(engine, seeds, by_byte):
     checked = 0
     for seed in seeds:
@@ -139,6 +142,7 @@ def test_corners_that_llguidance_alone_refuses_or_gets_wrong(schema, good, bad, 
 
 @pytest.mark.parametrize("lower", ["minimum", "exclusiveMinimum"])
 @pytest.mark.parametrize("upper", ["maximum", "exclusiveMaximum"])
+@pytest.mark.slow
 def test_a_range_takes_exactly_the_numbers_in_it(lower, upper, by_byte):
     sizes = [0.7, 0.75, 0.9, 0.99, 1, 1.5, 1.55, 99.9, 99.99, 100]
     numbers = [0, *sizes, *(-size for size in sizes)]

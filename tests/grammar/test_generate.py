@@ -11,6 +11,8 @@ import sgl_otel
 from sgl_otel.grammar import compile_schema
 from tests.support.grammars import MODEL, object_of, records
 
+pytestmark = pytest.mark.slow
+
 VERDICT = object_of(word={"enum": ["高领", "a", "a long answer"]}, sure={"type": "boolean"})
 VERDICT |= {"additionalProperties": False}
 

@@ -52,6 +52,7 @@ def test_the_mask_holds_exactly_the_tokens_that_advance_takes(engine, by_byte):
     assert at(len(tokens)).is_finished()
 
 
+@pytest.mark.slow
 def test_jump_forward_gives_the_tokenizers_own_tokens_and_stops_short(engine, tokenizer):
     matcher = compile_schema(ORDER, tokenizer, engine).matcher()
     jumped = matcher.jump_forward()
@@ -65,6 +66,7 @@ def test_jump_forward_gives_the_tokenizers_own_tokens_and_stops_short(engine, to
 
 
 @pytest.mark.parametrize("make", [pretrained, llama_tokenizer])
+@pytest.mark.slow
 def test_jump_forward_never_splits_a_character(engine, make):
     tokenizer = make()
     # The last characters differ only in their third byte.

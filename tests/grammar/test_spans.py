@@ -12,6 +12,7 @@ SIMPLE = object_of(city={"type": "string"}, sure={"type": "boolean"})
 PRIVATE = object_of(hunter2={"type": "array", "uniqueItems": True, "maxItems": 9})
 
 
+@pytest.mark.slow
 def test_a_compile_with_outlines_shows_its_phases_and_sizes(tracing, tokenizer):
     with sgl_otel.region("QA"), sgl_otel.generation("answer") as generation:
         compile_schema(SIMPLE, tokenizer)

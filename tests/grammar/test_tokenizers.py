@@ -15,6 +15,8 @@ from tests.support.grammars import (
     walk,
 )
 
+pytestmark = pytest.mark.slow
+
 both_engines = pytest.mark.parametrize("engine", ["outlines", "llguidance"])
 COLLARS = ["高领", "😨 é", "a  b"]
 CLOSED = {"additionalProperties": False}

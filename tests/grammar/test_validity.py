@@ -62,13 +62,15 @@ def test_a_remote_ref_is_not_fetched(verdict):
     ],
     ids=["invalid", "loop", "deep", "backtracking", "huge repeat"],
 )
+@pytest.mark.slow
 def test_a_check_that_cannot_end_says_so(schema, text, why, verdict):
     assert verdict(schema, (text, "stop")) == {"unchecked": why}
 
 
 def test_importing_loads_no_engine():
     program = (
-        "import sys, sgl_otel.grammar.validation; from sgl_otel.grammar import compile_schema; "
+        "import sys, sgl_otel.grammar.schema.validate; "
+        "from sgl_otel.grammar import compile_schema; "
         "print({'torch', 'outlines_core', 'llguidance', 'jsonschema'} & sys.modules.keys())"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"

@@ -1,7 +1,7 @@
 """Compiled grammars as files that processes share.
 
 A file is a magic word, the format's version, a CRC-32 of the rest, and one frame. outlines loads
-a damaged index without complaint, so nothing reaches it unchecked.
+a damaged index without complaint, hence the checksum.
 """
 
 from __future__ import annotations
@@ -18,8 +18,8 @@ from sgl_otel._core.errors import SettingError
 from sgl_otel._core.files import private_directory, write_atomically
 from sgl_otel._core.guard import warn_once
 from sgl_otel._core.settings import env, env_number
-from sgl_otel.grammar.worker import frames
-from sgl_otel.grammar.worker.compiled import Compiled
+from sgl_otel.grammar.worker import protocol
+from sgl_otel.grammar.worker.protocol import Compiled
 
 VERSION = 1
 
@@ -66,7 +66,7 @@ def store(key: str, compiled: Compiled) -> None:
 
 
 def encode(compiled: Compiled, key: str) -> bytes:
-    body = frames.encode({"key": key, "compiled": compiled.header()}, compiled.parts)
+    body = protocol.encode({"key": key, "compiled": compiled.header()}, compiled.parts)
     return _PREFIX.pack(_MAGIC, VERSION, zlib.crc32(body)) + body
 
 
@@ -76,7 +76,7 @@ def decode(data: bytes, key: str) -> Compiled | None:
     if file.read(_PREFIX.size) != _PREFIX.pack(_MAGIC, VERSION, checksum):
         return None
     try:
-        header, parts = frames.decode(file.read)
+        header, parts = protocol.decode(file.read)
         return Compiled.from_header(header["compiled"], parts) if header["key"] == key else None
     except (EOFError, KeyError, TypeError, ValueError):
         return None
@@ -98,7 +98,7 @@ def _evict(folder: Path, limit: float) -> None:
 
 
 def _is_abandoned(entry: os.DirEntry[str]) -> bool:
-    """What a process of ours left behind by dying in mid-write."""
+    """A temporary file of ours whose writer died."""
     if not (entry.name.startswith(".") and entry.name.endswith(".tmp")):
         return False
     if time.time() - entry.stat().st_mtime < _ABANDONED_SECONDS:

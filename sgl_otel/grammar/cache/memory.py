@@ -32,8 +32,8 @@ class Failure:
     limits: Limits
     expires: float
 
-    def settles(self, limits: Limits) -> bool:
-        """Running out of time or memory says nothing to a caller who allows more."""
+    def applies_to(self, limits: Limits) -> bool:
+        """Whether to repeat this error. A caller with a higher limit gets a new attempt."""
         more = {
             "timeout": limits.seconds > self.limits.seconds,
             "memory": limits.memory > self.limits.memory,
@@ -42,7 +42,7 @@ class Failure:
 
 
 @dataclass
-class Flight:
+class PendingCompile:
     """A compile under way. Callers other than the first wait for `done`."""
 
     span: SpanContext
@@ -50,27 +50,29 @@ class Flight:
     grammar: Grammar | None = None
 
 
-class Memory:
+class MemoryCache:
     def __init__(self) -> None:
         self._grammars: OrderedDict[str, Grammar] = OrderedDict()
         self._bytes = 0
         self._failures: dict[str, Failure] = {}
-        self.forget_flights()
+        self.forget_pending()
 
-    def forget_flights(self) -> None:
+    def forget_pending(self) -> None:
         """A forked child has none of the threads that were compiling."""
         self._lock = threading.Lock()
-        self._flights: dict[str, Flight] = {}
+        self._pending: dict[str, PendingCompile] = {}
 
-    def find(self, key: str, limits: Limits, mine: Flight) -> Grammar | GrammarError | Flight:
-        """What is known of the key. If nothing is, `mine`, which the caller must then `land`."""
+    def find(
+        self, key: str, limits: Limits, mine: PendingCompile
+    ) -> Grammar | GrammarError | PendingCompile:
+        """The cached or pending result. If there is none, `mine`: the caller must `finish` it."""
         with self._lock:
             if (grammar := self._grammars.get(key)) is not None:
                 self._grammars.move_to_end(key)
                 return grammar
-            if (failure := self._failures.get(key)) and failure.settles(limits):
+            if (failure := self._failures.get(key)) and failure.applies_to(limits):
                 return GrammarError(*failure.arguments)
-            return self._flights.setdefault(key, mine)
+            return self._pending.setdefault(key, mine)
 
     def keep(self, key: str, grammar: Grammar) -> None:
         limit = env_number("SGL_OTEL_CACHE_MEMORY_MB", 256) * 2**20
@@ -90,11 +92,11 @@ class Memory:
             if len(self._failures) > _MOST_FAILURES:
                 del self._failures[next(iter(self._failures))]
 
-    def land(self, key: str, flight: Flight) -> None:
+    def finish(self, key: str, pending: PendingCompile) -> None:
         with self._lock:
-            self._flights.pop(key, None)
-        flight.done.set()
+            self._pending.pop(key, None)
+        pending.done.set()
 
 
-memory = Memory()
-os.register_at_fork(after_in_child=lambda: memory.forget_flights())
+memory = MemoryCache()
+os.register_at_fork(after_in_child=lambda: memory.forget_pending())

@@ -1,7 +1,4 @@
-"""One small interface over the two engines.
-
-Each module has a `build` that runs in the worker, and an `Automaton` that runs in the host.
-"""
+"""One small interface over the two engines: an automaton, and a state in it."""
 
 from __future__ import annotations
 
@@ -11,7 +8,7 @@ from typing import Protocol
 
 
 @dataclass(frozen=True)
-class Request:
+class CompileOptions:
     """Everything besides the schema and the tokens that decides what a compile produces."""
 
     engine: str
@@ -24,8 +21,8 @@ class Request:
 Progress = Callable[[str, dict[str, object]], None]
 
 
-class Cursor(Protocol):
-    """A position in an automaton. The end token is not its concern."""
+class AutomatonState(Protocol):
+    """A position in an automaton. The matcher handles end tokens itself."""
 
     def advance(self, token: int) -> bool: ...
     def accepting(self) -> bool: ...
@@ -37,4 +34,4 @@ class Cursor(Protocol):
 class Automaton(Protocol):
     mask_words: int
 
-    def start(self) -> Cursor: ...
+    def start(self) -> AutomatonState: ...

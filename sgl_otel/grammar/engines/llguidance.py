@@ -10,7 +10,7 @@ from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
-from sgl_otel.grammar.engines import Request
+from sgl_otel.grammar.engines import CompileOptions
 from sgl_otel.grammar.errors import GrammarError
 
 # The defaults refuse, in mid-output, objects with a few hundred optional properties. Verbose
@@ -23,13 +23,13 @@ _LIMITS = LLParserLimits(
     verbose_errors=False,
 )
 
-# A position in our grammar comes before the message, and a listing of it after.
+# llguidance wraps an error message in a position and a listing of our generated grammar.
 _WRAPPING = re.compile(r"^at \S+ failed to compile JSON schema: |\n +\d+ \| .*", re.DOTALL)
 
 
-def write_grammar(schema: dict[str, Any], request: Request) -> str:
-    space = "" if request.compact else " ?"
-    options = {
+def write_grammar(schema: dict[str, Any], options: CompileOptions) -> str:
+    space = "" if options.compact else " ?"
+    spelling = {
         "whitespace_flexible": False,
         "item_separator": "," + space,
         "key_separator": ":" + space,
@@ -37,8 +37,8 @@ def write_grammar(schema: dict[str, Any], request: Request) -> str:
     # With forcing, a mask holds one tokenisation of forced text though `advance` takes any.
     return (
         '%llguidance {"no_forcing": true}\n'
-        + ('start: " "? value\n' if request.leading_space else "start: value\n")
-        + f"value: %json {json.dumps(schema | {'x-guidance': options})}"
+        + ('start: " "? value\n' if options.leading_space else "start: value\n")
+        + f"value: %json {json.dumps(schema | {'x-guidance': spelling})}"
     )
 
 
@@ -75,18 +75,18 @@ def make_tokenizer(tokens: Sequence[bytes], eos: int, *, sliced: bool = True) ->
     return LLTokenizer(TokenizerWrapper(_Tokens(tokens, eos)), slices=None if sliced else [])
 
 
-class Automaton:
+class Parser:
     def __init__(self, grammar: str, tokenizer: Any) -> None:
         self._start = LLMatcher(tokenizer, grammar, log_level=0, limits=_LIMITS)
         self.mask_words = (tokenizer.vocab_size + 31) // 32
         if self._start.is_error():
             raise _gave_up(self._start)
 
-    def start(self) -> Cursor:
-        return Cursor(self._start.deep_copy())
+    def start(self) -> ParserState:
+        return ParserState(self._start.deep_copy())
 
 
-class Cursor:
+class ParserState:
     def __init__(self, matcher: Any) -> None:
         self._matcher = matcher
 

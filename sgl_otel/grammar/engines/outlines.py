@@ -15,7 +15,7 @@ from outlines_core import Guide, Index, Vocabulary
 from outlines_core.json_schema import STRING_INNER, build_regex_from_schema
 
 from sgl_otel._core.names import grammar as names
-from sgl_otel.grammar.engines import Progress, Request
+from sgl_otel.grammar.engines import CompileOptions, Progress
 from sgl_otel.grammar.errors import GrammarError
 
 # Stands where outlines allows whitespace. No literal can hold it, since JSON escapes it.
@@ -26,24 +26,24 @@ _CHARACTER = r'([^"\\\x00-\x1F]|\\["\\/bfnrt]|\\u00[01][0-9a-fA-F])'
 _NUL = 0
 
 
-def build_regex(schema: dict[str, Any], request: Request, progress: Progress) -> str:
+def build_regex(schema: dict[str, Any], options: CompileOptions, progress: Progress) -> str:
     progress(names.REGEX_SPAN, {})
     try:
         regex: str = build_regex_from_schema(json.dumps(schema), _GAP)
     except (TypeError, ValueError) as error:
         raise _refused(error) from None
-    space = "" if request.compact else " ?"
+    space = "" if options.compact else " ?"
     regex = _SEPARATOR.sub(lambda found: found[0].strip(_GAP) + space, regex)
     regex = regex.replace(_GAP, "").replace(STRING_INNER, _CHARACTER)
-    return rf"\x00{' ?' * request.leading_space}(?:{regex})\x00"
+    return rf"\x00{' ?' * options.leading_space}(?:{regex})\x00"
 
 
 def build_indexes(
-    regex: str, tokens: Sequence[bytes], request: Request, progress: Progress
+    regex: str, tokens: Sequence[bytes], options: CompileOptions, progress: Progress
 ) -> tuple[bytes, bytes]:
     """The index over tokens, and one over single bytes that has the same states."""
     progress(names.INDEX_SPAN, {names.REGEX_SIZE: len(regex)})
-    ids: dict[bytes, list[int]] = {b"\0": [request.eos]}
+    ids: dict[bytes, list[int]] = {b"\0": [options.eos]}
     for number, token in enumerate(tokens):
         if token and _NUL not in token:
             ids.setdefault(token, []).append(number)
@@ -60,18 +60,18 @@ def _refused(error: Exception) -> GrammarError:
     return GrammarError(f"outlines refused the schema: {str(error)[:200]}", kind="engine")
 
 
-class Automaton:
+class TokenIndex:
     def __init__(self, parts: Sequence[bytes], size: int, eos: int) -> None:
         self.by_token, self.by_byte = map(Index.from_binary, parts)
         self.eos = eos
         self.mask_words = size // 32 + 1  # outlines' own end token is numbered `size`
 
-    def start(self) -> Cursor:
-        return Cursor(self)
+    def start(self) -> IndexState:
+        return IndexState(self)
 
 
-class Cursor:
-    def __init__(self, automaton: Automaton) -> None:
+class IndexState:
+    def __init__(self, automaton: TokenIndex) -> None:
         self._by_token, self._by_byte = automaton.by_token, automaton.by_byte
         self._guide = Guide(automaton.by_token, 0)
         self._guide.advance(automaton.eos, False)

@@ -16,7 +16,7 @@ _Possible = dict[Node, frozenset[str]]
 def narrow_types(root: Node) -> None:
     """Drop the types that no finite value has, and the keywords that then apply to nothing.
 
-    Growing from nothing to a fixed point is what catches recursion that has no way out.
+    This is a least fixed point, so recursion with no base case comes out unsatisfiable.
     """
     nodes = reachable(root)
     parents = defaultdict(list)
@@ -62,13 +62,13 @@ def separate(parent: Node) -> dict[Node, list[str]] | None:
         if parent.types & first.types & second.types != {"object"}:
             return None
         for branch, own, rival in ((first, ours, second), (second, theirs, first)):
-            if (key := _telling_key(own, rival)) is None:
+            if (key := _distinguishing_key(own, rival)) is None:
                 return None
             forbidden[branch].append(key)
     return forbidden
 
 
-def _telling_key(own: list[Node], rival: Node) -> str | None:
+def _distinguishing_key(own: list[Node], rival: Node) -> str | None:
     taken = _required(own)
     if set(rival.rules) != {"required"} or len(rival.rules["required"]) > 1:
         taken += [key for node in own for key in node.rules.get("properties", ())]

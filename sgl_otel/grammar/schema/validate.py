@@ -43,7 +43,7 @@ def record_schema(span: Span, schema: object) -> None:
     try:
         normal = read_schema(schema)
     except GrammarError:
-        # A schema that cannot be read is the one that its author most needs to see.
+        # Record unparsable text as it is, so that its author can find the mistake.
         if isinstance(schema, str):
             span.add_content(names.SCHEMA_EVENT, names.SCHEMA, schema)
         return

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from sgl_otel._core.names import grammar as names
 from sgl_otel.exporters.journal.encoding import STATUS_ERROR
@@ -11,12 +11,15 @@ from sgl_otel.grammar.schema.parse import Schema
 from sgl_otel.grammar.schema.validate import record_validity
 from sgl_otel.spans.generations import Generation, current_generation
 
-if TYPE_CHECKING:
-    from sgl_otel.grammar.matcher import Matcher
+
+class DecodedText(Protocol):
+    @property
+    def text(self) -> str: ...
+    def is_accepting(self) -> bool: ...
 
 
 @dataclass(eq=False, slots=True)
-class Tally:
+class MaskStats:
     """The work of one matcher, or of all the rows of one `generate` call."""
 
     schema: Schema
@@ -24,7 +27,7 @@ class Tally:
     masks: int = 0
     skipped: int = 0
 
-    def join_generation(self, matcher: Matcher | None = None) -> None:
+    def join_generation(self, matcher: DecodedText | None = None) -> None:
         generation = current_generation()
         if generation is None:
             return
@@ -36,18 +39,18 @@ class Tally:
 
 class _Report:
     def __init__(self) -> None:
-        self.sources: dict[Tally, Matcher | None] = {}
+        self.sources: dict[MaskStats, DecodedText | None] = {}
 
     def __call__(self, generation: Generation) -> None:
         span = generation.span
         span.set(
             {
-                names.MASK_MS: sum(tally.mask_ns for tally in self.sources) / 1e6,
-                names.MASK_COUNT: sum(tally.masks for tally in self.sources),
-                names.TOKENS_SKIPPED: sum(tally.skipped for tally in self.sources),
+                names.MASK_MS: sum(stats.mask_ns for stats in self.sources) / 1e6,
+                names.MASK_COUNT: sum(stats.masks for stats in self.sources),
+                names.TOKENS_SKIPPED: sum(stats.skipped for stats in self.sources),
             }
         )
-        schemas = {tally.schema for tally in self.sources}
+        schemas = {stats.schema for stats in self.sources}
         if len(schemas) > 1:
             span.set({names.OUTPUT_UNCHECKED: "several_schemas"})
             return

@@ -19,7 +19,7 @@ from sgl_otel.grammar.schema.nodes import reachable
 from sgl_otel.grammar.schema.parse import Schema, read_schema
 from sgl_otel.grammar.schema.validate import record_schema
 from sgl_otel.grammar.telemetry.compile import record_unenforced
-from sgl_otel.grammar.worker.compiled import Unenforced
+from sgl_otel.grammar.worker.protocol import Unenforced
 from sgl_otel.spans.regions import start_in_region
 from sgl_otel.spans.span import OFF, Span
 

@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import Any
 
 from sgl_otel._core.names import grammar as names
-from sgl_otel.grammar.engines import Progress, Request, llguidance, outlines
+from sgl_otel.grammar.engines import CompileOptions, Progress, llguidance, outlines
 from sgl_otel.grammar.engines.lowering import regular
 from sgl_otel.grammar.engines.lowering.relaxation import relax
 from sgl_otel.grammar.errors import GrammarError
@@ -18,7 +18,7 @@ from sgl_otel.grammar.schema.analysis import analyse
 from sgl_otel.grammar.schema.cost import Cost
 from sgl_otel.grammar.schema.nodes import Node, reachable
 from sgl_otel.grammar.schema.parse import Schema, place
-from sgl_otel.grammar.worker.compiled import Compiled
+from sgl_otel.grammar.worker.protocol import Compiled
 
 # States times tokens: about a second of indexing on one core.
 _OUTLINES_BUDGET = 60_000_000
@@ -48,26 +48,26 @@ class Tokens:
 
 
 def build(
-    schema: Schema, tokens: Tokens, request: Request, seconds: float, progress: Progress
+    schema: Schema, tokens: Tokens, options: CompileOptions, seconds: float, progress: Progress
 ) -> Compiled:
     refine_until = time.monotonic() + seconds / 2
     progress(names.ANALYSIS_SPAN, {})
     root = analyse(schema)
     _check_alphabet(root, tokens)
     reason = "requested"
-    if request.engine != "llguidance":
+    if options.engine != "llguidance":
         try:
-            return _with_outlines(root, tokens, request, progress)
+            return _with_outlines(root, tokens, options, progress)
         except regular.NotRegular as obstacle:
             reason = str(obstacle)
     hotspots = Cost(root, unrolled=False).hotspots()
     progress(names.PARSER_SPAN, _decision("llguidance", reason, hotspots))
-    lowering = relax(root, request, refine_until)
-    grammar = llguidance.write_grammar(lowering.schema, request)
+    lowering = relax(root, options, refine_until)
+    grammar = llguidance.write_grammar(lowering.schema, options)
     # The host must build its own parser. This trial shows that doing so is safe, and its cost.
     tokenizer = tokens.for_llguidance
     started = time.monotonic()
-    llguidance.Automaton(grammar, tokenizer)
+    llguidance.Parser(grammar, tokenizer)
     return Compiled(
         "llguidance",
         reason,
@@ -78,13 +78,15 @@ def build(
     )
 
 
-def _with_outlines(root: Node, tokens: Tokens, request: Request, progress: Progress) -> Compiled:
-    auto = request.engine == "auto"
+def _with_outlines(
+    root: Node, tokens: Tokens, options: CompileOptions, progress: Progress
+) -> Compiled:
+    auto = options.engine == "auto"
     cost = Cost(root, unrolled=True)
     if not auto:
         progress(names.ANALYSIS_SPAN, _decision("outlines", "requested", cost.hotspots()))
     try:
-        lowering = regular.Lowering(root, exact=auto)
+        lowering = regular.RegularLowering(root, exact=auto)
     except RecursionError:
         if auto:
             raise regular.NotRegular("too deep for outlines once references are expanded") from None
@@ -100,10 +102,10 @@ def _with_outlines(root: Node, tokens: Tokens, request: Request, progress: Progr
     if lowering.narrowed:
         reason += f"; narrowed: {', '.join(list(lowering.narrowed)[:5])}"
     progress(names.ANALYSIS_SPAN, _decision("outlines", reason, cost.hotspots()))
-    regex = outlines.build_regex(lowering.schema, request, progress)
+    regex = outlines.build_regex(lowering.schema, options, progress)
     if auto and len(regex) > _LONGEST_REGEX:
         raise regular.NotRegular(f"too costly for outlines: a regex of {len(regex):,} characters")
-    parts = outlines.build_indexes(regex, tokens.pieces, request, progress)
+    parts = outlines.build_indexes(regex, tokens.pieces, options, progress)
     unenforced = tuple(lowering.unenforced)
     return Compiled("outlines", reason, unenforced, cost.hotspots(), len(regex), parts=parts)
 

@@ -11,10 +11,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from sgl_otel.grammar.engines import Request
+from sgl_otel.grammar.engines import CompileOptions
 from sgl_otel.grammar.errors import GrammarError
 from sgl_otel.grammar.schema.parse import Schema
-from sgl_otel.grammar.worker import frames
+from sgl_otel.grammar.worker import protocol
 from sgl_otel.grammar.worker.build import Tokens, build
 
 # Freed memory is rarely returned, so a worker that has grown past this is replaced.
@@ -31,15 +31,15 @@ def serve() -> None:
     baseline = _address_space()
     tokens = Tokens([], 0)
     with suppress(EOFError, BrokenPipeError):
-        while select.select([jobs], [], [], frames.IDLE_SECONDS)[0]:
-            job, (text, *packed) = frames.decode(jobs.read)
-            request = Request(**job["request"])
+        while select.select([jobs], [], [], protocol.IDLE_SECONDS)[0]:
+            job, (text, *packed) = protocol.decode(jobs.read)
+            options = CompileOptions(**job["options"])
             if packed:
-                tokens = Tokens(frames.unpack_tokens(*packed), request.eos)
+                tokens = Tokens(protocol.unpack_tokens(*packed), options.eos)
             # The host kills a late worker. The alarm is for when the host has died.
             signal.setitimer(signal.ITIMER_REAL, job["seconds"] + 1)
             _limit_memory(baseline + job["memory"] if baseline else None)
-            reply = _compile(Schema(text.decode()), tokens, request, job["seconds"], replies)
+            reply = _compile(Schema(text.decode()), tokens, options, job["seconds"], replies)
             _limit_memory(None)
             signal.setitimer(signal.ITIMER_REAL, 0)
             reply[0]["retire"] = _address_space() > baseline + _RETIRE_BYTES
@@ -47,13 +47,13 @@ def serve() -> None:
 
 
 def _compile(
-    schema: Schema, tokens: Tokens, request: Request, seconds: float, replies: BinaryIO
-) -> frames.Frame:
+    schema: Schema, tokens: Tokens, options: CompileOptions, seconds: float, replies: BinaryIO
+) -> protocol.Frame:
     def progress(phase: str, attributes: dict[str, object]) -> None:
         _send(replies, {"phase": phase, "attributes": attributes}, [])
 
     try:
-        compiled = build(schema, tokens, request, seconds, progress)
+        compiled = build(schema, tokens, options, seconds, progress)
         return {"compiled": compiled.header()}, list(compiled.parts)
     except GrammarError as error:
         return {"error": [str(error), error.pointer, error.kind]}, []
@@ -63,7 +63,7 @@ def _compile(
 
 
 def _send(replies: BinaryIO, header: dict[str, Any], parts: list[bytes]) -> None:
-    replies.write(frames.encode(header, parts))
+    replies.write(protocol.encode(header, parts))
     replies.flush()
 
 

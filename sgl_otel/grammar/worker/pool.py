@@ -20,12 +20,12 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
 
-from sgl_otel.grammar.engines import Progress, Request
+from sgl_otel.grammar.engines import CompileOptions, Progress
 from sgl_otel.grammar.errors import GrammarError
 from sgl_otel.grammar.schema.parse import Schema
 from sgl_otel.grammar.vocabulary import Vocabulary
-from sgl_otel.grammar.worker import frames
-from sgl_otel.grammar.worker.compiled import Compiled
+from sgl_otel.grammar.worker import protocol
+from sgl_otel.grammar.worker.protocol import Compiled
 
 MAX_WORKERS = 8
 
@@ -36,7 +36,7 @@ _START = (
 _OUT_OF_MEMORY = ("memory allocation", "MemoryError", "failed to map", "Cannot allocate")
 
 
-class Died(Exception):
+class WorkerCrashed(Exception):
     """The worker ended by itself. The message is the last thing that it printed."""
 
     def __init__(self, printed: str, status: int) -> None:
@@ -45,11 +45,11 @@ class Died(Exception):
         self.out_of_memory = any(sign in printed for sign in _OUT_OF_MEMORY)
 
 
-class Gone(Exception):
+class IdleWorkerDied(Exception):
     """An idle worker had died, or was dying, before it got the job."""
 
 
-class Worker:
+class CompileWorker:
     def __init__(self) -> None:
         path = [*map(str, sys.path), str(Path(__file__).parents[3])]
         # A socket, since writing to a dead worker's pipe would raise SIGPIPE in the host.
@@ -73,34 +73,34 @@ class Worker:
         self,
         schema: Schema,
         vocabulary: Vocabulary,
-        request: Request,
+        options: CompileOptions,
         memory: int,
         deadline: Callable[[], float],
         progress: Progress,
     ) -> Compiled:
-        """Raises TimeoutError, Died, Gone, or the GrammarError that the worker reports."""
+        """Raises TimeoutError, WorkerCrashed, IdleWorkerDied, or the worker's GrammarError."""
         parts = [schema.text.encode()]
         if vocabulary.digest != self._vocabulary:
-            parts += frames.pack_tokens(vocabulary.tokens)
-        job = {"request": asdict(request), "seconds": _left(deadline()), "memory": memory}
+            parts += protocol.pack_tokens(vocabulary.tokens)
+        job = {"options": asdict(options), "seconds": _left(deadline()), "memory": memory}
         self.reusable, self._vocabulary = False, vocabulary.digest
         try:
             self._socket.settimeout(_left(deadline()))
-            self._socket.sendall(frames.encode(job, parts), getattr(socket, "MSG_NOSIGNAL", 0))
+            self._socket.sendall(protocol.encode(job, parts), getattr(socket, "MSG_NOSIGNAL", 0))
             while True:
-                reply, parts = frames.decode(lambda count: self._read(count, deadline()))
+                reply, parts = protocol.decode(lambda count: self._read(count, deadline()))
                 if "phase" not in reply:
                     break
                 self.idle_since = None
                 progress(reply["phase"], reply["attributes"])
         except (EOFError, ConnectionError):
             if self.idle_since is not None:
-                raise Gone from None
+                raise IdleWorkerDied from None
             with suppress(subprocess.TimeoutExpired):
                 self._process.wait(0.2)
             self._printed.seek(0)
             printed = self._printed.read()[-4000:].decode(errors="replace")
-            raise Died(printed, self._process.returncode) from None
+            raise WorkerCrashed(printed, self._process.returncode) from None
         self.reusable = not reply["retire"]
         if "error" in reply:
             raise GrammarError(*reply["error"])
@@ -116,9 +116,9 @@ class Worker:
         return bytes(data)
 
     def is_fresh(self) -> bool:
-        """Alive, and not about to leave for want of work."""
+        """Alive, and not about to reach its idle timeout."""
         idle = time.monotonic() - (self.idle_since or time.monotonic())
-        return idle < frames.IDLE_SECONDS - 2 and self._process.poll() is None
+        return idle < protocol.IDLE_SECONDS - 2 and self._process.poll() is None
 
     def kill(self) -> None:
         self._process.kill()
@@ -141,13 +141,13 @@ def _left(deadline: float) -> float:
     return seconds
 
 
-_idle: list[Worker] = []
+_idle: list[CompileWorker] = []
 _slots = threading.Semaphore(MAX_WORKERS)
 
 
 @contextmanager
-def borrow(deadline: float) -> Iterator[Worker]:
-    """A worker, killed on the way out unless its job came to an orderly end."""
+def borrow(deadline: float) -> Iterator[CompileWorker]:
+    """A worker, which is killed afterwards unless it replied to its job."""
     slots = _slots
     if not slots.acquire(timeout=_left(deadline)):
         raise TimeoutError
@@ -165,13 +165,13 @@ def borrow(deadline: float) -> Iterator[Worker]:
         slots.release()
 
 
-def _take() -> Worker:
+def _take() -> CompileWorker:
     with suppress(IndexError):
         while not (worker := _idle.pop()).is_fresh():
             worker.kill()
         return worker
     try:
-        return Worker()
+        return CompileWorker()
     except OSError as error:
         message = f"The compile worker ({sys.executable}) could not be started: {error}."
         raise GrammarError(message, kind="engine") from None

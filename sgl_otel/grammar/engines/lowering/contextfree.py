@@ -12,7 +12,7 @@ from sgl_otel.grammar.engines.lowering.numbers import held_bound, is_held_exactl
 from sgl_otel.grammar.engines.lowering.patterns import FORMAT_PATTERNS, listed_words, translate
 from sgl_otel.grammar.schema.nodes import ANY_TYPE, BOUNDS, CHOICES, DEPENDENCIES, Node
 from sgl_otel.grammar.schema.satisfiability import separate
-from sgl_otel.grammar.worker.compiled import Unenforced
+from sgl_otel.grammar.worker.protocol import Unenforced
 
 Site = tuple[Node, str]
 
@@ -26,7 +26,7 @@ _INLINE_DEPTH = 20
 _UNSUPPORTED = "no engine supports it"
 
 
-class Lowering:
+class ContextFreeLowering:
     """One rewriting of the graph, without the `dropped` keywords and the `empty` nodes.
 
     `sites` are the keywords that it kept and that llguidance may yet refuse.

@@ -18,7 +18,7 @@ if sys.version_info >= (3, 11):
 else:
     import sre_parse as parser
 
-# What every dialect puts in a class, and what any of them does.
+# The members of \d, \w and \s: those common to all regex dialects, and those in any of them.
 _SURELY = {"DIGIT": "0-9", "WORD": "0-9A-Za-z_", "SPACE": r"\x09-\x0D\x20"}
 _POSSIBLY = {"DIGIT": r"\p{Nd}", "WORD": r"\p{L}\p{N}_", "SPACE": r"\s\x1C-\x1F\x{FEFF}"}
 

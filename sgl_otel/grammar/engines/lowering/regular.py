@@ -13,7 +13,7 @@ from typing import Any
 from sgl_otel.grammar.schema.nodes import CHOICES, Node, conjuncts, identity, type_of
 from sgl_otel.grammar.schema.parse import join
 from sgl_otel.grammar.schema.satisfiability import separate
-from sgl_otel.grammar.worker.compiled import Unenforced
+from sgl_otel.grammar.worker.protocol import Unenforced
 
 _SUPPORTED = {
     *("$ref", "allOf", *CHOICES, "enum", "minLength", "maxLength"),
@@ -31,7 +31,7 @@ class NotRegular(Exception):
     """outlines would not enforce the schema exactly. The message says where."""
 
 
-class Lowering:
+class RegularLowering:
     """`schema` is None where nothing is left. If `exact`, any compromise raises NotRegular.
 
     `narrowed` names the places where valid values are left out.

@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 import time
 
-from sgl_otel.grammar.engines import Request, llguidance
-from sgl_otel.grammar.engines.lowering.contextfree import Lowering, Site
+from sgl_otel.grammar.engines import CompileOptions, llguidance
+from sgl_otel.grammar.engines.lowering.contextfree import ContextFreeLowering, Site
 from sgl_otel.grammar.errors import GrammarError
 from sgl_otel.grammar.schema.nodes import BOUNDS, CHOICES, Node
 from sgl_otel.grammar.schema.satisfiability import needed, unsatisfiable
@@ -21,17 +21,17 @@ _SUSPECTS = {
 _IN_DEFINITION = re.compile(r"while processing \S*#/\$defs/(\d+)")
 
 
-def relax(root: Node, request: Request, refine_until: float) -> Lowering:
-    """Drop suspects in bulk until llguidance agrees, then win back what time allows."""
-    return _Search(root, request).run(refine_until)
+def relax(root: Node, options: CompileOptions, refine_until: float) -> ContextFreeLowering:
+    """Drop suspect keywords until llguidance accepts the schema, then bisect to restore some."""
+    return _Search(root, options).run(refine_until)
 
 
 class _Search:
-    def __init__(self, root: Node, request: Request) -> None:
-        self.root, self.request = root, request
+    def __init__(self, root: Node, options: CompileOptions) -> None:
+        self.root, self.options = root, options
         self.empty: set[Node] = set()
 
-    def run(self, refine_until: float) -> Lowering:
+    def run(self, refine_until: float) -> ContextFreeLowering:
         dropped: list[Site] = []
         while True:
             best, refusal = self.attempt(self.root, set(dropped))
@@ -54,10 +54,10 @@ class _Search:
                 groups += [group[len(group) // 2 :], group[: len(group) // 2]]
         return best
 
-    def attempt(self, root: Node, dropped: set[Site]) -> tuple[Lowering, str | None]:
+    def attempt(self, root: Node, dropped: set[Site]) -> tuple[ContextFreeLowering, str | None]:
         while True:
-            lowering = Lowering(root, llguidance.accepts_pattern, dropped, self.empty)
-            refusal = llguidance.refusal(llguidance.write_grammar(lowering.schema, self.request))
+            lowering = ContextFreeLowering(root, llguidance.accepts_pattern, dropped, self.empty)
+            refusal = llguidance.refusal(llguidance.write_grammar(lowering.schema, self.options))
             # llguidance fails on an unsatisfiable definition even where its use is optional.
             inside = _IN_DEFINITION.search(refusal or "")
             if not (refusal and inside and refusal.startswith("Unsatisfiable")):
