@@ -1,5 +1,10 @@
 """Recording dumps in tests, and finding them again."""
 
+import functools
+import os
+import subprocess
+import sys
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,7 +14,7 @@ import torch
 import sgl_otel
 from sgl_otel.graph import batch, gdebug
 from sgl_otel.graph.capture import captures
-from tests.support import cuda_graph
+from tests.support import cuda, cuda_graph
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 
@@ -43,16 +48,41 @@ def recorded(tracing):
 
 
 @pytest.fixture
+def gpu():
+    """The CUDA double with its controls and counters, in place of `device`. Ask for it first."""
+    with cuda.installed() as double:
+        yield double
+
+
+@pytest.fixture
 def device(request, monkeypatch):
-    """Where `torch.cuda.CUDAGraph` runs: a GPU, or a CPU with the double. Ask for it first."""
+    """A CUDA device: the double's, and under `on_each_device` a real one too. Ask for it first."""
     name = getattr(request, "param", "cpu")
     if name == "cpu":
         cuda_graph.install(monkeypatch)
-    return torch.device(name)
+    with cuda.installed() if name == "double" else nullcontext():
+        yield torch.device("cpu" if name == "cpu" else "cuda:0")
 
 
 def on_each_device(test):
-    return pytest.mark.parametrize("device", DEVICES, indirect=True)(test)
+    devices = ["double", pytest.param("cuda", marks=pytest.mark.cuda)]
+    return pytest.mark.parametrize("device", devices, indirect=True)(test)
+
+
+def breaks_cuda(test):
+    """On a real GPU, run the test in a process of its own, since its CUDA error may outlast it."""
+
+    @functools.wraps(test)
+    def isolated(*args, **kwargs):
+        if cuda.gpu.is_installed or "TEST_IS_ISOLATED" in os.environ:
+            return test(*args, **kwargs)
+        name = os.environ["PYTEST_CURRENT_TEST"].removesuffix(" (call)").split("@")[0]
+        command = [sys.executable, "-m", "pytest", "-q", name]
+        env = {**os.environ, "TEST_IS_ISOLATED": "1"}
+        done = subprocess.run(command, env=env, capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout + done.stderr
+
+    return isolated
 
 
 def record_run(folder, steps, *, rows=None, request_ids=None, **options):

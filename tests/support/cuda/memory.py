@@ -1,0 +1,88 @@
+"""Device and pinned memory: host bytes, marked through the storage of the tensors on them."""
+
+import weakref
+from collections import deque
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import torch
+
+POISON = 0xFF
+POISONED_AT_FIRST = 4 << 20
+"""Only the start of a large new block is poisoned, so that its other pages stay untouched."""
+
+freed = deque()
+"""Blocks whose last tensor has died. Finalizers can run anywhere, so they only append here."""
+
+
+@contextmanager
+def direct():
+    """Run torch operators on the bytes themselves, at once."""
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        yield
+
+
+class Layout(NamedTuple):
+    shape: tuple
+    strides: tuple
+    dtype: torch.dtype
+
+    @classmethod
+    def of(cls, tensor):
+        return cls(tuple(tensor.shape), tensor.stride(), tensor.dtype)
+
+    @property
+    def nbytes(self):
+        last = sum((size - 1) * step for size, step in zip(self.shape, self.strides, strict=True))
+        return 0 if 0 in self.shape else (last + 1) * self.dtype.itemsize
+
+    def on(self, storage, offset=0):
+        return torch.empty(0, dtype=self.dtype).set_(storage, offset, self.shape, self.strides)
+
+
+class Block:
+    """One allocation. Kernels hold the block, as real ones hold an address, and not its tensors."""
+
+    def __init__(self, nbytes, stream=None, pool=None):
+        self.bytes = torch.empty(nbytes, dtype=torch.uint8)
+        self.bytes[:POISONED_AT_FIRST].fill_(POISON)
+        self.stream, self.pool = stream, pool
+        self.device = stream.device_index if stream else None
+        """None for pinned memory."""
+        self.recorded_streams = set()
+        self.is_shared = False
+        """A graph or another stream has used it, so a use after its free is possible."""
+
+    def lend(self, layout):
+        storage = self.bytes.untyped_storage()[: layout.nbytes]
+        storage.block = self
+        weakref.finalize(storage, freed.append, self).atexit = False
+        return layout.on(storage)
+
+    def poison(self):
+        self.bytes.fill_(POISON)
+
+
+def block_of(tensor):
+    if not torch._C._has_storage(tensor):
+        return None
+    return getattr(tensor.untyped_storage(), "block", None)
+
+
+def device_of(tensor):
+    """The index of the tensor's device, or None on the host."""
+    return block.device if (block := block_of(tensor)) else None
+
+
+def is_pinned(tensor):
+    return (block := block_of(tensor)) is not None and block.device is None
+
+
+def address_of(tensor):
+    """The same bytes, in a tensor that does not keep them allocated."""
+    if (block := block_of(tensor)) is None:
+        return tensor
+    alias = Layout.of(tensor).on(block.bytes.untyped_storage(), tensor.storage_offset())
+    torch._C._set_conj(alias, tensor.is_conj())
+    torch._C._set_neg(alias, tensor.is_neg())
+    return alias
