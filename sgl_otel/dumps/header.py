@@ -1,8 +1,4 @@
-"""The header of a dump: a safetensors header whose metadata describes the step.
-
-It is encoded here, not by the safetensors library, so that the writer can send tensors straight
-from its staging memory and reuse the part that stays the same from step to step.
-"""
+"""A dump's safetensors metadata, which describes the step and its taps."""
 
 from __future__ import annotations
 
@@ -10,7 +6,8 @@ import json
 import struct
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
-from typing import IO, Any, TypeVar
+from functools import lru_cache
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -27,7 +24,6 @@ _TAPS = "sgl_otel.taps"
 _STATISTICS = "sgl_otel.statistics"
 _ADDED_IN_FORMAT_2 = frozenset({"token_ids", "positions", "dropped", "model", "bad", "error"})
 _LENGTH = struct.Struct("<Q")
-_LONGEST = 100_000_000  # the format's own limit
 
 Record = TypeVar("Record")
 
@@ -74,47 +70,31 @@ class Header:
     info: StepInfo
     taps: Mapping[str, Tap]
     """In execution order."""
-    offsets: Mapping[str, int]
     summaries: Mapping[str, Summary] | None
     """Present, in place of tensors, in a statistics-only dump."""
 
 
-def read_header(file: IO[bytes], size: int, where: str) -> Header:
-    prefix = file.read(_LENGTH.size + 1)
-    if len(prefix) <= _LENGTH.size:
-        raise _cut(where, size)
-    (length,) = _LENGTH.unpack_from(prefix)
-    foreign = DumpError(f"{where} is not a safetensors file: pass a span's sgl.dump.uri")
-    if prefix[-1:] != b"{" or not 0 < length <= _LONGEST:
-        raise foreign
-    start = _LENGTH.size + length
-    if size < start:
-        raise _cut(where, size)
-    try:
-        document = json.loads(b"{" + file.read(length - 1))
-    except (ValueError, RecursionError):
-        raise foreign from None
-    metadata = document.get(METADATA)
-    if not isinstance(metadata, dict) or _VERSION not in metadata:
+def decode_metadata(metadata: Mapping[str, str], where: str) -> Header:
+    if _VERSION not in metadata:
         raise DumpError(f"{where} was not written by sgl_otel: open it with safetensors itself")
     try:
         if (version := int(metadata[_VERSION])) > VERSION:
             raise DumpError(
                 f"{where} has dump format {version}, newer than the {VERSION} that this version "
-                "reads: run pip install --upgrade sgl-otel"
+                "reads: upgrade sgl-otel"
             )
-        header = _decode(document, start)
+        taps = _decode_taps(metadata[_TAPS])
+        summaries = None
+        if _STATISTICS in metadata:
+            stored = map(_decode_summary, json.loads(metadata[_STATISTICS]))
+            summaries = dict(zip(taps, stored, strict=True))
+        return Header(_decode_step(json.loads(metadata[_STEP])), taps, summaries)
     except (LookupError, TypeError, ValueError, AttributeError) as error:
         raise DumpError(f"{where} has a damaged header ({error!r}): copy it again") from None
-    if any(offset + header.taps[key].nbytes > size for key, offset in header.offsets.items()):
-        raise _cut(where, size)
-    return header
 
 
-def _decode(document: dict[str, Any], start: int) -> Header:
-    metadata = document[METADATA]
-    step = json.loads(metadata[_STEP])
-    info = _record(
+def _decode_step(step: dict[str, Any]) -> StepInfo:
+    return _record(
         StepInfo,
         step,
         step=int(step["step"]),
@@ -124,24 +104,21 @@ def _decode(document: dict[str, Any], start: int) -> Header:
         bad=step.get("bad") and _record(BadRow, step["bad"]),
         **{name: tuple(step[name]) for name in ("token_ids", "positions") if step.get(name)},
     )
-    listed = json.loads(metadata[_TAPS])
-    taps = {tap["key"]: _record(Tap, tap, shape=tuple(map(int, tap["shape"]))) for tap in listed}
-    if _STATISTICS in metadata:
-        summaries = {
-            key: Summary(
-                _record(Statistics, parts["real"]),
-                parts["padding"] and _record(Statistics, parts["padding"]),
-            )
-            for key, parts in zip(taps, json.loads(metadata[_STATISTICS]), strict=True)
-        }
-        return Header(info, taps, {}, summaries)
-    offsets = {}
-    for key, tap in taps.items():
-        begin, end = document[key]["data_offsets"]
-        if begin < 0 or end - begin != tap.nbytes:
-            raise ValueError(f"the size of {key} does not fit its shape")
-        offsets[key] = start + begin
-    return Header(info, taps, offsets, None)
+
+
+@lru_cache(maxsize=16)  # decode steps repeat one list
+def _decode_taps(text: str) -> Mapping[str, Tap]:
+    return {
+        tap["key"]: _record(
+            Tap, tap, dtype=DTYPES[tap["dtype"]].code, shape=tuple(map(int, tap["shape"]))
+        )
+        for tap in json.loads(text)
+    }
+
+
+def _decode_summary(parts: dict[str, Any]) -> Summary:
+    padding = parts["padding"] and _record(Statistics, parts["padding"])
+    return Summary(_record(Statistics, parts["real"]), padding)
 
 
 def _record(kind: type[Record], stored: dict[str, Any], **converted: object) -> Record:
@@ -156,7 +133,3 @@ def _encode_step(info: StepInfo) -> str:
 
 def _json(value: object) -> str:
     return json.dumps(value, separators=(",", ":"), default=vars)
-
-
-def _cut(where: str, size: int) -> DumpError:
-    return DumpError(f"{where} is cut short at {size} bytes: copy it again")

@@ -1,4 +1,4 @@
-"""`load_dump`."""
+"""Loads one step's tensors into torch or numpy."""
 
 from __future__ import annotations
 
@@ -47,34 +47,19 @@ def load_dump(
         dump = Dump()
         dump.info = reader.info
         for key, tap in reader.taps.items():
-            data = reader.raw(tap).copy()
-            values = _tensor(data, tap) if framework == "pt" else _array(data, tap)
-            rows = None if padding else reader.rows(tap)
-            if isinstance(rows, range):
-                values = values[: len(rows)]
-            elif rows is not None:
-                # Picked as bytes: torch cannot index every dtype.
-                values = _pick(data, tap, list(rows), framework)
-            dump[key] = values
+            values = reader.whole(tap) if padding else reader.real(tap)
+            dump[key] = _tensor(values, tap) if framework == "pt" else values
     return dump
 
 
-def _pick(data: Array, tap: Tap, rows: list[int], framework: str) -> Any:
-    picked = data.reshape(tap.shape[0], tap.nbytes // tap.shape[0])[rows].ravel()
-    part = Tap(tap.key, tap.name, tap.layer, tap.dtype, (len(rows), *tap.shape[1:]))
-    return _tensor(picked, part) if framework == "pt" else _array(picked, part)
-
-
-def _array(data: Array, tap: Tap) -> Array:
-    return DTYPES[tap.dtype].view(data, tap.shape)
-
-
-def _tensor(data: Array, tap: Tap) -> Any:
+def _tensor(values: Array, tap: Tap) -> Any:
     torch = require("torch", "graph")
     stored = DTYPES[tap.dtype]
     if (dtype := getattr(torch, stored.name, None)) is None:
         raise DumpError(f"this torch has no {stored.name}, for {tap.key}: use framework='np'")
-    shape = (*tap.shape[:-1], tap.shape[-1] // 2) if stored.bits == 4 else tap.shape
+    shape, data = values.shape, np.ascontiguousarray(values).reshape(-1).view(np.uint8)
+    if stored.bits == 4:  # torch keeps two values in each byte
+        shape, data = (*shape[:-1], shape[-1] // 2), data[::2] | data[1::2] << 4
     if not data.size:
         return torch.empty(shape, dtype=dtype)
-    return torch.from_numpy(np.ascontiguousarray(data)).view(dtype).view(shape)
+    return torch.from_numpy(data).view(dtype).view(shape)

@@ -1,9 +1,10 @@
-"""Where dumps live: paths, `file://` URIs and fsspec URLs."""
+"""Where dumps live: paths, `file://` URIs, fsspec URLs and members of an export."""
 
 from __future__ import annotations
 
 import os
 import re
+import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -20,6 +21,7 @@ DIRECTORY_VARIABLE = "SGLANG_GRAPH_DEBUG_DIR"
 DEFAULT_FOLDER = "dumps"
 SUFFIX = ".safetensors"
 _URL = re.compile(r"[A-Za-z][\w+.-]*(::|://)")
+_IN_EXPORT = re.compile("zip://(.*?)::(/.*)", re.S)
 
 
 def file_name(step: int, rank: int) -> str:
@@ -77,6 +79,11 @@ def open_file(location: str) -> tuple[IO[bytes], int]:
     """The open file and its size."""
     if not is_remote(location):
         return open(location, "rb"), os.path.getsize(location)
+    if member := _IN_EXPORT.fullmatch(location):
+        with zipfile.ZipFile(member[2]) as archive:
+            if (entry := archive.getinfo(member[1])).compress_type != zipfile.ZIP_STORED:
+                raise DumpError(f"{member[1]} is compressed: unzip {member[2]} and name the file")
+            return archive.open(entry), entry.file_size
     system, path = filesystem(location)
     system.invalidate_cache()
     return system.open(path, "rb", block_size=1 << 20), system.size(path)
@@ -105,10 +112,12 @@ def locate(location: Location, root: Location | None = None) -> str:
 def list_dumps(location: str) -> list[str]:
     """The file itself, or every dump below a folder."""
     with reading(location):
+        if location.partition("::/")[0].endswith(SUFFIX) and is_remote(location):
+            return [location]
         if is_remote(location):
             system, path = filesystem(location)
             system.invalidate_cache()
-            if location.endswith(SUFFIX) or system.isfile(path):
+            if system.isfile(path):
                 return [location]
             inside = (name.removeprefix(path.rstrip("/")) for name in system.find(path))
             found = [location.rstrip("/") + name for name in inside]

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from sgl_otel.dumps.dtypes import DTYPES, Array
+from sgl_otel.dumps.dtypes import Array
 from sgl_otel.dumps.errors import DumpError
-from sgl_otel.dumps.header import read_header
-from sgl_otel.dumps.locations import open_file, reading, without_credentials
+from sgl_otel.dumps.files import open_tensors
+from sgl_otel.dumps.header import decode_metadata
+from sgl_otel.dumps.locations import reading, without_credentials
 from sgl_otel.dumps.records import Tap
 from sgl_otel.dumps.statistics import Summary, measure, summarise
 
@@ -20,9 +21,9 @@ class DumpReader:
     def __init__(self, location: str, request: str | None = None) -> None:
         self.location = without_credentials(location)
         with reading(location):
-            self._file, size = open_file(location)
+            self._file = open_tensors(location)
             try:
-                self._header = read_header(self._file, size, self.location)
+                self._header = decode_metadata(self._file.metadata, self.location)
                 self.info = self._header.info
                 self.has_tensors = self._header.summaries is None
                 if request is not None:
@@ -49,32 +50,36 @@ class DumpReader:
             return self.info.real_rows(tap)
         return self.info.request_rows(tap, self._request)
 
-    def raw(self, tap: Tap) -> Array:
-        """The tensor's bytes, padding and all."""
+    def take(self, tap: Tap, dims: int, rows: Sequence[int] | Array) -> Array:
+        """Some rows of a tap, whose first `dims` dimensions together count rows."""
         if not self.has_tensors:
             raise self.no_tensors()
+        picked = np.asarray(rows, dtype=int)
+        start, stop = (int(picked.min()), int(picked.max()) + 1) if len(picked) else (0, 0)
         with reading(self.location):
-            self._file.seek(self._header.offsets[tap.key])
-            data = self._file.read(tap.nbytes)
-        if len(data) != tap.nbytes:
-            raise DumpError(f"{self.location} was cut short while it was being read: try again")
-        return np.frombuffer(data, np.uint8)
+            values = self._file.read(tap, dims, start, stop)
+        return values if isinstance(rows, range) else values[picked - start]
 
     def whole(self, tap: Tap) -> Array:
-        return DTYPES[tap.dtype].view(self.raw(tap), tap.shape)
+        return self.take(tap, 0, range(1)).reshape(tap.shape)
 
     def real(self, tap: Tap) -> Array:
-        values, rows = self.whole(tap), self.rows(tap)
-        if isinstance(rows, range):
-            return values[: len(rows)]
-        return values if rows is None else values[rows]
+        """A request's rows are stacked. Otherwise `[batch, tokens, hidden]` keeps its shape."""
+        dims = self.info.row_dims(tap)
+        if (rows := self.rows(tap)) is None:
+            return self.whole(tap)
+        if dims == 2 and self._request is None:
+            return self.whole(tap)[:, : len(rows)]
+        return self.take(tap, dims or 1, rows)
 
     def summary(self, tap: Tap) -> Summary:
         if self._header.summaries is not None:
             return self._header.summaries[tap.key]
         if self._request is not None:
             return Summary(measure(self.real(tap), self.rows(tap)))
-        return summarise(self.whole(tap), tap, self.info)
+        dims = self.info.row_dims(tap)
+        values = self.take(tap, 2, range(tap.shape[0] * tap.shape[1])) if dims == 2 else None
+        return summarise(self.whole(tap) if values is None else values, tap, self.info)
 
     def no_tensors(self) -> DumpError:
         return DumpError(

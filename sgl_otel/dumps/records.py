@@ -94,20 +94,20 @@ class StepInfo:
         return 2 if is_grid and tap.shape[0] * tap.shape[1] == self.rows else 0
 
     def has_rows(self, tap: Tap) -> bool:
-        """Whether the tap's first dimension is the batch's. That of a weight is not."""
-        return self.rows is not None and tap.shape[:1] in ((self.rows,), (self.padded_rows,))
+        return self.row_dims(tap) > 0
 
     def real_rows(self, tap: Tap) -> range | None:
-        """The rows that are not padding, or None for a tap that has no padding to trim."""
+        """The rows before the bucket's padding, or None for a tap that has no rows."""
         return range(self.rows or 0) if self.has_rows(tap) else None
 
     def request_rows(self, tap: Tap, request: str) -> list[int] | None:
-        """The rows of a request, by its id or its trace's. None where they cannot be told."""
+        """The rows of a request, by its id or its trace's. None where they are unknown."""
         owned = [(at, r) for at, r in enumerate(self.requests) if request in (r.id, r.trace_id)]
         if any(r.start is None for _, r in owned):
             return None
         if self.has_rows(tap):
-            return [row for _, r in owned for row in range(r.start or 0, r.stop or 0)]
+            rows = (row for _, r in owned for row in range(r.start or 0, r.stop or 0))
+            return [row for row in rows if self.positions is None or self.positions[row] >= 0]
         if tap.shape[:1] == (len(self.requests),):
             return [at for at, _ in owned]
         return None

@@ -113,6 +113,7 @@ def test_bad_input_exits_2_with_one_line(dump, runs, tmp_path):
         assert (status, text.count("\n"), cause in text) == (2, 1, True), text
 
 
+@pytest.mark.slow
 def test_selftest_on_a_cpu_passes_and_says_what_it_left_out(dump):
     status, report = dump("selftest", "--device", "cpu", "--json")
     statuses = [check["status"] for check in report["checks"]]

@@ -29,6 +29,7 @@ def test_format_1_stays_readable():
     assert diff(SAMPLE, FIXTURES / "v1-stats.safetensors").ok
 
 
+@pytest.mark.slow
 def test_reading_needs_no_torch():
     program = f"""
         import sys

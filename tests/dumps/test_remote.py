@@ -15,6 +15,8 @@ from tests.support import seaweed
 from tests.support.dumps import record_run
 from tests.support.programs import cli, script
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):

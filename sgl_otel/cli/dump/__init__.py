@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import importlib
 import os
-import re
 from argparse import ArgumentParser, Namespace
 
-from sgl_otel._core.names.graph import DUMP_URI
 from sgl_otel.dumps.errors import DumpError
 from sgl_otel.dumps.series import Source, Trace
+from sgl_otel.query import ids
 
-_TARGET = "a dump's path or URI, a run's folder, or a trace id"
+_TARGET = "a dump's path or URI, a run's folder, or an ID"
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -40,7 +39,17 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--device", choices=("cuda", "cpu"), help="default: cuda, if there is one"
     )
 
-    for action in (show, diff, selftest):
+    selftest.add_argument(
+        "--no-timing", action="store_true", help="skip the measurement of overhead on a GPU"
+    )
+
+    save = actions.add_parser("save", help="write the recent steps of running processes")
+    change = actions.add_parser("set", help="change the options of running processes")
+    change.add_argument("settings", nargs="+", metavar="NAME=VALUE")
+    for action in (save, change):
+        action.add_argument("--source", help="their data folder (default: SGL_OTEL_DIR)")
+
+    for action in (show, diff, selftest, save, change):
         action.add_argument("--json", action="store_true", help="print JSON")
 
 
@@ -50,14 +59,11 @@ def run(args: Namespace) -> int:
 
 
 def resolve(target: str, source: str | None) -> Source:
-    """A trace id becomes the dumps that its spans link to. A path of that name wins."""
-    if os.path.exists(target) or not re.fullmatch("[0-9a-fA-F]{4,32}", target):
+    """An ID becomes the dumps that its spans link to. A path of that name wins."""
+    if os.path.exists(target) or not ids.is_id(target):
         return target
-    from sgl_otel.query.find import find_trace, open_source
-
-    with open_source(source) as opened:
-        trace = find_trace(opened, target)
-    uris = (span.attributes.get(DUMP_URI) for span in trace.sent.values())
-    if not (found := tuple(uri for uri in uris if isinstance(uri, str))):
-        raise DumpError(f"trace {trace.trace_id} links to no dump: run with SGLANG_GRAPH_DEBUG=1")
-    return Trace(trace.trace_id, found)
+    selection = ids.resolve(target, source)
+    trace_id = selection.trace.trace_id
+    if not selection.dumps:
+        raise DumpError(f"trace {trace_id} links to no dump: run with SGLANG_GRAPH_DEBUG=1")
+    return Trace(trace_id, tuple(selection.dumps))
