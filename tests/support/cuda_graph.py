@@ -23,6 +23,9 @@ class _Recording(TorchDispatchMode):
         if op.namespace == "sgl_otel":  # a GPU sees the kernels that an operator launches
             with self:
                 return op._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
+        if op.is_view and op._can_decompose():  # `reshape` and `to` may copy
+            with self:
+                return op.decompose(*args, **kwargs)
         if op is torch.ops.aten._local_scalar_dense.default:
             raise RuntimeError("operation not permitted when stream is capturing")
         given = dict(zip((a.name for a in op._schema.arguments), args, strict=False)) | kwargs
