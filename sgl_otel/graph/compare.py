@@ -22,7 +22,7 @@ from sgl_otel.graph.recorder import Recorder
 from sgl_otel.graph.replayable import capture_graph
 from sgl_otel.graph.step.steps import step
 from sgl_otel.graph.taps import op
-from sgl_otel.graph.taps.watch import tap_all
+from sgl_otel.graph.taps.unpack import tap_output
 
 
 def compare(
@@ -61,7 +61,7 @@ def compare(
     venom = _Poison(given, rows) if poison else None
 
     def run() -> None:
-        tap_all("result", forward(*inputs), None)
+        tap_output("result", forward(*inputs), None)
 
     def run_poisoned() -> None:
         with venom.in_first_tap() if venom else nullcontext():

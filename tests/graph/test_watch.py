@@ -1,6 +1,8 @@
 import copy
 from dataclasses import dataclass
+from types import SimpleNamespace
 
+import msgspec
 import pytest
 import torch
 
@@ -142,3 +144,73 @@ def test_a_tap_that_never_fired_is_reported(recorded, caplog, ending):
 def test_a_pattern_that_matches_nothing_suggests_paths():
     with pytest.raises(sgl_otel.Error, match=r"'layers\.\*'.*model\.layers\.\d"):
         gdebug.watch(Model(), "layers.*")
+
+
+class Sharing(torch.nn.Module):
+    def __init__(self, rope):
+        super().__init__()
+        self.rope = rope
+
+    def forward(self, x):
+        return self.rope(x + 1)
+
+
+def sharing_model():
+    rope = torch.nn.Identity()
+    return torch.nn.Sequential(*(Sharing(rope) for _ in range(3)))
+
+
+@pytest.mark.parametrize(
+    ("pattern", "options", "layers"),
+    [("*.rope", {}, [0, 1, 2]), ("*.rope", {"layers": 1}, [1]), ("2.rope", {}, [2])],
+)
+def test_a_shared_modules_taps_carry_the_calling_layer(recorded, pattern, options, layers):
+    gdebug.enable(**options)
+    model = sharing_model()
+    with gdebug.watch(model, pattern, inputs=False) as watch:
+        dump = keys_of(recorded, model)
+    assert {key: int(tensor[0]) for key, tensor in dump.items()} == {
+        f"layers.{layer}.rope.output": layer + 2 for layer in layers
+    }
+    assert watch.silent == []
+    assert not any(m._forward_hooks or m._forward_pre_hooks for m in model.modules())
+
+
+@pytest.mark.slow
+def test_a_shared_module_compiles_as_one_graph(recorded):
+    model = sharing_model()
+    with gdebug.watch(model, "*.rope", inputs=False):
+        dump = keys_of(recorded, torch.compile(model, backend="aot_eager", fullgraph=True))
+    assert list(dump) == [f"layers.{layer}.rope.output" for layer in range(3)]
+
+
+class Owed(msgspec.Struct):
+    value: object
+    again: object = None
+
+
+class Returning(torch.nn.Module):
+    def __init__(self, wrap):
+        super().__init__()
+        self.wrap = wrap
+
+    def forward(self, x):
+        return self.wrap(x)
+
+
+@pytest.mark.parametrize(
+    ("wrap", "keys", "reported"),
+    [
+        (lambda x: Owed(Owed(x, x)), ["output"], None),
+        (lambda x: Owed(x, x + 1), ["output.value", "output.again"], None),
+        (lambda x: (x, object(), None, 3), ["output.0"], None),
+        (lambda x: SimpleNamespace(x=x), [], "'output', a SimpleNamespace"),
+        (lambda x: (x, SimpleNamespace(x=x)), ["output.0"], "'output.1', a SimpleNamespace"),
+        (lambda x: (x, [[[[[x]]]]]), ["output.0"], "'output.1.0.0.0', a list"),
+    ],
+)
+def test_a_value_that_cannot_be_unpacked_is_reported(recorded, caplog, wrap, keys, reported):
+    model = Returning(wrap)
+    with gdebug.watch(model, ""):
+        assert list(keys_of(recorded, model)) == ["input", *keys]
+    assert (f"cannot unpack {reported}" in caplog.text) if reported else not caplog.text

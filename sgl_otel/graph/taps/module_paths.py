@@ -18,10 +18,12 @@ class Found:
     module: object
     paths: tuple[str, ...]
     """Its spellings, the usual one first."""
+    layer: object | None
+    """The numbered module that holds it. A module that layers share is found once in each."""
 
 
 def find_modules(model: object) -> Iterator[Found]:
-    return _walk(model, ("",), set())
+    return _walk(model, ("",), (), None, set())
 
 
 def match_path(pattern: str, path: str) -> bool:
@@ -36,24 +38,30 @@ def _match(pattern: Sequence[str], path: Sequence[str]) -> bool:
     return bool(path) and fnmatchcase(path[0], pattern[0]) and _match(pattern[1:], path[1:])
 
 
-def _walk(node: object, paths: tuple[str, ...], seen: set[int]) -> Iterator[Found]:
-    if id(node) in seen:
+def _walk(
+    node: object,
+    paths: tuple[str, ...],
+    parents: tuple[int, ...],
+    layer: object | None,
+    seen: set[tuple[int, int]],
+) -> Iterator[Found]:
+    if id(node) in parents or (id(node), id(layer)) in seen:
         return
-    seen.add(id(node))
+    seen.add((id(node), id(layer)))
     children = [(name, child) for name, child in _children(node) if _holds_modules(child)]
     # An object that is only a list of layers, as mini-sglang's OPList, may be spelt without it.
-    is_list = [isinstance(child, list | tuple) for _, child in children] == [True] and paths != (
-        "",
-    )
+    is_list = paths != ("",) and len(children) == 1 and isinstance(children[0][1], list | tuple)
     if _has_forward(node) and not isinstance(node, _CONTAINERS):
-        yield Found(node, paths)
+        yield Found(node, paths, layer)
+        if layer is None and any(part.isdecimal() for part in paths[0].split(".")):
+            layer = node
     for name, child in children:
         spelt = tuple(f"{path}.{name}".removeprefix(".") for path in paths)
         if name == _TRANSPARENT:
             spelt = paths + spelt
         elif is_list and not isinstance(node, list | tuple | dict):
             spelt += paths
-        yield from _walk(child, spelt, seen)
+        yield from _walk(child, spelt, (*parents, id(node)), layer, seen)
 
 
 def _children(node: object) -> Iterator[tuple[str, object]]:

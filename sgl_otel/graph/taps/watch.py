@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, fields, is_dataclass
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,29 +17,68 @@ from sgl_otel.graph import recorder
 from sgl_otel.graph.options import within
 from sgl_otel.graph.taps import op
 from sgl_otel.graph.taps.module_paths import Found, find_modules, match_path
-from sgl_otel.graph.taps.op import capture_tensor
+from sgl_otel.graph.taps.unpack import tap_inputs, tap_output
 
 _ABSENT = object()
 
 
 @dataclass(frozen=True)
 class _Target:
+    """One path of a watched module, and the keys that its taps get."""
+
     path: str
     prefix: str
     layer: int | None
 
     def before(self, _: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if recorder.current is not None:
-            tap_all(f"{self.prefix}input", args[0] if len(args) == 1 else args, self.layer)
-            tap_all(f"{self.prefix}input", kwargs, self.layer)
+            tap_inputs(f"{self.prefix}input", args, kwargs, self.layer)
 
     def after(self, _: object, args: object, output: object) -> None:
         if recorder.current is not None:
-            tap_all(f"{self.prefix}output", output, self.layer)
+            tap_output(f"{self.prefix}output", output, self.layer)
 
     def owns(self, name: str, layer: int | None) -> bool:
         rest = name.removeprefix(self.prefix).partition(".")[0]
         return layer == self.layer and name.startswith(self.prefix) and rest in ("input", "output")
+
+
+class _Thread(threading.local):
+    caller: str | None = None
+    """The path of the layer that is running, if it holds a watched module that is shared."""
+
+
+_thread = _Thread()
+
+
+@dataclass(frozen=True)
+class _Caller:
+    """Hooks on a layer, which tell shared modules who is calling."""
+
+    path: str
+
+    def before(self, *_: object) -> None:
+        _thread.caller = self.path
+
+    def after(self, *_: object) -> None:
+        _thread.caller = None
+
+
+@dataclass(frozen=True)
+class _Shared:
+    """Hooks on a module that several layers hold, as SGLang's do one `rotary_emb`."""
+
+    by_caller: dict[str, _Target | None]
+    """None for a layer in which the module is not watched."""
+    default: _Target
+
+    def before(self, module: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if (target := self.by_caller.get(_thread.caller or "", self.default)) is not None:
+            target.before(module, args, kwargs)
+
+    def after(self, module: object, args: object, output: object) -> None:
+        if (target := self.by_caller.get(_thread.caller or "", self.default)) is not None:
+            target.after(module, args, output)
 
 
 class Watch:
@@ -100,18 +141,19 @@ def watch(model: object, *patterns: str, inputs: bool = True, outputs: bool = Tr
     if not (inputs or outputs):
         raise SettingError("watch would tap nothing: leave inputs or outputs on")
     modules = list(find_modules(model))
-    chosen: dict[int, Found] = {}
+    chosen: dict[str, None] = {}
     for pattern in patterns:
         hits = [m for m in modules if any(match_path(pattern.strip(), p) for p in m.paths)]
         if not hits:
             raise SettingError(_no_match(pattern, modules))
-        chosen |= {id(found.module): found for found in hits}
-    targets = list(_targets([found.paths[0] for found in chosen.values()]))
+        chosen |= dict.fromkeys(found.paths[0] for found in hits)
+    targets = list(_targets(list(chosen)))
     undo: list[Callable[[], None]] = []
     result = Watch(targets, undo)
     try:
-        for target, found in zip(targets, chosen.values(), strict=True):
-            undo += _attach(found.module, target, inputs, outputs)
+        for module, hooks in _hooks(modules, targets):
+            is_caller = isinstance(hooks, _Caller)
+            undo += _attach(module, hooks, inputs or is_caller, outputs or is_caller)
     except BaseException:
         targets.clear()
         result.remove()
@@ -142,7 +184,41 @@ def _targets(paths: list[str]) -> Iterator[_Target]:
         yield _Target(path, "".join(f"{part}." for part in kept), layer)
 
 
-def _attach(module: Any, target: _Target, inputs: bool, outputs: bool) -> list[Callable[[], None]]:
+def _hooks(
+    modules: list[Found], targets: list[_Target]
+) -> Iterator[tuple[Found, _Target | _Shared | _Caller]]:
+    """The hooks that each module needs."""
+    by_path = {target.path: target for target in targets}
+    by_module: dict[int, list[Found]] = defaultdict(list)
+    for found in modules:
+        by_module[id(found.module)].append(found)
+    callers: dict[str, Found] = {}
+    for places in by_module.values():
+        if not (watched := [by_path[p.paths[0]] for p in places if p.paths[0] in by_path]):
+            continue
+        if len(places) == 1:
+            yield places[0], watched[0]
+            continue
+        names = {target.path.rpartition(".")[2] for target in watched}
+        by_caller: dict[str, _Target | None] = {}
+        for place in places:
+            path, caller = place.paths[0], ""
+            if place.layer is not None:
+                layer = next(found for found in by_module[id(place.layer)] if found.layer is None)
+                caller = layer.paths[0]
+                callers[caller] = layer
+            # A layer that holds it under another name only borrows it, for a fused kernel.
+            if path in by_path or (caller and path.rpartition(".")[2] in names):
+                by_caller[caller] = by_path.get(path)
+        yield places[0], _Shared(by_caller, watched[0])
+    for path, layer in callers.items():
+        yield layer, _Caller(path)
+
+
+def _attach(
+    found: Found, target: _Target | _Shared | _Caller, inputs: bool, outputs: bool
+) -> list[Callable[[], None]]:
+    module: Any = found.module
     if isinstance(module, torch.nn.Module):
         hooks = []
         if inputs:
@@ -151,7 +227,7 @@ def _attach(module: Any, target: _Target, inputs: bool, outputs: bool) -> list[C
             hooks.append(module.register_forward_hook(target.after))
         return [hook.remove for hook in hooks]
     if not hasattr(module, "__dict__"):
-        raise SettingError(f"{target.path} has __slots__: call capture_tensor in its forward")
+        raise SettingError(f"{found.paths[0]} has __slots__: call capture_tensor in its forward")
     original, own = module.forward, vars(module).get("forward", _ABSENT)
     live = [True]
 
@@ -172,21 +248,6 @@ def _attach(module: Any, target: _Target, inputs: bool, outputs: bool) -> list[C
 
     vars(module)["forward"] = forward
     return [undo]
-
-
-def tap_all(name: str, value: Any, layer: int | None, depth: int = 4) -> None:
-    if isinstance(value, torch.Tensor):
-        capture_tensor(name, value, layer)
-    elif depth and isinstance(value, (tuple, list)):
-        for at, item in enumerate(value):
-            tap_all(f"{name}.{at}", item, layer, depth - 1)
-    elif depth and isinstance(value, Mapping):
-        for key, item in value.items():
-            tap_all(f"{name}.{key}", item, layer, depth - 1)
-    elif depth and "input" not in name.split(".") and is_dataclass(value):
-        # As an argument it is the engine's batch, much the same for every layer.
-        for field in fields(value):
-            tap_all(f"{name}.{field.name}", getattr(value, field.name, None), layer, depth - 1)
 
 
 def _no_match(pattern: str, modules: list[Found]) -> str:
