@@ -24,7 +24,7 @@ _WHEN_OFF = {"sglang": f"{_PACKAGE}.sglang_frontend:DISABLED"}
 """Programs call `s.begin_debug_region()` whether or not tracing is on."""
 
 _WITH_PENDING_WORK = (
-    f"{_PACKAGE}.sglang_frontend.tickets",
+    f"{_PACKAGE}.sglang_frontend.pending",
     f"{_PACKAGE}.openai.results",
     "sgl_otel.graph.lifecycle",
 )

@@ -42,7 +42,8 @@ _ATTRIBUTES = {
 _DOUBLES = frozenset({"temperature", "top_p", "top_k", "frequency_penalty", "presence_penalty"})
 
 
-def record_parameters(span: Span, parameters: Mapping[str, Any]) -> None:
+def record_parameters(span: Span, parameters: Mapping[str, Any], *, text: bool = True) -> None:
+    """With `text=False`, only numbers and flags are recorded."""
     numbers = {}
     for name, value in parameters.items():
         attribute = _ATTRIBUTES.get(name)
@@ -50,9 +51,9 @@ def record_parameters(span: Span, parameters: Mapping[str, Any]) -> None:
             continue
         if isinstance(value, (int, float)):
             numbers[attribute] = float(value) if name in _DOUBLES else value
-        elif isinstance(value, str) and attribute == genai.REQUEST_STOP_SEQUENCES:
-            span.set_text(attribute, [value])
-        elif value:
+        elif value and text:
+            if isinstance(value, str) and attribute == genai.REQUEST_STOP_SEQUENCES:
+                value = [value]
             span.set_text(attribute, value.__name__ if isinstance(value, type) else value)
     span.set(numbers)
 

@@ -19,8 +19,8 @@ PACKAGES = ("sgl_otel.integrations.openai", "sgl_otel.integrations.sglang_fronte
 # These make the library's own call, or hold the guard, so they cannot be inside it.
 HOOKS = (
     *("follow", "_listen", "_AsyncListen.", "_Body.__call__", "_View.", "_within", "_streamed"),
-    *("_Recorder.generate", "_Recorder.s", "_Recorder.role_end", "track_of", "dry_run"),
-    *("execute", "end_turn", "fork", "run_program", "run_batch", "send", "submit", "work"),
+    *("_Recorder.generate", "_Recorder.s", "_Recorder.role_end", "state_of", "dry_run"),
+    *("execute", "end_turn", "fork", "run_program", "run_batch", "send", "submit", "run_worker"),
     *("Span.__enter__", "Span.__exit__"),
 )
 
@@ -72,6 +72,7 @@ def outer({cells}):
     return calls
 
 
+@pytest.mark.slow
 def test_a_fault_in_any_one_function(
     server, endpoint, client, openai_backend, tmp_path, monkeypatch
 ):

@@ -45,6 +45,7 @@ def test_the_applications_own_configuration_is_set_aside_and_comes_back(pytester
     assert (found.name, found.generations[0].prompt) == ("WITHOUT", None)
 
 
+@pytest.mark.slow
 def test_the_guides_test_passes(pytester, server, monkeypatch):
     monkeypatch.setenv("OPENAI_BASE_URL", server.url)
     monkeypatch.setenv("OPENAI_API_KEY", "unused")

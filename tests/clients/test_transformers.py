@@ -21,7 +21,7 @@ import sgl_otel
 from tests.support.llama import MODEL
 from tests.support.recorded import generation, has, region, regions
 
-pytestmark = pytest.mark.usefixtures("tracing")
+pytestmark = [pytest.mark.usefixtures("tracing"), pytest.mark.slow]
 
 QUESTION = [{"role": "user", "content": "What is the capital of France? Answer briefly."}]
 

@@ -166,6 +166,7 @@ def test_disabled_or_shut_down_the_functions_are_the_originals(endpoint, tmp_pat
 
 
 @pytest.mark.parametrize("order", ["import sglang, openai; configure()", "configure()"])
+@pytest.mark.slow
 def test_configure_works_before_or_after_the_imports(server, tmp_path, order):
     source = f"""
         from sgl_otel import configure

@@ -11,24 +11,24 @@ _MODULES = "sglang.lang.backend."
 
 
 @dataclass(frozen=True)
-class Kind:
+class BackendKind:
     provider: str
     sends_messages: bool = False
     drops_schema: bool = False
 
 
-OPENAI = Kind("openai", drops_schema=True)
-_CUSTOM = Kind("custom")
+OPENAI = BackendKind("openai", drops_schema=True)
+_CUSTOM = BackendKind("custom")
 _KINDS = {
-    "runtime_endpoint": Kind("sglang"),
+    "runtime_endpoint": BackendKind("sglang"),
     "openai": OPENAI,
-    "anthropic": Kind("anthropic", sends_messages=True, drops_schema=True),
-    "litellm": Kind("litellm", sends_messages=True, drops_schema=True),
-    "vertexai": Kind("gcp.vertex_ai", sends_messages=True, drops_schema=True),
+    "anthropic": BackendKind("anthropic", sends_messages=True, drops_schema=True),
+    "litellm": BackendKind("litellm", sends_messages=True, drops_schema=True),
+    "vertexai": BackendKind("gcp.vertex_ai", sends_messages=True, drops_schema=True),
 }
 
 
-def kind_of(backend: Any) -> Kind:
+def kind_of(backend: Any) -> BackendKind:
     # `__class__`, since a backend can arrive inside another tool's proxy.
     modules = (base.__module__.removeprefix(_MODULES) for base in backend.__class__.__mro__)
     return next((_KINDS[module] for module in modules if module in _KINDS), _CUSTOM)

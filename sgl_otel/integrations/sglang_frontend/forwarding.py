@@ -45,7 +45,7 @@ def warn_of_speculation() -> None:
 
 
 def _new_gen(original: Callable[..., Any], gen: Any, *args: Any, **kwargs: Any) -> None:
-    """Here, and not in the worker, a bad schema is an error at the line that has it."""
+    """Check the schema when `gen` is built, so that the error points at the user's line."""
     original(gen, *args, **kwargs)
     _to_text(gen.sampling_params)
 
@@ -117,7 +117,7 @@ def _serves_llama_cpp(backend: Any) -> bool:
             models = backend.client.with_options(max_retries=0, timeout=10).models.list().data
             _is_llama_cpp[backend] = any(model.owned_by == "llamacpp" for model in models)
         except openai.APIConnectionError:
-            return False  # The request itself is about to say so.
+            return False  # The request that follows reports the connection error.
         except Exception:
             _is_llama_cpp[backend] = False
     return _is_llama_cpp[backend]

@@ -11,37 +11,37 @@ from opentelemetry import context as contexts
 from opentelemetry.context import Context
 
 from sgl_otel._core.guard import contained, containing
-from sgl_otel.integrations.sglang_frontend.tickets import BodyTicket, Ticket
-from sgl_otel.integrations.sglang_frontend.tracks import Run, Track, track_of
+from sgl_otel.integrations.sglang_frontend.executors import ExecutorState, Run, state_of
+from sgl_otel.integrations.sglang_frontend.pending import PendingBody, PendingWork
 from sgl_otel.spans.base import is_failure
 
 Original = Callable[..., Any]
 
 _BATCH = "_sgl_otel_batch"
-_TICKET = "_sgl_otel_ticket"
+_PENDING = "_sgl_otel_pending"
 
 
 @dataclass(frozen=True)
-class _Batch:
+class _BatchRun:
     context: Context
     indices: dict[int, list[int]]
     """By the id of a program's arguments, which is all that tells the runs apart."""
 
 
 class _Body:
-    """Stands in for a program's function, on whichever thread SGLang calls it."""
+    """Wraps a program's function, to run it in its caller's context on any thread."""
 
     def __init__(self, function: Original, run: Run, context: Context, stream: bool) -> None:
         self._function = function
         self._run = run
-        self.ticket = BodyTicket(context) if stream else None
+        self.work = PendingBody(context) if stream else None
         self._context = context
 
-    def __call__(self, state: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, s: Any, /, *args: Any, **kwargs: Any) -> Any:
         token = contexts.attach(self._context)
-        track, failure = self._enter(state.stream_executor), None
+        state, failure = self._enter(s.stream_executor), None
         try:
-            return self._function(state, *args, **kwargs)
+            return self._function(s, *args, **kwargs)
         except BaseException as error:
             failure = error if is_failure(error) else None
             raise
@@ -49,22 +49,22 @@ class _Body:
             contexts.detach(token)
             self._run.end(failure)
             failure = None  # A cycle through this frame would keep the state's forks running.
-            self.leave(track)
+            self.leave(state)
 
     @contained
-    def _enter(self, executor: Any) -> Track:
-        track = Track(executor, self._run, self._context)
-        track.body_thread = threading.get_ident()
-        if self.ticket is not None:
-            self.ticket.thread, self.ticket.leaves = track.body_thread, track.queued
-        return track
+    def _enter(self, executor: Any) -> ExecutorState:
+        state = ExecutorState(executor, self._run, self._context)
+        state.body_thread = threading.get_ident()
+        if self.work is not None:
+            self.work.thread, self.work.children = state.body_thread, state.queued
+        return state
 
     @contained
-    def leave(self, track: Track | None) -> None:
-        if track is not None:
-            track.leave_body()
-        if self.ticket is not None:
-            self.ticket.release()
+    def leave(self, state: ExecutorState | None) -> None:
+        if state is not None:
+            state.leave_body()
+        if self.work is not None:
+            self.work.release()
 
 
 def run_program(original: Original, program: Any, *args: Any, **kwargs: Any) -> Any:
@@ -88,7 +88,7 @@ def _traced(
     *_: Any,
     **__: Any,
 ) -> Any:
-    batch: _Batch | None = getattr(program, _BATCH, None)
+    batch: _BatchRun | None = getattr(program, _BATCH, None)
     indices = batch.indices.get(id(func_kwargs)) if batch else None
     run = Run(getattr(program.func, "__name__", "program"), indices.pop(0) if indices else None)
     traced = copy.copy(program)
@@ -105,7 +105,7 @@ def run_batch(
         for index, given in enumerate(arguments):
             indices[id(given)].append(index)
         program = copy.copy(program)
-        setattr(program, _BATCH, _Batch(contexts.get_current(), indices))
+        setattr(program, _BATCH, _BatchRun(contexts.get_current(), indices))
     return original(program, backend, arguments, *args, **kwargs)
 
 
@@ -119,19 +119,19 @@ def dry_run(original: Original, *args: Any, **kwargs: Any) -> Any:
 
 
 def submit(original: Original, executor: Any, expr: Any) -> Any:
-    track = track_of(executor)
-    tagged = None if track is None else _tagged(track, expr)
+    state = state_of(executor)
+    tagged = None if state is None else _tagged(state, expr)
     return original(executor, expr if tagged is None else tagged)
 
 
 @contained
-def _tagged(track: Track, expr: Any) -> Any:
-    """A list of one, since the expression itself may be a string or be shared between states."""
+def _tagged(state: ExecutorState, expr: Any) -> Any:
+    """Wraps the expression in a list to tag it: it may be a string, or shared between states."""
     from sglang.lang.ir import SglExprList
 
     tagged = SglExprList.__new__(SglExprList)  # The constructor would use up a node's id.
     tagged.expr_list = [expr]
-    setattr(tagged, _TICKET, track.submit(_generates(expr)))
+    setattr(tagged, _PENDING, state.submit(_generates(expr)))
     return tagged
 
 
@@ -144,35 +144,35 @@ def _generates(expr: Any) -> bool:
 
 
 def execute(original: Original, executor: Any, expr: Any) -> Any:
-    ticket: Ticket | None = getattr(expr, _TICKET, None)
-    track = track_of(executor)
-    if ticket is None or track is None:
+    work: PendingWork | None = getattr(expr, _PENDING, None)
+    state = state_of(executor)
+    if work is None or state is None:
         return original(executor, expr)
     with containing("the start of an expression"):
-        if ticket.scope is not None:
-            ticket.scope.begin_work()
-    track.executing, token = ticket, contexts.attach(ticket.context)
+        if work.region is not None:
+            work.region.begin_work()
+    state.executing, token = work, contexts.attach(work.context)
     try:
         return original(executor, expr.expr_list[0])
     except BaseException as error:
-        track.finish(ticket, error)
+        state.finish(work, error)
         raise
     finally:
-        track.executing = None
+        state.executing = None
         contexts.detach(token)
-        track.finish(ticket)
+        state.finish(work)
 
 
-def work(original: Original, executor: Any) -> Any:
+def run_worker(original: Original, executor: Any) -> Any:
     try:
         return original(executor)
     finally:
-        if (track := track_of(executor)) is not None:
-            track.stop()
+        if (state := state_of(executor)) is not None:
+            state.stop()
 
 
 def fork(original: Original, executor: Any, *args: Any, **kwargs: Any) -> Any:
     executors = original(executor, *args, **kwargs)
-    if (track := track_of(executor)) is not None:
-        track.fork(executors)
+    if (state := state_of(executor)) is not None:
+        state.fork(executors)
     return executors

@@ -11,7 +11,7 @@ from opentelemetry.context import Context
 
 from sgl_otel._core.guard import contained, containing
 from sgl_otel._core.patcher import Integration, Wrap
-from sgl_otel.integrations.transformers.batch import INSIDE_KEY, Batch
+from sgl_otel.integrations.transformers.generate_call import INSIDE_KEY, GenerateCall
 from sgl_otel.integrations.transformers.tokenizers import note_encoding
 from sgl_otel.spans import runtime
 from sgl_otel.spans.regions import region_name
@@ -20,27 +20,27 @@ __all__ = ["INTEGRATION"]
 
 
 def _generate(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    batch = _start(original, args, kwargs)
-    if batch is None:
+    call = _start(original, args, kwargs)
+    if call is None:
         return original(*args, **kwargs)
     if kwargs.get("streamer") is not None:
-        kwargs["streamer"] = _TimedStreamer(kwargs["streamer"], batch)
-    token = contexts.attach(batch.context)
+        kwargs["streamer"] = _TimedStreamer(kwargs["streamer"], call)
+    token = contexts.attach(call.context)
     try:
         output = original(*args, **kwargs)
     except BaseException as error:
-        batch.fail(error)
+        call.fail(error)
         raise
     else:
-        batch.complete(output)
+        call.complete(output)
         return output
     finally:
         contexts.detach(token)
-        batch.end()
+        call.end()
 
 
 @contained
-def _start(original: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Batch | None:
+def _start(original: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> GenerateCall | None:
     current, context = runtime.current, contexts.get_current()
     # A draft model's calls are part of the one that asked for them.
     if current is None or context.get(INSIDE_KEY):
@@ -50,7 +50,7 @@ def _start(original: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> B
         context = _streamers_context(given.get("streamer")) or context
     if region_name(context) is None and not current.settings.trace_all:
         return None
-    return Batch(args[0], given, context)
+    return GenerateCall(args[0], given, context)
 
 
 def _new_streamer(
@@ -68,15 +68,15 @@ def _streamers_context(streamer: Any) -> Context | None:
 
 
 class _TimedStreamer:
-    def __init__(self, streamer: Any, batch: Batch) -> None:
+    def __init__(self, streamer: Any, call: GenerateCall) -> None:
         self._streamer = streamer
-        self._batch = batch
+        self._call = call
         self._puts = 0
 
     def put(self, tokens: Any) -> Any:
         self._puts += 1
         if self._puts == 2:  # The first is the prompt.
-            self._batch.first_token()
+            self._call.first_token()
         return self._streamer.put(tokens)
 
     def __getattr__(self, name: str) -> Any:

@@ -1,4 +1,4 @@
-"""Work that a program has asked for and that has not ended. `flush` waits for it."""
+"""Queued or running work of SGLang programs. `flush` waits for it."""
 
 import os
 import threading
@@ -6,22 +6,22 @@ import time
 
 from opentelemetry.context import Context
 
-from sgl_otel.integrations.sglang_frontend.scopes import hold
+from sgl_otel.integrations.sglang_frontend.debug_regions import hold
 from sgl_otel.spans.regions import region_name
 
 _SECONDS_FOR_SHIPPING = 1.0
 
 
-class Ticket:
-    """The context that a piece of work was asked for in. It holds that region open."""
+class PendingWork:
+    """One queued expression. It keeps the debug region that it was queued in open."""
 
     def __init__(self, context: Context, thread: int | None = None) -> None:
         self.context = context
         self.thread = thread
         """The thread that does the work, and so must not wait for it."""
-        self.scope = hold(context)
-        self.leaves: set[Ticket] = set()
-        """Work that this work has queued in its turn."""
+        self.region = hold(context)
+        self.children: set[PendingWork] = set()
+        """Work queued by this work."""
         self._open = [True]
         self._done = threading.Lock()
         self._done.acquire()
@@ -34,8 +34,8 @@ class Ticket:
         except IndexError:
             return
         try:
-            if self.scope is not None:
-                self.scope.release()
+            if self.region is not None:
+                self.region.release()
         finally:
             _outstanding.discard(self)
             self._done.release()
@@ -47,7 +47,7 @@ class Ticket:
         return is_done
 
 
-class BodyTicket(Ticket):
+class PendingBody(PendingWork):
     """For the body of a streamed program, which runs in a thread of its own."""
 
     def __init__(self, context: Context) -> None:
@@ -58,21 +58,23 @@ class BodyTicket(Ticket):
 def on_flush(seconds: float) -> int:
     """Waits for the work asked for so far. Returns how many threads still have some."""
     deadline = time.monotonic() + seconds - min(_SECONDS_FOR_SHIPPING, seconds / 2)
-    me, tickets = threading.get_ident(), list(_outstanding)
+    me, waiting = threading.get_ident(), list(_outstanding)
     # Two bodies that both flush would wait for each other.
-    in_body = any(isinstance(t, BodyTicket) and t.thread == me for t in tickets)
-    tickets = [t for t in tickets if t.thread != me and not (in_body and isinstance(t, BodyTicket))]
+    in_body = any(isinstance(t, PendingBody) and t.thread == me for t in waiting)
+    waiting = [
+        t for t in waiting if t.thread != me and not (in_body and isinstance(t, PendingBody))
+    ]
     late = set()
-    while tickets:
-        ticket = tickets.pop()
-        if not ticket.wait(deadline - time.monotonic()):
-            late.add(ticket.thread)
+    while waiting:
+        work = waiting.pop()
+        if not work.wait(deadline - time.monotonic()):
+            late.add(work.thread)
         else:
-            tickets += [t for t in list(ticket.leaves) if t.thread != me]
+            waiting += [t for t in list(work.children) if t.thread != me]
     return len(late)
 
 
-_outstanding: set[Ticket] = set()
+_outstanding: set[PendingWork] = set()
 
 
 def on_shutdown() -> None:

@@ -11,8 +11,8 @@ from opentelemetry import context as contexts
 from opentelemetry.context import Context
 
 from sgl_otel._core.guard import contained, containing
-from sgl_otel.integrations.sglang_frontend.steps import Step
-from sgl_otel.integrations.sglang_frontend.tracks import Deferred, Track, track_of
+from sgl_otel.integrations.sglang_frontend.call_span import CallSpan
+from sgl_otel.integrations.sglang_frontend.executors import DeferredGen, ExecutorState, state_of
 from sgl_otel.spans.propagation import inject
 from sgl_otel.spans.regions import region_name
 
@@ -37,10 +37,12 @@ class _View:
 class _Recorder:
     """The backend's methods, as the interpreter calls them for one expression."""
 
-    def __init__(self, executor: Any, track: Track, context: Context, name: str | None) -> None:
+    def __init__(
+        self, executor: Any, state: ExecutorState, context: Context, name: str | None
+    ) -> None:
         self._executor = executor
         self._backend = executor.backend
-        self._track = track
+        self._state = state
         self._context = context
         self._name = name
 
@@ -56,11 +58,11 @@ class _Recorder:
         if "spec_var_name" in more:
             self._defer(sampling_params)
             return call()
-        step = self._start(sampling_params)
-        if step is None:
+        span = self._start(sampling_params)
+        if span is None:
             return call()
-        step.answer(result := _within(step, call))
-        step.end()
+        span.answer(result := _within(span, call))
+        span.end()
         return result
 
     def generate_stream(self, _: Any, sampling_params: Any) -> Any:
@@ -68,22 +70,22 @@ class _Recorder:
             stream = self._backend.generate_stream(self._executor, sampling_params=sampling_params)
             return iter(stream)
 
-        step = self._start(sampling_params)
-        return call() if step is None else _streamed(step, _within(step, call))
+        span = self._start(sampling_params)
+        return call() if span is None else _streamed(span, _within(span, call))
 
     def select(self, _: Any, *args: Any) -> Any:
-        step = self._step("select", self._name, self._context)
-        if step is None:
+        span = self._open("select", self._name, self._context)
+        if span is None:
             return self._backend.select(self._executor, *args)
-        step.offer(self._executor, *args)
-        step.decide(decision := _within(step, self._backend.select, self._executor, *args))
-        step.end()
+        span.offer(self._executor, *args)
+        span.decide(decision := _within(span, self._backend.select, self._executor, *args))
+        span.end()
         return decision
 
     def speculate(self, sampling_params: Any) -> Any:
         """With a completion model, one request can answer several generations in a row."""
-        step = self._start(sampling_params)
-        if step is None:
+        span = self._start(sampling_params)
+        if span is None:
             return self._executor._spec_gen(sampling_params)
         wholes = []
 
@@ -93,76 +95,76 @@ class _Recorder:
             return result
 
         view = _View(self._executor, backend=_View(self._backend, generate=generate))
-        step.answer(result := _within(step, type(self._executor)._spec_gen, view, sampling_params))
-        step.speculate(wholes[-1] if wholes else None)
-        step.end()
+        span.answer(result := _within(span, type(self._executor)._spec_gen, view, sampling_params))
+        span.speculate(wholes[-1] if wholes else None)
+        span.end()
         return result
 
     def role_end_generate(self, _: Any) -> Any:
         """With a chat model, one request answers all the generations of the assistant's turn."""
-        deferred, self._track.deferred = self._track.deferred, []
+        deferred, self._state.deferred = self._state.deferred, []
         try:
-            step = self._resume(deferred[0]) if deferred else None
-            if step is None:
+            span = self._resume(deferred[0]) if deferred else None
+            if span is None:
                 return self._backend.role_end_generate(self._executor)
-            result = _within(step, self._backend.role_end_generate, self._executor)
-            self._share_out(step, deferred)
+            result = _within(span, self._backend.role_end_generate, self._executor)
+            self._record_deferred(span, deferred)
             return result
         finally:
             for each in deferred:
-                self._track.finish(each.ticket)
+                self._state.finish(each.work)
 
     @contained
     def _defer(self, parameters: Any) -> None:
-        ticket = self._track.enqueue(self._context)
-        if self._track.executing is not None:
-            self._track.executing.leaves.add(ticket)
-        self._track.deferred.append(Deferred(self._name, parameters, ticket))
+        work = self._state.enqueue(self._context)
+        if self._state.executing is not None:
+            self._state.executing.children.add(work)
+        self._state.deferred.append(DeferredGen(self._name, parameters, work))
 
     @contained
-    def _share_out(self, first: Step, deferred: list[Deferred]) -> None:
+    def _record_deferred(self, first: CallSpan, deferred: list[DeferredGen]) -> None:
         for each in deferred:
             is_first = each is deferred[0]
-            if step := first if is_first else self._resume(each):
-                step.speculate((step.last_reply or "") if is_first else None)
-                step.answer((self._executor.variables.get(each.name), None))
-                step.end()
+            if span := first if is_first else self._resume(each):
+                span.speculate((span.last_reply or "") if is_first else None)
+                span.answer((self._executor.variables.get(each.name), None))
+                span.end()
 
     @contained
-    def _resume(self, deferred: Deferred) -> Step | None:
-        if step := self._step("gen", deferred.name, deferred.ticket.context):
-            step.ask(self._executor, deferred.parameters)
-        return step
+    def _resume(self, deferred: DeferredGen) -> CallSpan | None:
+        if span := self._open("gen", deferred.name, deferred.work.context):
+            span.ask(self._executor, deferred.parameters)
+        return span
 
     @contained
-    def _start(self, parameters: Any) -> Step | None:
-        if step := self._step("gen", self._name, self._context):
-            step.ask(self._executor, parameters)
-        return step
+    def _start(self, parameters: Any) -> CallSpan | None:
+        if span := self._open("gen", self._name, self._context):
+            span.ask(self._executor, parameters)
+        return span
 
     @contained
-    def _step(self, verb: str, name: str | None, context: Context) -> Step:
-        return Step(self._executor, self._track, verb, name, context)
+    def _open(self, verb: str, name: str | None, context: Context) -> CallSpan:
+        return CallSpan(self._executor, self._state, verb, name, context)
 
 
-def _within(step: Step, function: Original, *args: Any) -> Any:
-    token = contexts.attach(step.context)
+def _within(span: CallSpan, function: Original, *args: Any) -> Any:
+    token = contexts.attach(span.context)
     try:
         return function(*args)
     except BaseException as error:
-        step.end(error)
+        span.end(error)
         raise
     finally:
         contexts.detach(token)
 
 
-def _streamed(step: Step, chunks: Iterator[Any]) -> Iterator[Any]:
+def _streamed(span: CallSpan, chunks: Iterator[Any]) -> Iterator[Any]:
     try:
-        while (chunk := _within(step, next, chunks, _END)) is not _END:
-            step.chunk(chunk)
+        while (chunk := _within(span, next, chunks, _END)) is not _END:
+            span.chunk(chunk)
             yield chunk
     finally:
-        step.end()
+        span.end()
 
 
 def execute(original: Original, executor: Any, expr: Any) -> Any:
@@ -171,20 +173,20 @@ def execute(original: Original, executor: Any, expr: Any) -> Any:
 
 
 def end_turn(original: Original, executor: Any, expr: Any) -> Any:
-    track = track_of(executor)
-    view = _view(executor, expr) if track is not None and track.deferred else None
+    state = state_of(executor)
+    view = _view(executor, expr) if state is not None and state.deferred else None
     return original(view or executor, expr)
 
 
 @contained
 def _view(executor: Any, expr: Any) -> Any:
-    track = track_of(executor)
-    if track is None or track.executing is None:
+    state = state_of(executor)
+    if state is None or state.executing is None:
         return None
-    context = track.executing.context
-    if region_name(context) is None and not track.deferred:
+    context = state.executing.context
+    if region_name(context) is None and not state.deferred:
         return None
-    return _Recorder(executor, track, context, getattr(expr, "name", None)).view()
+    return _Recorder(executor, state, context, getattr(expr, "name", None)).view()
 
 
 def send(original: Original, url: str, *args: Any, **kwargs: Any) -> Any:

@@ -1,4 +1,4 @@
-"""What we keep beside each of SGLang's executors: its regions and its queued work."""
+"""Tracing state for each SGLang `StreamExecutor`: its debug regions and its queued work."""
 
 import threading
 from collections.abc import Mapping
@@ -11,12 +11,12 @@ from opentelemetry.context import Context
 
 from sgl_otel._core.guard import contained, warn_once
 from sgl_otel._core.names import clients
-from sgl_otel.integrations.sglang_frontend.scopes import Scope, innermost
-from sgl_otel.integrations.sglang_frontend.tickets import Ticket
+from sgl_otel.integrations.sglang_frontend.debug_regions import DebugRegion, innermost
+from sgl_otel.integrations.sglang_frontend.pending import PendingWork
 from sgl_otel.spans import runtime
 from sgl_otel.spans.regions import region_name
 
-_TRACK = "_sgl_otel_track"
+_STATE = "_sgl_otel_state"
 
 
 @dataclass(eq=False)
@@ -26,45 +26,45 @@ class Run:
     name: str
     batch_index: int | None = None
     is_running: bool = True
-    own_region: Scope | None = None
+    own_region: DebugRegion | None = None
     """Under `trace_all`, the region of what the program generates outside its own."""
-    open_scopes: dict[Scope, None] = field(default_factory=dict)
+    open_regions: dict[DebugRegion, None] = field(default_factory=dict)
 
     @contained
     def end(self, error: BaseException | None) -> None:
         self.is_running = False
-        for scope in reversed(list(self.open_scopes)):
+        for region in reversed(list(self.open_regions)):
             if error is not None:
-                scope.fail(error)
-        while self.open_scopes:
-            self.open_scopes.popitem()[0].close()
+                region.fail(error)
+        while self.open_regions:
+            self.open_regions.popitem()[0].close()
 
 
 @dataclass(frozen=True)
-class Deferred:
+class DeferredGen:
     """A generation that speculation has put off until the end of the assistant's turn."""
 
     name: str | None
     parameters: Any
-    ticket: Ticket
+    work: PendingWork
 
 
-class Track:
-    """Never holds the executor or its state, whose finalizers are what stops the worker."""
+class ExecutorState:
+    """Must not refer to the executor or its `ProgramState`: their finalizers stop the worker."""
 
     def __init__(self, executor: Any, run: Run, base: Context, path: tuple[int, ...] = ()) -> None:
         self.run = run
         self.body_thread: int | None = None
-        self.queued: set[Ticket] = set()
-        self.executing: Ticket | None = None
-        self.deferred: list[Deferred] = []
+        self.queued: set[PendingWork] = set()
+        self.executing: PendingWork | None = None
+        self.deferred: list[DeferredGen] = []
         self._base = base
         self._path = path
         self._worker = executor.worker.ident if executor.use_thread else None
-        self._scopes: list[Scope] = []
+        self._regions: list[DebugRegion] = []
         self._error: BaseException | None = None
         self._has_stopped = False
-        setattr(executor, _TRACK, self)
+        setattr(executor, _STATE, self)
 
     @property
     def attributes(self) -> dict[str, object]:
@@ -76,98 +76,100 @@ class Track:
         }
 
     def context(self) -> Context:
-        return innermost(self._scopes[-1].context if self._scopes else self._base)
+        return innermost(self._regions[-1].context if self._regions else self._base)
 
     @contained
     def begin_region(self, name: str, attributes: Mapping[str, object] | None) -> None:
-        scope = Scope(name, attributes, self.context(), self.run, is_queued=bool(self.queued))
-        self._scopes.append(scope)
-        self.run.open_scopes[scope] = None
-        # A body takes turns between its forks, so their regions cannot be its current one.
+        region = DebugRegion(
+            name, attributes, self.context(), self.run, is_queued=bool(self.queued)
+        )
+        self._regions.append(region)
+        self.run.open_regions[region] = None
+        # One body drives all its forks, so only the root state's regions become current.
         if self.body_thread == threading.get_ident():
-            contexts.attach(scope.context)
+            contexts.attach(region.context)
 
     @contained
     def end_region(self) -> None:
-        if not self._scopes:
+        if not self._regions:
             warn_once(
                 "unmatched end_debug_region",
                 f"end_debug_region() in {self.run.name} has no region to end, and is ignored: "
                 "call it once for each begin_debug_region() on the same state",
             )
             return
-        scope = self._scopes.pop()
-        if self.body_thread == threading.get_ident() and trace.get_current_span() is scope.span:
-            contexts.attach(scope.outer)
-        self._close(scope)
+        region = self._regions.pop()
+        if self.body_thread == threading.get_ident() and trace.get_current_span() is region.span:
+            contexts.attach(region.outer)
+        self._close(region)
 
     @contained
     def fork(self, executors: list[Any]) -> None:
         context = self.context()
         for index, executor in enumerate(executors):
-            Track(executor, self.run, context, (*self._path, index))
+            ExecutorState(executor, self.run, context, (*self._path, index))
 
-    def submit(self, generates: bool) -> Ticket:
+    def submit(self, generates: bool) -> PendingWork:
         context = self.context()
         if generates and region_name(context) is None:
             context = self._in_own_region(context)
-        ticket = self.enqueue(context)
-        # Checked after queueing, so that either this or `stop` sees the ticket.
+        work = self.enqueue(context)
+        # Checked after queueing, so that either this or `stop` sees the work.
         if self._has_stopped:
-            self._drop(ticket)
-        return ticket
+            self._drop(work)
+        return work
 
-    def enqueue(self, context: Context) -> Ticket:
-        ticket = Ticket(context, self._worker or threading.get_ident())
-        self.queued.add(ticket)
-        return ticket
+    def enqueue(self, context: Context) -> PendingWork:
+        work = PendingWork(context, self._worker or threading.get_ident())
+        self.queued.add(work)
+        return work
 
     @contained
-    def finish(self, ticket: Ticket, error: BaseException | None = None) -> None:
+    def finish(self, work: PendingWork, error: BaseException | None = None) -> None:
         try:
             # With no worker, the error goes on into the body, which may yet handle it.
             if error is not None and self._worker is not None:
                 self._error = error
                 for stranded in list(self.queued):
-                    if stranded.scope is not None:
-                        stranded.scope.fail(error)
+                    if stranded.region is not None:
+                        stranded.region.fail(error)
         finally:
-            ticket.release()
-            self.queued.discard(ticket)
+            work.release()
+            self.queued.discard(work)
 
     def leave_body(self) -> None:
         self.body_thread = None
         if self._worker is None:  # Speculation can leave work that only a worker's exit drops.
-            for ticket in list(self.queued):
-                self._drop(ticket)
+            for work in list(self.queued):
+                self._drop(work)
 
     @contained
     def stop(self) -> None:
         """The worker has exited: what is still queued will never run."""
         self._has_stopped = True
-        for ticket in list(self.queued):
-            self._drop(ticket)
+        for work in list(self.queued):
+            self._drop(work)
         if self._path and self._error is None:  # A fork that was joined or dropped.
-            for scope in reversed(self._scopes):
-                self._close(scope)
+            for region in reversed(self._regions):
+                self._close(region)
 
-    def _drop(self, ticket: Ticket) -> None:
-        self.finish(ticket, self._error)
+    def _drop(self, work: PendingWork) -> None:
+        self.finish(work, self._error)
 
-    def _close(self, scope: Scope) -> None:
-        self.run.open_scopes.pop(scope, None)
-        scope.close()
+    def _close(self, region: DebugRegion) -> None:
+        self.run.open_regions.pop(region, None)
+        region.close()
 
     def _in_own_region(self, context: Context) -> Context:
         run, current = self.run, runtime.current
         if current is None or not current.settings.trace_all or not run.is_running:
             return context
         if run.own_region is None:
-            run.own_region = Scope(run.name, None, context, run)
-            run.open_scopes[run.own_region] = None
+            run.own_region = DebugRegion(run.name, None, context, run)
+            run.open_regions[run.own_region] = None
         return run.own_region.context
 
 
-def track_of(executor: Any) -> Track | None:
+def state_of(executor: Any) -> ExecutorState | None:
     """None for a program that began while tracing was off."""
-    return getattr(executor, _TRACK, None)
+    return getattr(executor, _STATE, None)

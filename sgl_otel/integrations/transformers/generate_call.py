@@ -25,7 +25,7 @@ _PARAMETERS = (
 )
 
 
-class Batch:
+class GenerateCall:
     def __init__(self, model: Any, given: Mapping[str, Any], parent: Context) -> None:
         self._model = model
         self._given = given

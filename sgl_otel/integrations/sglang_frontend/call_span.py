@@ -14,18 +14,18 @@ from sgl_otel.integrations.openai import requests
 from sgl_otel.integrations.openai.calls import HOST_KEY, Call, record_reply
 from sgl_otel.integrations.parameters import record_parameters, record_requested_schema
 from sgl_otel.integrations.sglang_frontend import backends, forwarding
-from sgl_otel.integrations.sglang_frontend.tracks import Track
+from sgl_otel.integrations.sglang_frontend.executors import ExecutorState
 from sgl_otel.spans.generations import start_generation
 from sgl_otel.spans.text import values
 
 _SCORES = ("normalized_unconditional_prompt_logprobs", "normalized_prompt_logprobs", "scores")
 
 
-class Step:
-    """Also stands for the `openai` calls that the backend makes on its behalf."""
+class CallSpan:
+    """The backend's own HTTP calls are recorded on this span, and get none of their own."""
 
     def __init__(
-        self, executor: Any, track: Track, verb: str, name: str | None, parent: Context
+        self, executor: Any, state: ExecutorState, verb: str, name: str | None, parent: Context
     ) -> None:
         backend = executor.backend
         self._prompt = backends.prompt_of(executor)
@@ -42,7 +42,7 @@ class Step:
             provider=backends.kind_of(backend).provider,
             operation=genai.TEXT_COMPLETION if isinstance(self._prompt, str) else genai.CHAT,
             attributes={
-                **track.attributes,
+                **state.attributes,
                 **backends.server_of(backend),
                 clients.CHAT_TEMPLATE: getattr(executor.chat_template, "name", None),
             },

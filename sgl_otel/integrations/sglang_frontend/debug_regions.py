@@ -1,7 +1,7 @@
 """Debug regions, which end when they are closed and their queued work is done.
 
-SGLang's `s += gen()` only queues, and a failed generation stops the queue for good, so nothing
-of ours may wait in it. Each piece of work holds its region open instead.
+`s += gen()` only queues work, and a failed generation stops the queue for good, so a region's end
+cannot be queued too. Regions are reference-counted instead: each queued expression holds one.
 """
 
 import threading
@@ -16,10 +16,10 @@ from opentelemetry.context import Context
 from sgl_otel.spans.regions import start_region
 from sgl_otel.spans.span import RecordingSpan, Span
 
-_SCOPE_KEY = contexts.create_key("sgl_otel.sglang.scope")
+_DEBUG_REGION_KEY = contexts.create_key("sgl_otel.sglang.debug_region")
 
 
-class Scope:
+class DebugRegion:
     def __init__(
         self,
         name: str,
@@ -42,8 +42,8 @@ class Scope:
         had_children = getattr(above, "has_children", True)
         self.span: Span = start_region(name, attributes, parent=outer)
         if is_queued and isinstance(above, RecordingSpan):
-            above.has_children = had_children  # Both can still start when the queue gets to them.
-        self.context = contexts.set_value(_SCOPE_KEY, self, self.span.context)
+            above.has_children = had_children  # `begin_work` may still move both start times.
+        self.context = contexts.set_value(_DEBUG_REGION_KEY, self, self.span.context)
 
     def close(self) -> None:
         """No more work will be submitted."""
@@ -71,61 +71,61 @@ class Scope:
                 self._parent.release()
 
     def begin_work(self) -> None:
-        """A region that waited behind earlier work starts now, unless something ran in it."""
+        """Move the start of a region that waited in the queue to now, unless it has child spans."""
         now, can_move = time_ns(), True
-        for scope in self._outwards():
-            span = scope.span
-            if can_move and scope._is_queued and isinstance(span, RecordingSpan):
+        for region in self._outwards():
+            span = region.span
+            if can_move and region._is_queued and isinstance(span, RecordingSpan):
                 if can_move := not span.has_children:
                     span.start_ns = now
             else:
                 can_move = False
-            scope._is_queued = False
+            region._is_queued = False
 
     def fail(self, error: BaseException) -> None:
         """The first error stays: a backend's is followed by a KeyError for the missing variable."""
-        for scope in self._outwards():
-            if not scope._has_failed and scope.span.recording:
-                scope._has_failed = True
-                scope.span.fail(error)
+        for region in self._outwards():
+            if not region._has_failed and region.span.recording:
+                region._has_failed = True
+                region.span.fail(error)
 
-    def _outwards(self) -> Iterator["Scope"]:
-        """This and the regions around it, as far as the program that called this one."""
-        scope: Scope | None = self
-        while scope is not None and scope.program is self.program:
-            yield scope
-            scope = scope._parent
-
-
-def scope_of(context: Context) -> Scope | None:
-    return cast("Scope | None", context.get(_SCOPE_KEY))
+    def _outwards(self) -> Iterator["DebugRegion"]:
+        """This region and its ancestors within the same program run."""
+        region: DebugRegion | None = self
+        while region is not None and region.program is self.program:
+            yield region
+            region = region._parent
 
 
-def hold(context: Context) -> Scope | None:
+def debug_region_of(context: Context) -> DebugRegion | None:
+    return cast("DebugRegion | None", context.get(_DEBUG_REGION_KEY))
+
+
+def hold(context: Context) -> DebugRegion | None:
     """Keep the context's debug region open until its `release`."""
-    scope = scope_of(context)
-    return scope if scope is not None and scope.acquire() else None
+    region = debug_region_of(context)
+    return region if region is not None and region.acquire() else None
 
 
 def innermost(own: Context) -> Context:
     """A state's own context or the calling thread's, whichever was entered last."""
     own, ambient = _open_part(own), _open_part(contexts.get_current())
-    span, scope = trace.get_current_span(ambient), scope_of(own)
+    span, region = trace.get_current_span(ambient), debug_region_of(own)
     if not span.get_span_context().is_valid:
         return own
-    other = scope_of(ambient)
-    if scope is None or other is scope:
+    other = debug_region_of(ambient)
+    if region is None or other is region:
         return ambient
     if other is not None and other.span is span:
         entered = other.begun_ns
     else:
         entered = getattr(span, "start_ns", None) or getattr(span, "start_time", None) or 0
-    return ambient if entered > scope.begun_ns else own
+    return ambient if entered > region.begun_ns else own
 
 
 def _open_part(context: Context) -> Context:
-    while (scope := scope_of(context)) and scope.is_closed:
-        if trace.get_current_span(context) is not scope.span:
+    while (region := debug_region_of(context)) and region.is_closed:
+        if trace.get_current_span(context) is not region.span:
             break
-        context = scope.outer
+        context = region.outer
     return context
