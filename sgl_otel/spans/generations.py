@@ -22,6 +22,8 @@ from sgl_otel.spans.text import messages, values
 
 Prompt: TypeAlias = str | Sequence[Mapping[str, Any]]
 
+BATCH_KEY = contexts.create_key("sgl_otel.generation.batch")
+"""Holds the generations of all rows while a model generates a batch."""
 _GENERATION_KEY = contexts.create_key("sgl_otel.generation")
 
 
@@ -32,6 +34,8 @@ class Generation:
         self.span = span
         self.outputs: dict[int, tuple[str, str | None]] = {}
         """Text and finish reason by choice, unredacted, and kept even if content is not."""
+        self.token_ids: dict[int, list[int]] = {}
+        """The generated ids by choice, where the model runs in this process."""
         self.on_end: list[Callable[[Generation], None]] = []
 
     def prompt(self, prompt: Prompt) -> None:
@@ -81,6 +85,12 @@ class Generation:
             self.span.leave(error)
         with containing("the end of a generation"):
             self.end()
+
+    async def __aenter__(self) -> "Generation":
+        return self.__enter__()
+
+    async def __aexit__(self, *error: Any) -> None:
+        self.__exit__(*error)
 
 
 class _Recording(Generation):
@@ -256,3 +266,12 @@ def current_generation(context: Context | None = None) -> Generation | None:
     """The generation being recorded, if there is one."""
     found = (contexts.get_current() if context is None else context).get(_GENERATION_KEY)
     return found if isinstance(found, Generation) and found.span.recording else None
+
+
+def current_generations() -> Sequence[Generation]:
+    """Every row of the batch that is being generated, or else the current generation, if any."""
+    context = contexts.get_current()
+    current, rows = current_generation(context), context.get(BATCH_KEY)
+    if current is None:
+        return ()
+    return rows if isinstance(rows, list) and current in rows else (current,)

@@ -11,9 +11,10 @@ from opentelemetry.context import Context
 
 from sgl_otel._core.guard import contained, containing
 from sgl_otel._core.patcher import Integration, Wrap
-from sgl_otel.integrations.transformers.generate_call import INSIDE_KEY, GenerateCall
+from sgl_otel.integrations.transformers.generate_call import GenerateCall
 from sgl_otel.integrations.transformers.tokenizers import note_encoding
 from sgl_otel.spans import runtime
+from sgl_otel.spans.generations import BATCH_KEY
 from sgl_otel.spans.regions import region_name
 
 __all__ = ["INTEGRATION"]
@@ -43,7 +44,7 @@ def _generate(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any
 def _start(original: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> GenerateCall | None:
     current, context = runtime.current, contexts.get_current()
     # A draft model's calls are part of the one that asked for them.
-    if current is None or context.get(INSIDE_KEY):
+    if current is None or context.get(BATCH_KEY):
         return None
     given = {**dict(zip(inspect.signature(original).parameters, args, strict=False)), **kwargs}
     if region_name(context) is None:

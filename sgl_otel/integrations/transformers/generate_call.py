@@ -11,11 +11,9 @@ from sgl_otel._core.guard import contained, warn_once
 from sgl_otel._core.names import clients, genai
 from sgl_otel.integrations.parameters import record_parameters, token_ids_as_text
 from sgl_otel.integrations.transformers.tokenizers import find_tokenizer
-from sgl_otel.spans.generations import Generation, start_generation
+from sgl_otel.spans.generations import BATCH_KEY, Generation, start_generation
 from sgl_otel.spans.regions import region_name, start_region
 from sgl_otel.spans.span import OFF
-
-INSIDE_KEY = contexts.create_key("sgl_otel.transformers.inside")
 
 _DEFAULT_NEW_TOKENS = 20
 _SAMPLING = ("temperature", "top_p", "top_k", "min_p", "typical_p")
@@ -52,7 +50,7 @@ class GenerateCall:
             for row in range(rows)
         ]
         # What happens once for the whole batch, such as a graph's step, goes below its first row.
-        self.context = contexts.set_value(INSIDE_KEY, True, self._rows[0].span.context)
+        self.context = contexts.set_value(BATCH_KEY, self._rows, self._rows[0].span.context)
         self._is_recording = self._rows[0].span.recording
         if self._is_recording:
             self._record_prompts()
@@ -71,6 +69,7 @@ class GenerateCall:
         for row, generation in enumerate(self._rows):
             made = [self._cut(ids) for ids in sequences[row * choices : (row + 1) * choices]]
             for index, (ids, _, reason) in enumerate(made):
+                generation.token_ids[index] = ids
                 generation.completion(self._text(generation, ids, special=False), reason, index)
             generation.usage(output_tokens=sum(count for _, count, _ in made))
 

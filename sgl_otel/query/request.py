@@ -1,0 +1,122 @@
+"""Rebuilds the body of a recorded HTTP request, and says how it differs from what was sent."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from sgl_otel._core.names import clients, genai
+
+if TYPE_CHECKING:
+    from sgl_otel.query.records import Generation
+
+_ROUTES = {
+    clients.OPENAI_CHAT: "/v1/chat/completions",
+    clients.OPENAI_COMPLETIONS: "/v1/completions",
+    clients.OPENAI_RESPONSES: "/v1/responses",
+    clients.OPENAI_EMBEDDINGS: "/v1/embeddings",
+    clients.ANTHROPIC_MESSAGES: "/v1/messages",
+    clients.SGLANG_GENERATE: "/generate",
+}
+_MEDIA_DIGEST = re.compile(r"data:[^;,]*;size=\d+;sha256=[0-9a-f]{64},")
+
+
+@dataclass(frozen=True)
+class SentRequest:
+    body: dict[str, Any]
+    protocol: str
+    path: str
+    """As it was sent, without the query."""
+    route: str
+    """The protocol's standard path below a server's root."""
+    prompt_field: str | None
+    withheld: list[str]
+    """The dotted names of the fields whose values were not recorded."""
+    is_redacted: bool
+    is_cut: bool
+    has_media: bool
+
+    @property
+    def missing(self) -> list[str]:
+        """One sentence for each way in which `body` is not what was sent."""
+        reasons = {
+            "The redact callback changed its text.": self.is_redacted,
+            "Its text was cut, or its content file is gone.": self.is_cut,
+            "Its images, audio or files were recorded as a size and hash.": self.has_media,
+            f"Only the names of these fields were recorded: {', '.join(self.withheld)}.": bool(
+                self.withheld
+            ),
+        }
+        return [reason for reason, applies in reasons.items() if applies]
+
+    def sendable(self) -> dict[str, Any]:
+        """The body without the withheld fields."""
+        return {
+            name: value if name == self.prompt_field else _without_withheld(value)
+            for name, value in self.body.items()
+            if value != clients.WITHHELD or name == self.prompt_field
+        }
+
+
+def sent_request(generation: Generation) -> SentRequest | None:
+    """None if no body was recorded: the call used no HTTP, or content capture was off."""
+    attributes = generation.attributes
+    protocol = str(attributes.get(clients.REQUEST_PROTOCOL))
+    if protocol not in _ROUTES or clients.REQUEST_BODY not in attributes:
+        return None
+    body = _parsed(attributes[clients.REQUEST_BODY])
+    is_cut = not isinstance(body, dict)
+    if is_cut:
+        body = {}
+    withheld = [name for name, text in _strings(body) if text == clients.WITHHELD]
+    is_redacted = attributes.get(clients.REQUEST_REDACTED) is True
+    field = attributes.get(clients.REQUEST_PROMPT_FIELD)
+    if isinstance(field, str):
+        body[field] = _prompt_as_sent(generation, protocol, field)
+        is_cut = is_cut or (body[field] is None and not is_redacted)
+    return SentRequest(
+        body=body,
+        protocol=protocol,
+        path=str(attributes.get(clients.URL_PATH, _ROUTES[protocol])),
+        route=_ROUTES[protocol],
+        prompt_field=field if isinstance(field, str) else None,
+        withheld=withheld,
+        is_redacted=is_redacted,
+        is_cut=is_cut or genai.PROMPT in (generation.incomplete or ""),
+        has_media=any(_MEDIA_DIGEST.fullmatch(text) for _, text in _strings(body)),
+    )
+
+
+def _prompt_as_sent(generation: Generation, protocol: str, field: str) -> object:
+    prompt = generation.prompt
+    if generation.attributes.get(clients.PROMPT_FORMAT) == clients.PROMPT_TOKEN_IDS:
+        return _parsed(prompt)
+    takes_messages = field == "messages" or protocol == clients.OPENAI_RESPONSES
+    if isinstance(prompt, list) and not takes_messages:  # A batch of texts.
+        return [message.get("content") for message in prompt]
+    return prompt
+
+
+def _parsed(text: Any) -> Any:
+    try:
+        return json.loads(text)
+    except (TypeError, ValueError, RecursionError):
+        return None
+
+
+def _strings(value: object, name: str = "") -> Iterator[tuple[str, str]]:
+    """Every string in a JSON value, with its dotted name."""
+    if isinstance(value, str):
+        yield name, value
+    elif isinstance(value, dict | list):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _strings(item, f"{name}.{key}" if name else str(key))
+
+
+def _without_withheld(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {k: _without_withheld(item) for k, item in value.items() if item != clients.WITHHELD}
+    return list(map(_without_withheld, value)) if isinstance(value, list) else value
