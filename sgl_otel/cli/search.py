@@ -6,7 +6,6 @@ import difflib
 import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 
 from rich.text import Text
 
@@ -127,7 +126,7 @@ def _lines(region: Region, text: str | None) -> Iterator[Text]:
     generations = region.generations
     if text is not None:
         alone = Filter(text=text).accepts_contents
-        generations = [each for each in generations if alone(replace(region, spans=[each]))]
+        generations = [each for each in generations if alone([each])]
     for generation in generations[:_MOST_GENERATIONS]:
         yield from _exchange(generation, text)
     if (hidden := len(generations) - _MOST_GENERATIONS) > 0:

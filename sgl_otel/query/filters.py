@@ -6,7 +6,7 @@ import json
 import math
 import re
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from fnmatch import fnmatchcase
@@ -14,7 +14,7 @@ from typing import Any
 
 from sgl_otel._core.errors import SettingError
 from sgl_otel.query.parts import everything_said
-from sgl_otel.query.records import STATUSES, Region, Span, nanoseconds
+from sgl_otel.query.records import STATUSES, Generation, Span, nanoseconds
 from sgl_otel.spans.text.values import clean_name
 
 Moment = datetime | timedelta | str
@@ -99,17 +99,26 @@ class Filter:
             and self.status in (None, span.status)
         )
 
-    def accepts_contents(self, region: Region) -> bool:
-        spans = (region, *region.spans)
-        return all(
-            any(key in span.attributes and _equal(span.attributes[key], value) for span in spans)
-            for key, value in self.attributes.items()
-        ) and (self.text is None or self._has_text(region, _folded(self.text)))
+    def accepts_contents(self, spans: Iterable[Span]) -> bool:
+        """The text and attribute filters, on a region's spans. Stops once all have passed."""
+        text, attributes = self.text, self.attributes
+        remaining = iter(spans)
+        while text is not None or attributes:
+            if (span := next(remaining, None)) is None:
+                return False
+            attributes = {
+                key: value
+                for key, value in attributes.items()
+                if not (key in span.attributes and _equal(span.attributes[key], value))
+            }
+            if text is not None and isinstance(span, Generation) and _has_text(span, text):
+                text = None
+        return True
 
-    @staticmethod
-    def _has_text(region: Region, text: str) -> bool:
-        contents = [everything_said(each) for each in region.generations]
-        return any(text in _folded(string) for string in _strings(contents))
+
+def _has_text(generation: Generation, text: str) -> bool:
+    text = _folded(text)
+    return any(text in _folded(string) for string in _strings(everything_said(generation)))
 
 
 def _folded(text: str) -> str:

@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +17,9 @@ from sgl_otel._core.settings import data_directory
 from sgl_otel.exporters.journal import segments
 from sgl_otel.query.filters import Duration, Filter, Moment
 from sgl_otel.query.journal.source import JournalSource
-from sgl_otel.query.records import Region, Results
+from sgl_otel.query.records import Generation, Region, Results, Span
 from sgl_otel.query.source import Source, SourceError
-from sgl_otel.query.traces import Trace
+from sgl_otel.query.traces import Candidate, Trace
 from sgl_otel.spans import runtime
 
 Location = str | os.PathLike[str] | None
@@ -65,17 +66,36 @@ def search(
 def find(source: Source, wanted: Filter, limit: int | None) -> Results:
     if limit is not None and (not isinstance(limit, int) or limit < 1):
         raise SettingError(f"limit must be a number from 1 up, or None for all, not {limit!r}")
-    regions: list[Region] = []
+    if limit is None:
+        source.verify(wanted)
+    regions, has_more = _first(source, wanted, limit)
+    if limit is not None and not has_more and source.verify(wanted):
+        regions, has_more = _first(source, wanted, limit)
+    more = f"More regions match than the {limit} listed: raise the limit to see them."
+    return Results(regions, [*source.notes, more] if has_more else source.notes)
+
+
+def _first(source: Source, wanted: Filter, limit: int | None) -> tuple[list[Region], bool]:
+    """The first `limit` matching regions, and whether there are more."""
+    found = matching(source, wanted)
+    return [each.region() for each in islice(found, limit)], next(found, None) is not None
+
+
+def matching(source: Source, wanted: Filter) -> Iterator[Candidate]:
+    """Regions that pass every filter, newest first. Read each one before taking the next."""
+
+    def spans(candidate: Candidate) -> Iterator[Span]:
+        nonlocal has_cut_text
+        for _, span in candidate.walk():
+            has_cut_text |= isinstance(span, Generation) and bool(span.incomplete)
+            yield span
+
     for candidate in source.candidates(wanted):
-        region = candidate.region()
-        if wanted.accepts_contents(region):
-            if len(regions) == limit:
-                more = f"More regions match than the {limit} listed: raise the limit to see them."
-                return Results(regions, [*source.notes, more])
-            regions.append(region)
-        elif wanted.text is not None and any(each.incomplete for each in region.generations):
+        has_cut_text = False
+        if wanted.accepts_contents(spans(candidate)):
+            yield candidate
+        elif wanted.text is not None and has_cut_text:
             source.note("Some prompts or completions are not whole here, and may hold the text.")
-    return Results(regions, source.notes)
 
 
 def find_trace(source: Source, identifier: str) -> Trace:

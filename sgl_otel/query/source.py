@@ -35,6 +35,13 @@ class Source(ABC):
     def candidates(self, wanted: Filter) -> Iterator[Candidate]:
         """Regions that pass `wanted.accepts_head`, newest first, each once, read as needed."""
 
+    def verify(self, wanted: Filter) -> bool:
+        """The slow checks that are due before a result is called complete. Problems become notes.
+
+        Returns true if `candidates` may now give more than it did.
+        """
+        return False
+
     @abstractmethod
     def trace(self, trace_id: str) -> Trace | None: ...
 

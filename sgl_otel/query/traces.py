@@ -28,10 +28,6 @@ class Trace:
     def whole(self, span: Span) -> Span:
         return _rejoined(span, self._directory)
 
-    def region(self, head: Span) -> Region:
-        below = sorted((span for _, span in self.walk(head.span_id)), key=lambda s: s.start_ns)
-        return Region(**vars(self.whole(head)), spans=[self.whole(span) for span in below])
-
     def children(self, span_id: str | None) -> list[Span]:
         """Oldest first. The children of None are the spans that have no parent here."""
         return self._children.get(span_id, [])
@@ -45,12 +41,14 @@ class Trace:
                 yield depth, span
                 stack += [(depth + 1, child) for child in reversed(self.children(span.span_id))]
 
+    def parent_id(self, span: Span) -> str | None:
+        return span.parent_id if span.parent_id in self.sent else self._stand_in_parent(span)
+
     @cached_property
     def _children(self) -> dict[str | None, list[Span]]:
         children = defaultdict(list)
         for span in self.sent.values():
-            known = span.parent_id in self.sent
-            children[span.parent_id if known else self._stand_in_parent(span)].append(span)
+            children[self.parent_id(span)].append(span)
         return children
 
     def _stand_in_parent(self, orphan: Span) -> str | None:
@@ -88,7 +86,25 @@ class Candidate:
         return self.head.start_ns, self.head.span_id, self.head.trace_id
 
     def region(self) -> Region:
-        return self.trace.region(self.head)
+        head, *below = (span for _, span in self.walk())
+        return Region(**vars(head), spans=sorted(below, key=lambda span: span.start_ns))
+
+    def walk(self) -> Iterator[tuple[int, Span]]:
+        """The region at depth 0, then the spans below it depth first, with their text rejoined."""
+        yield 0, self.trace.whole(self.head)
+        for depth, span in self.trace.walk(self.head.span_id):
+            yield depth + 1, self.trace.whole(span)
+
+    def parent_of(self, span: Span) -> Span | None:
+        return self.trace.sent.get(self.trace.parent_id(span) or "")
+
+    def ancestors(self) -> Iterator[Span]:
+        """The spans above the region, nearest first."""
+        seen, span = {self.head.span_id}, self.parent_of(self.head)
+        while span is not None and span.span_id not in seen:
+            yield span
+            seen.add(span.span_id)
+            span = self.parent_of(span)
 
 
 def is_region(span: Span) -> bool:

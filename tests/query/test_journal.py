@@ -12,6 +12,7 @@ from opentelemetry import trace
 from opentelemetry.sdk.trace import TracerProvider
 
 import sgl_otel
+from sgl_otel.exporters.journal import segments as journal
 from sgl_otel.spans.regions import start_region
 from sgl_otel.spans.span import start_span
 
@@ -148,6 +149,7 @@ def test_duplicates_are_dropped(tracing):
     assert [len(region.spans) for region in once] == [1] * 30
 
 
+@pytest.mark.slow
 def test_a_journal_cut_at_any_byte_gives_every_whole_region_and_owns_up(tracing):
     for name in "AB":
         with sgl_otel.region(name):
@@ -216,3 +218,80 @@ def test_the_folder_above_or_within_the_data_folder_will_do(tmp_path):
 def test_a_source_that_does_not_exist_is_an_error_and_not_an_empty_list(tmp_path):
     with pytest.raises(sgl_otel.Error, match="is not a folder"):
         sgl_otel.search("R", tmp_path / "typo")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("filler", [b"\0", b"\xff", b"x", b"\n", b""])
+def test_damage_anywhere_in_a_segment_is_reported_when_it_hides_a_region(tracing, filler):
+    for _ in range(4):
+        record("R", "needle")
+    sgl_otel.shutdown()
+    (segment,) = segments(tracing)
+    data = segment.read_bytes()
+    for start in range(0, len(data) - 400, 411):
+        segment.write_bytes(data[:start] + filler * 300 + data[start + 300 :])
+        lines = segment.read_bytes().splitlines()
+        is_noticeable = not all(map(journal.is_whole, lines))
+        for filters in ({}, {"limit": None}, {"text": "needle"}, {"since": "1h"}):
+            found = sgl_otel.search("R", tracing, **filters)
+            assert len(found) == 4 or not (found.complete and is_noticeable)
+
+
+def test_a_clock_that_was_set_back_hides_no_region_and_no_child(tmp_path):
+    hour, now = 3600 * 10**9, time.time_ns()
+
+    def at(hours, name="R", parent=None):
+        start = now + int(hours * hour)
+        span = start_region(name, start_ns=start, parent=parent)
+        span.end(start + 1)
+        return span
+
+    sgl_otel.configure(directory=tmp_path)
+    ahead = at(5)
+    at(5.1, "CHILD", ahead.context)
+    for _ in range(40):  # More than the tail that gives a segment its time.
+        at(-3, "FILLER")
+    sgl_otel.shutdown()
+    os.utime(*segments(tmp_path), ns=(now - 3 * hour,) * 2)
+    sgl_otel.configure(directory=tmp_path)
+    for number in range(30):
+        at(-2 + number / 100)
+
+    for filters, count in [({"since": "1h"}, 1), ({"limit": None}, 31), ({"limit": 31}, 31)]:
+        found = sgl_otel.search("R", tmp_path, **filters)
+        assert (len(found), found.complete) == (count, True)
+        assert [span.name for span in found[0].spans] == ["CHILD"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("filters", [{}, {"text": "tiny"}, {"attributes": {"n": 1}}])
+def test_a_large_region_that_is_not_returned_is_not_held_in_memory(tmp_path, filters):
+    def peak(count):
+        sgl_otel.configure(directory=tmp_path / str(count))
+        with sgl_otel.region("SERVICE", {"note": "tiny", "n": 2}):
+            for _ in range(count):
+                sgl_otel.generation(prompt="p" * 300).end()
+        with sgl_otel.region("TINY", {"n": 1}):
+            sgl_otel.generation(prompt="tiny").end()
+        tracemalloc.start()
+        try:
+            assert [each.name for each in sgl_otel.search(limit=1, **filters)] == ["TINY"]
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    assert peak(3600) < 1.25 * peak(1200)
+
+
+def test_a_large_trace_gives_the_records_that_a_small_one_does(tracing, monkeypatch):
+    elsewhere = TracerProvider().get_tracer("http")
+    with sgl_otel.region("OUTER"):
+        record("INNER")
+        with trace.use_span(elsewhere.start_span("POST")):
+            sgl_otel.generation("orphan", prompt="p").end()
+    (segment,) = segments(tracing)
+    segment.with_name("1-1-copy.000001.jsonl").write_bytes(segment.read_bytes())
+    small = sgl_otel.search()
+    monkeypatch.setattr("sgl_otel.query.journal.index._LARGE_TRACE_LINES", 1)
+    assert sgl_otel.search() == small
+    assert [len(region.spans) for region in small] == [1, 3]

@@ -6,7 +6,7 @@ JSON escapes every quote within a string, so recorded text cannot imitate any of
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import groupby
 
 import orjson
@@ -19,11 +19,10 @@ SPAN_ID = b'"spanId":"'
 HEAD = re.compile(
     rb'"traceId":"(\w{32})","spanId":"(\w{16})","parentSpanId":"(\w*)",'
     rb'"name":("[^"\\]*(?:\\.[^"\\]*)*"),"kind":\d+,'
-    rb'"startTimeUnixNano":"(\d+)","endTimeUnixNano":"(\d+)"'
+    rb'"startTimeUnixNano":"(\d{1,20})","endTimeUnixNano":"(\d{1,20})"'
 )
 """Trace id, span id, parent id, name as JSON, start and end."""
-SPAN_IDS = re.compile(rb'spanId":"(\w{16})","parentSpanId":"(\w*)"')
-END_TIME = re.compile(rb'"endTimeUnixNano":"(\d+)"')
+END_TIME = re.compile(rb'"endTimeUnixNano":"(\d{1,20})"')
 
 _STATUS = {"error": b'"status":{"code":2', "unfinished": b'"%b"' % names.UNFINISHED.encode()}
 _REWRITTEN = (names.CONTENT_PARTS, names.CONTENT_URI, names.CONTENT_ESCAPED)
@@ -35,6 +34,10 @@ def attribute(key: str, value: str) -> bytes:
 
 
 REGION = attribute(names.KIND, names.KIND_REGION)
+
+
+def contains(mark: bytes) -> Callable[[bytes], bool]:
+    return lambda text: mark in text
 
 
 def trace_id(line: bytes) -> bytes:

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import os
-from array import array
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from io import BytesIO
@@ -16,6 +15,7 @@ from sgl_otel.query.filters import END_OF_TIME
 from sgl_otel.query.journal import prefilter
 from sgl_otel.query.source import SourceError
 
+_HEADER = b'"resourceSpans":[]'
 _BLOCK_BYTES = 1 << 16
 _TAIL_BYTES = 1 << 13
 _SLACK_NS = 2 * 10**9
@@ -26,44 +26,57 @@ _SLACK_NS = 2 * 10**9
 class SegmentFile:
     path: Path | None
     size: int
-    written_ns: int
-    """No span in it started or ended after this."""
+    newest_ns: int
+    """No span in it started or ended after this, unless the clock was set back. See `verify`."""
     held: bytes = b""
     """Lines that are in no file of their own."""
-    _traces: array[int] | None = None
 
-    def __iter__(self) -> Iterator[bytes]:
-        with self._open() as file:
-            yield from file
-
-    def lines_where(self, holds: Callable[[bytes], bool]) -> Iterator[bytes]:
-        """For a test that a run of lines passes if any of them does, so that runs are skipped."""
-        with self._open() as file:
-            while block := file.read(_BLOCK_BYTES) + file.readline():
-                if holds(block):
-                    yield from filter(holds, BytesIO(block))
-
-    def lines_of(self, trace_ids: set[bytes], *, remember: bool) -> Iterator[bytes]:
-        """With `remember`, later calls for traces that are not here cost no reading."""
-        if remember and self._traces is None:
-            self._traces = array("q", {hash(prefilter.trace_id(line)) for line in self})
-        if self._traces is not None and set(map(hash, trace_ids)).isdisjoint(self._traces):
-            return
+    def lines_of(self, trace_ids: set[bytes] | None) -> Iterator[tuple[int, bytes]]:
+        """The lines of these traces, or of all, each with its position."""
         key, at, start, end = prefilter.TRACE_ID, 0, 0, 0
-        with self._open() as file:
+        with self.open() as file:
             for line in file:
-                # The hottest loop of a search. The id is mostly where the last line had it.
+                # The hottest loop of a search. The id is usually at the same offset as before.
                 if not line.startswith(key, at):
                     at = line.find(key)
                     start, end = at + len(key), at + len(key) + 32
-                if line[start:end] in trace_ids:
-                    yield line
+                if trace_ids is None or line[start:end] in trace_ids:
+                    yield file.tell() - len(line), line
 
-    def _open(self) -> BinaryIO:
+    def read(self, position: int, size: int) -> bytes:
+        with self.open(buffering=0) as file:
+            file.seek(position)
+            return file.read(size)
+
+    def verify(self, since_ns: int) -> bool:
+        """Read every line and correct `newest_ns`. Returns false if a line may hide a span.
+
+        Lines are parsed only if the segment has spans from `since_ns` on.
+        """
+        is_wanted, is_intact = self.newest_ns >= since_ns, True
+        with self.open() as file:
+            for line in file:
+                if head := prefilter.HEAD.search(line):
+                    self.newest_ns = max(self.newest_ns, int(head[5]), int(head[6]))
+                # `open_segments` reports a torn last line, unless it is still being written.
+                if is_wanted and is_intact and line.endswith(b"\n") and not line.isspace():
+                    is_intact = bool(head or _HEADER in line) and segments.is_whole(line)
+        return is_intact if is_wanted or self.newest_ns < since_ns else self.verify(since_ns)
+
+    def open(self, buffering: int = _BLOCK_BYTES) -> BinaryIO:
         if self.path is not None:
             with suppress(FileNotFoundError):  # The disk budget may have taken it by now.
-                return open(self.path, "rb", _BLOCK_BYTES)
+                return open(self.path, "rb", buffering)
         return BytesIO(self.held)
+
+
+def lines_where(files: Iterable[SegmentFile], holds: Callable[[bytes], bool]) -> Iterator[bytes]:
+    """Lines that pass a substring test, which is tried on whole blocks first to skip them."""
+    for segment in files:
+        with segment.open() as file:
+            while block := file.read(_BLOCK_BYTES) + file.readline():
+                if holds(block):
+                    yield from filter(holds, BytesIO(block))
 
 
 def open_segments(directory: Path, note: Callable[[str], None]) -> list[SegmentFile]:
@@ -79,7 +92,7 @@ def open_segments(directory: Path, note: Callable[[str], None]) -> list[SegmentF
             f"cannot read {error.filename or directory} ({error.strerror}): a journal is private "
             "to the user who recorded it"
         ) from None
-    return sorted(found, key=lambda segment: segment.written_ns, reverse=True)
+    return sorted(found, key=lambda segment: segment.newest_ns, reverse=True)
 
 
 def _describe(directory: Path, path: Path, note: Callable[[str], None]) -> SegmentFile:
@@ -89,7 +102,7 @@ def _describe(directory: Path, path: Path, note: Callable[[str], None]) -> Segme
         size, length = status.st_size, _TAIL_BYTES
         while True:
             tail = os.pread(file.fileno(), min(length, size), max(size - length, 0))
-            # A file's time can be lost in a copy, so its last span's end is a second witness.
+            # A file's time can be lost in a copy, so its last span's end counts too.
             ends = prefilter.END_TIME.findall(tail)
             if length >= size or (ends and b"\n" in tail):
                 break
@@ -98,5 +111,5 @@ def _describe(directory: Path, path: Path, note: Callable[[str], None]) -> Segme
     is_torn = last and not segments.is_whole(last)
     if is_torn and not unfinished.is_running(directory, segments.writer_of(path)):
         note(f"Skipped the last line of {path}, which was cut short.")
-    written_ns = max([status.st_mtime_ns, *map(int, ends)]) + _SLACK_NS
-    return SegmentFile(path, size - len(last), written_ns)
+    newest_ns = max([status.st_mtime_ns, *map(int, ends)]) + _SLACK_NS
+    return SegmentFile(path, size - len(last), newest_ns)

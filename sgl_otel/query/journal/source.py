@@ -1,15 +1,16 @@
 """Searches the journal in pages, newest first, so that memory does not grow with its size.
 
-A page takes two sweeps: one picks the newest matching region spans, and one gathers their traces.
-Only the gathered lines are parsed, and segments last written before the page began are not read.
+A page takes two sweeps: one picks the newest matching regions, and one indexes the lines of their
+traces. Segments last written before the page's oldest region are not read. A search that reaches
+the end then verifies every line, since damage or a clock change can hide a region from the sweeps.
 """
 
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
-from functools import lru_cache, partial
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import closing, suppress
 from itertools import chain
 from pathlib import Path
 
@@ -18,18 +19,15 @@ import orjson
 from sgl_otel._core import names
 from sgl_otel.exporters.journal import segments, unfinished
 from sgl_otel.query import otlp
-from sgl_otel.query.filters import END_OF_TIME, Filter
+from sgl_otel.query.filters import Filter
 from sgl_otel.query.journal import prefilter
-from sgl_otel.query.journal.gathering import Head, gather
-from sgl_otel.query.journal.segment import SegmentFile, open_segments
+from sgl_otel.query.journal.index import LargeCandidate, LineIndex
+from sgl_otel.query.journal.pages import LARGEST_PAGE, Head, pages
+from sgl_otel.query.journal.segment import SegmentFile, lines_where, open_segments
 from sgl_otel.query.records import Span
 from sgl_otel.query.source import Source
-from sgl_otel.query.traces import Candidate, Trace, group
+from sgl_otel.query.traces import Candidate, Trace
 
-_FIRST_PAGE = 24
-_LARGEST_PAGE = 1536
-_MOST_MARKED = 5000
-"""Stop prefiltering by text past this many traces: so common a text is soon found anyway."""
 _MOST_NAMES = 10_000
 _POLL_SECONDS = 0.2
 _POLLS_PER_DEATH_CHECK = 10
@@ -39,43 +37,59 @@ class JournalSource(Source):
     def __init__(self, directory: Path) -> None:
         super().__init__(str(directory))
         self._directory = directory
+        self._verified_newest: dict[Path | None, int] = {}
 
     def candidates(self, wanted: Filter) -> Iterator[Candidate]:
-        files = self._segments(wanted.since_ns)
-        marked = _marked_traces(files, wanted)
-        newest_left = {segment: segment.written_ns for segment in files}
-        before = Head(END_OF_TIME + 1, b"", b"", b"")
-        count = _FIRST_PAGE
-        while page := _next_page(newest_left, wanted, marked, before, count):
-            before = page[-1]
-            recent = [segment for segment in files if segment.written_ns >= before.start_ns]
-            spans = self._parse(gather(recent, page, remember=count > _FIRST_PAGE))
-            traces = {trace.trace_id.encode(): trace for trace in group(spans, self._directory)}
-            for each in page:
-                trace = traces.get(each.trace_id)
-                head = trace.sent.get(each.span_id.decode()) if trace else None
-                if trace and head and wanted.accepts_head(head):
+        files = [each for each in self._segments() if each.newest_ns >= wanted.since_ns]
+        with closing(LineIndex(files, self._parse, self._directory)) as index:
+            for page in pages(files, wanted):
+                # A long search indexes whole segments, so that it reads each of them once.
+                trace_ids = None if len(page) == LARGEST_PAGE else {each.trace_id for each in page}
+                index.add(page[-1].start_ns, trace_ids)
+                yield from (
+                    each for each in self._load(index, page) if wanted.accepts_head(each.head)
+                )
+
+    def _load(self, index: LineIndex, page: list[Head]) -> Iterator[Candidate]:
+        """Parses a trace when its first region is reached, and drops it after its last."""
+        left = Counter(each.trace_id for each in page)
+        traces: dict[bytes, Trace | None] = {}
+        for _, span_id, trace_id in page:
+            if trace_id not in traces:
+                traces[trace_id] = index.small_trace(trace_id.decode())
+            left[trace_id] -= 1
+            trace = traces[trace_id] if left[trace_id] else traces.pop(trace_id)
+            if trace is not None:
+                if head := trace.sent.get(span_id.decode()):
                     yield Candidate(head, trace)
-            if len(page) < count:
-                return
-            count = min(count * 4, _LARGEST_PAGE)
+            elif head := index.span(trace_id.decode(), span_id.decode()):
+                yield LargeCandidate(head, Trace([head], self._directory), index)
+
+    def verify(self, wanted: Filter) -> bool:
+        is_corrected = False
+        for segment in self._segments():
+            assumed = segment.newest_ns
+            if not segment.verify(wanted.since_ns):
+                self._note_damage()
+            if segment.newest_ns > assumed:
+                self._verified_newest[segment.path], is_corrected = segment.newest_ns, True
+        return is_corrected
 
     def trace(self, trace_id: str) -> Trace | None:
-        ids = {trace_id.encode()}
-        found = (segment.lines_of(ids, remember=False) for segment in self._segments())
-        spans = list(self._parse(chain.from_iterable(found)))
+        found = lines_where(self._segments(), prefilter.contains(trace_id.encode()))
+        spans = [span for span in self._parse(found) if span.trace_id == trace_id]
         return Trace(spans, self._directory) if spans else None
 
     def trace_below(self, name: str) -> str | None:
         mark = prefilter.attribute(names.REGION_NAME, name)
-        line = next(_lines_where(self._segments(), lambda text: mark in text), None)
+        line = next(lines_where(self._segments(), prefilter.contains(mark)), None)
         return None if line is None else prefilter.trace_id(line).decode(errors="replace")
 
     def matching_ids(self, prefix: str) -> set[tuple[str, str | None]]:
         ids: set[tuple[str, str | None]] = set()
         for key in (prefilter.TRACE_ID, prefilter.SPAN_ID):
             mark = key + prefix.encode()
-            for line in _lines_where(self._segments(), partial(_contains, mark)):
+            for line in lines_where(self._segments(), prefilter.contains(mark)):
                 if (head := prefilter.HEAD.search(line)) and mark in head[0]:
                     is_span = key == prefilter.SPAN_ID
                     ids.add((head[1].decode(), head[2].decode() if is_span else None))
@@ -87,7 +101,7 @@ class JournalSource(Source):
 
     def region_names(self) -> set[str]:
         found: set[bytes] = set()
-        for line in _lines_where(self._segments(), lambda text: prefilter.REGION in text):
+        for line in lines_where(self._segments(), prefilter.contains(prefilter.REGION)):
             if head := prefilter.HEAD.search(line):
                 found.add(head[4])
                 if len(found) >= _MOST_NAMES:
@@ -121,9 +135,11 @@ class JournalSource(Source):
                     offsets[path] += len(line)
                     yield line
 
-    def _segments(self, since_ns: int = 0) -> list[SegmentFile]:
+    def _segments(self) -> list[SegmentFile]:
         files = open_segments(self._directory, self.note)
-        return [segment for segment in files if segment.written_ns >= since_ns]
+        for each in files:
+            each.newest_ns = max(each.newest_ns, self._verified_newest.get(each.path, 0))
+        return files
 
     def _parse(self, found: Iterable[bytes]) -> Iterator[Span]:
         for line in found:
@@ -132,75 +148,9 @@ class JournalSource(Source):
             except (AttributeError, LookupError, TypeError, ValueError):
                 # `open_segments` reports a torn last line, unless it is still being written.
                 if line.endswith(b"\n"):
-                    self.note(f"Skipped damaged lines in {self._directory / segments.FOLDER}.")
+                    self._note_damage()
                 continue
             yield from spans
 
-
-def _lines_where(files: list[SegmentFile], holds: Callable[[bytes], bool]) -> Iterator[bytes]:
-    return chain.from_iterable(segment.lines_where(holds) for segment in files)
-
-
-def _contains(mark: bytes, text: bytes) -> bool:
-    return mark in text
-
-
-def _marked_traces(files: list[SegmentFile], wanted: Filter) -> set[bytes] | None:
-    """Ids of the traces that may pass the text and attribute filters. None means all of them."""
-    marked: set[bytes] | None = None
-    for marks in prefilter.content_marks(wanted):
-        found: set[bytes] = set()
-        for line in _lines_where(files, partial(prefilter.may_hold, marks)):
-            found.add(prefilter.trace_id(line))
-            if len(found) > _MOST_MARKED:
-                break
-        else:
-            marked = found if marked is None else marked & found
-    return marked
-
-
-def _next_page(
-    newest_left: dict[SegmentFile, int],
-    wanted: Filter,
-    marked: set[bytes] | None,
-    before: Head,
-    count: int,
-) -> list[Head]:
-    """The newest `count` regions older than `before`.
-
-    `newest_left` bounds the start of each segment's unlisted regions, and is tightened here.
-    """
-    page: list[Head] = []
-    for segment in sorted(newest_left, key=newest_left.__getitem__, reverse=True):
-        if marked == set() or (len(page) == count and newest_left[segment] < page[-1].start_ns):
-            break
-        heads = (head for head in _heads(segment, wanted, marked) if head < before)
-        if best := _newest(heads, count):
-            newest_left[segment] = best[0].start_ns
-            page = _newest(page + best, count)
-        else:
-            del newest_left[segment]
-    return page
-
-
-def _newest(heads: Iterable[Head], count: int) -> list[Head]:
-    kept: set[Head] = set()
-    for head in heads:
-        kept.add(head)
-        if len(kept) >= 4 * count:
-            kept = set(sorted(kept)[-count:])
-    return sorted(kept, reverse=True)[:count]
-
-
-def _heads(segment: SegmentFile, wanted: Filter, marked: set[bytes] | None) -> Iterator[Head]:
-    accepts_name = lru_cache(maxsize=1024)(lambda name: wanted.accepts_name(prefilter.name(name)))
-    mark = prefilter.head_mark(wanted)
-    for line in segment.lines_where(lambda text: mark in text):
-        if prefilter.REGION in line and (head := prefilter.HEAD.search(line)):
-            trace_id, span_id, parent_id, name, start, end = head.groups()
-            if (
-                (marked is None or trace_id in marked)
-                and accepts_name(name)
-                and wanted.accepts_timing(int(start), int(end))
-            ):
-                yield Head(int(start), span_id, trace_id, parent_id)
+    def _note_damage(self) -> None:
+        self.note(f"Skipped damaged lines in {self._directory / segments.FOLDER}.")
