@@ -45,6 +45,8 @@ class TestTensors:
         made = [x, x + 1, x.view(2, 3).t(), x.view(torch.uint8), x.new_ones(2), x[x > 2]]
         made += [torch.tensor([1], device=device), torch.ones(1).cuda(), torch.ones(1).to(x)]
         made += [in_thread(lambda: torch.zeros_like(x)), torch.empty(0, device=0)]
+        with device:
+            made += [torch.nn.Linear(1, 1).weight.data, torch.tensor([1])]
         for tensor in made:
             assert type(tensor) is torch.Tensor
             assert (tensor.is_cuda, tensor.is_cpu, tensor.device) == (True, False, device)

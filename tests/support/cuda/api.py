@@ -4,6 +4,7 @@ import functools
 import itertools
 import time
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import torch
 
@@ -11,6 +12,7 @@ from tests.support.cuda.memory import block_of
 from tests.support.cuda.runtime import DEVICES, Capture, CudaError, Queue, Work, gpu
 
 CYCLES_PER_SECOND = 2e9
+MEMORY = 8 << 30
 
 _pool_ids = itertools.count(1)
 
@@ -162,7 +164,7 @@ class CUDAGraph:
 @contextmanager
 def graph(cuda_graph, pool=None, stream=None, capture_error_mode="global"):
     synchronize()
-    with on_stream(stream or _capture_stream(current_device())):
+    with StreamContext(stream or _capture_stream(current_device())):
         cuda_graph.capture_begin(pool, capture_error_mode=capture_error_mode)
         try:
             yield
@@ -194,16 +196,18 @@ def set_stream(stream):
     gpu.thread.streams[stream.device_index] = stream
 
 
-@contextmanager
-def on_stream(stream):
-    before = [current_stream(stream.device), current_stream()] if stream else []
-    if stream:
-        set_stream(stream)
-    try:
-        yield
-    finally:
-        for each in before:
-            set_stream(each)
+class StreamContext:
+    def __init__(self, stream):
+        self._stream, self._before = stream, []
+
+    def __enter__(self):
+        if self._stream:
+            self._before = [current_stream(self._stream.device), current_stream()]
+            set_stream(self._stream)
+
+    def __exit__(self, *_):
+        for stream in self._before:
+            set_stream(stream)
 
 
 def current_device():
@@ -249,6 +253,7 @@ REPLACEMENTS = {
     "CUDAGraph": CUDAGraph,
     "Event": Event,
     "Stream": Stream,
+    "StreamContext": StreamContext,
     "_sleep": sleep,
     "current_device": current_device,
     "current_stream": current_stream,
@@ -256,7 +261,11 @@ REPLACEMENTS = {
     "device": on_device,
     "device_count": lambda: DEVICES,
     "empty_cache": lambda: None,
+    "get_device_capability": lambda device=None: (9, 0),
     "get_device_name": lambda device=None: "CUDA test double",
+    "get_device_properties": lambda device=None: SimpleNamespace(
+        name="CUDA test double", major=9, minor=0, total_memory=MEMORY, is_integrated=False
+    ),
     "graph": graph,
     "graph_pool_handle": graph_pool_handle,
     "init": current_device,
@@ -265,8 +274,9 @@ REPLACEMENTS = {
     "is_initialized": lambda: gpu.is_initialized,
     "manual_seed": gpu.generator.manual_seed,
     "manual_seed_all": gpu.generator.manual_seed,
+    "mem_get_info": lambda device=None: (MEMORY, MEMORY),
     "set_device": set_device,
     "set_stream": set_stream,
-    "stream": on_stream,
+    "stream": StreamContext,
     "synchronize": synchronize,
 }

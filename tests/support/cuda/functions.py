@@ -5,7 +5,8 @@ Below this layer torch sees only CPU tensors. A call that involves a device goes
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
+from torch.utils._device import DeviceContext, _device_constructors
 
 from tests.support.cuda import api, kernels, memory
 from tests.support.cuda.memory import Layout, device_of
@@ -19,6 +20,8 @@ class Interceptor(TorchFunctionMode):
             return function(*args, **kwargs)
         if (special := _SPECIAL.get(function)) is not None:
             return special(*args, **kwargs)
+        if function in _device_constructors() and kwargs.get("device") is None:
+            kwargs = {**kwargs, "device": _default_device()}
         if kwargs.get("pin_memory"):
             result = function(*args, **{**kwargs, "pin_memory": False})
             return _pin(result, is_empty=function is torch.empty)
@@ -35,6 +38,12 @@ class Interceptor(TorchFunctionMode):
     def _on(self, index, function, args, kwargs, **overrides):
         with kernels.Launcher(index, self):
             return function(*args, **{**kwargs, **overrides})
+
+
+def _default_device():
+    """That of `with torch.device(...)`, whose mode runs after ours."""
+    modes = _get_current_function_mode_stack()
+    return next((mode.device for mode in modes if isinstance(mode, DeviceContext)), None)
 
 
 def _device(tensor):

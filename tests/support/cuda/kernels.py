@@ -51,6 +51,10 @@ class Launcher(TorchDispatchMode):
             return op(*args, **kwargs)
         if op is aten.copy_.default:
             return _copy(*args, **kwargs)
+        if op is aten._foreach_copy_.default:
+            for target, source in zip(*args[:2], strict=True):
+                _copy(target, source, *args[2:])
+            return None
         tensors = list(tensors_in(args, kwargs))
         devices = {device_of(tensor) for tensor in tensors} - {None}
         if tensors and not devices and "device" not in kwargs:

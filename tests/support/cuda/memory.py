@@ -37,14 +37,14 @@ class Layout(NamedTuple):
         return 0 if 0 in self.shape else (last + 1) * self.dtype.itemsize
 
     def on(self, storage, offset=0):
-        return torch.empty(0, dtype=self.dtype).set_(storage, offset, self.shape, self.strides)
+        return torch.empty(0, dtype=self.dtype, device="cpu").set_(storage, offset, *self[:2])
 
 
 class Block:
     """One allocation. Kernels hold the block, as real ones hold an address, and not its tensors."""
 
     def __init__(self, nbytes, stream=None, pool=None):
-        self.bytes = torch.empty(nbytes, dtype=torch.uint8)
+        self.bytes = torch.empty(nbytes, dtype=torch.uint8, device="cpu")
         self.bytes[:POISONED_AT_FIRST].fill_(POISON)
         self.stream, self.pool = stream, pool
         self.device = stream.device_index if stream else None
@@ -86,3 +86,11 @@ def address_of(tensor):
     torch._C._set_conj(alias, tensor.is_conj())
     torch._C._set_neg(alias, tensor.is_neg())
     return alias
+
+
+def weak_reference(tensor):
+    """A device tensor at the same address that does not keep it allocated, as engines make."""
+    with direct():
+        storage = block_of(tensor).bytes.untyped_storage()[:]
+        storage.block = block_of(tensor)
+        return Layout.of(tensor).on(storage, tensor.storage_offset())
