@@ -12,7 +12,10 @@ from sgl_otel.spans.text import messages
 from tests.support.recorded import everything_in, generation, regions
 from tests.support.scripted import Failure, chat, chat_stream, completion, generated
 
-pytestmark = pytest.mark.filterwarnings("ignore:Error in stream_ex", "ignore:Regular expression")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore:Error in stream_ex", "ignore:Regular expression"),
+]
 
 SECRET = "hunter2"
 KEY = "sk-0123456789abcdef"

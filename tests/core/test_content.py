@@ -59,6 +59,7 @@ def test_text_past_a_mebibyte_is_a_linked_file_with_head_and_tail_inline(tracing
     assert len(journal) < 200_000
 
 
+@pytest.mark.slow
 def test_text_past_the_limit_is_cut_marked_and_counted(tracing):
     say("x" * ((64 << 20) + 10))
     (call,) = recorded(tracing).generations

@@ -31,6 +31,7 @@ def test_the_data_folder_is_private_and_ignored_by_git(tmp_path, monkeypatch):
     assert subprocess.check_output(["git", "status", "--porcelain"]) == b""
 
 
+@pytest.mark.slow
 def test_what_was_open_at_a_kill_comes_back_unfinished_with_its_prompt(tmp_path, monkeypatch):
     done = script(
         """
@@ -147,6 +148,7 @@ def segment(tmp_path_factory):
 
 @settings(max_examples=150)
 @given(data=st.data())
+@pytest.mark.slow
 def test_a_journal_cut_at_any_byte_yields_every_whole_record(segment, tmp_path_factory, data):
     whole = segment.read_bytes()
     ends = [offset for offset, byte in enumerate(whole) if byte == ord("\n")]

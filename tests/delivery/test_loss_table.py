@@ -11,6 +11,8 @@ from tests.support.losses import run_case
 from tests.support.programs import cli
 from tests.support.receiver import Receiver
 
+pytestmark = pytest.mark.slow
+
 PROTOCOLS = ["http", "grpc"]
 DEATHS = {"SIGTERM": -signal.SIGTERM, "SIGKILL": -signal.SIGKILL}
 NEED_PUSH = {"burst", "down at exit", "os._exit", *DEATHS}

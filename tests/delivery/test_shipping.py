@@ -62,6 +62,7 @@ def test_one_bad_span_does_not_block_the_rest(protocol, status, send_to, caplog)
     assert "which the journal still has" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_bad_span_at_the_end_of_a_run_does_not_stay_pending_for_good(send_to):
     def break_on_poison(spans, size):
         return Answer(500) if any(span.name == "poison" for span in spans) else None
@@ -76,6 +77,7 @@ def test_a_bad_span_at_the_end_of_a_run_does_not_stay_pending_for_good(send_to):
 
 @both_protocols
 @pytest.mark.parametrize("status", [400, 401, 500, 503])
+@pytest.mark.slow
 def test_a_receiver_that_refuses_everything_costs_no_span(protocol, status, send_to):
     with Receiver(protocol, lambda spans, size: Answer(status)) as receiver:
         send_to(receiver)
@@ -108,6 +110,7 @@ def test_partial_success_is_counted_and_quoted(protocol, send_to, caplog):
     assert "over quota" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_web_page_is_not_taken_for_an_acknowledgement(send_to, caplog):
     page = Answer(200, b"<!doctype html><title>Jaeger UI</title>", {"Content-Type": "text/html"})
     with Receiver("http", lambda spans, size: page) as receiver:
@@ -139,6 +142,7 @@ def test_the_wrong_port_of_a_real_jaeger_is_named(jaeger, tmp_path, address, pro
     assert hint in line
 
 
+@pytest.mark.slow
 def test_retry_after_is_obeyed(send_to):
     with Receiver("http", lambda spans, size: Answer(429, headers={"Retry-After": 30})) as receiver:
         send_to(receiver)
@@ -148,6 +152,7 @@ def test_retry_after_is_obeyed(send_to):
 
 
 @both_protocols
+@pytest.mark.slow
 def test_exit_does_not_wait_for_a_receiver_that_hangs(protocol, tmp_path):
     release = threading.Event()
     with Receiver(protocol, lambda spans, size: release.wait() and None) as receiver:
@@ -183,6 +188,7 @@ def test_tls_headers_and_compression(protocol, send_to, tmp_path, caplog):
     assert not any(b"s3cret" in path.read_bytes() for path in tmp_path.glob("journal/*"))
 
 
+@pytest.mark.slow
 def test_spans_for_no_endpoint_or_another_leave_only_by_push(send_to, tmp_path):
     sgl_otel.configure(directory=tmp_path)
     record("for none")
@@ -202,6 +208,7 @@ def test_spans_for_no_endpoint_or_another_leave_only_by_push(send_to, tmp_path):
     assert receiver.names() == ["for another", "for none", "for this"]
 
 
+@pytest.mark.slow
 def test_the_next_run_sends_what_a_crashed_run_left(send_to, tmp_path):
     receiver = Receiver()
     script(
@@ -220,6 +227,7 @@ def test_the_next_run_sends_what_a_crashed_run_left(send_to, tmp_path):
     assert {span.name: span.status.code for span in receiver.spans} == {"ended": 0, "open": 2}
 
 
+@pytest.mark.slow
 def test_a_running_region_is_never_shipped_as_dead(send_to, tmp_path):
     with Receiver() as receiver:
         send_to(receiver)
@@ -234,6 +242,7 @@ def test_a_running_region_is_never_shipped_as_dead(send_to, tmp_path):
 
 
 @both_protocols
+@pytest.mark.slow
 def test_a_forked_child_can_flush(protocol, tmp_path):
     with Receiver(protocol) as receiver:
         done = script(
@@ -254,6 +263,7 @@ def test_a_forked_child_can_flush(protocol, tmp_path):
     assert sorted(span.name for span in receiver.spans) == ["child", "parent"]
 
 
+@pytest.mark.slow
 def test_push_says_what_it_lacks(tmp_path):
     assert "give --endpoint" in cli("push", "--source", tmp_path, check=False).stderr
     done = cli("push", "--source", tmp_path, "--endpoint", Receiver().url, check=False)

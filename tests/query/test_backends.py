@@ -44,6 +44,7 @@ def test_a_region_sent_to_jaeger_is_read_back_by_name(jaeger, protocol, tmp_path
     assert cli("show", trace_id, "--source", jaeger.query_url) == cli("show", trace_id)
 
 
+@pytest.mark.slow
 def test_jaeger_keeps_its_traces_across_a_restart(own_jaeger, tmp_path):
     assert sgl_otel.search(None, own_jaeger.query_url) == []
     trace_id = send(own_jaeger.otlp_http, tmp_path, "KEPT")
@@ -69,6 +70,7 @@ def test_more_regions_in_one_instant_than_a_page_holds_are_all_found(jaeger, tmp
     assert found == sgl_otel.search("AT ONCE", tmp_path, limit=None)
 
 
+@pytest.mark.slow
 def test_a_busy_service_with_no_regions_is_given_up_on_aloud(own_jaeger, tmp_path):
     send(own_jaeger.otlp_http, tmp_path, "OURS")
     provider = TracerProvider()

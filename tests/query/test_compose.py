@@ -11,15 +11,21 @@ import yaml
 
 ROOT = Path(__file__).resolve().parents[2]
 
+pytestmark = pytest.mark.slow
+
+
+def has_compose_plugin() -> bool:
+    return subprocess.run(["docker", "compose", "version"], capture_output=True).returncode == 0
+
 
 def resolved(*arguments: str, **variables: str) -> dict:
     local = ROOT / ".tools/conda/bin/docker-compose"
     if local.exists():
         command = [str(local)]
-    elif shutil.which("docker"):
+    elif shutil.which("docker") and has_compose_plugin():
         command = ["docker", "compose"]
     else:
-        pytest.skip("no Compose: install Docker, or micromamba and run `make setup`")
+        pytest.skip("no Compose: install Docker's plugin, or micromamba and run `make setup`")
     done = subprocess.run(
         [*command, *arguments, "config", "--format", "json"],
         cwd=ROOT,

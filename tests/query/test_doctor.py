@@ -40,6 +40,7 @@ def closed_port():
         yield f"http://127.0.0.1:{reserved.getsockname()[1]}"
 
 
+@pytest.mark.slow
 def test_with_the_real_libraries_every_integration_is_applied_and_nothing_is_left(tmp_path):
     done = programs.cli("doctor", cwd=tmp_path)
     integrations = done.stdout.partition("Integrations\n")[2].partition("Canary\n")[0]
@@ -79,6 +80,7 @@ def test_a_backend_that_acknowledges_and_then_cuts_is_caught(doctor):
     assert "max_attribute_bytes" in checks["read back"][1]
 
 
+@pytest.mark.slow
 def test_a_backend_that_acknowledges_and_then_drops_is_caught(doctor):
     with Tempo() as tempo:
         tempo.drops_spans = True
@@ -99,6 +101,7 @@ def test_the_query_port_is_guessed_only_beside_a_standard_otlp_port():
     assert likely_sources(find_endpoint("localhost:9999")) == []
 
 
+@pytest.mark.slow
 def test_the_backlog_and_the_reason_for_it_are_reported(doctor, tmp_path, closed_port):
     leaves_spans = """
         import os, sgl_otel

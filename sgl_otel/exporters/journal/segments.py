@@ -27,7 +27,7 @@ class JournalError(Error):
 
 
 @dataclass(frozen=True)
-class Header:
+class SegmentHeader:
     endpoint: str | None
     """Where the process that recorded these spans was told to send them."""
     size: int
@@ -39,7 +39,7 @@ def header_line(endpoint: str | None) -> bytes:
     return orjson.dumps(header, option=orjson.OPT_APPEND_NEWLINE)
 
 
-def read_header(path: Path) -> Header:
+def read_header(path: Path) -> SegmentHeader:
     """A missing or damaged header reads as one of no size and no endpoint."""
     with open(path, "rb") as file:
         line = file.readline(1 << 16)
@@ -47,13 +47,13 @@ def read_header(path: Path) -> Header:
         fields = orjson.loads(line)[_HEADER_KEY]
         version, endpoint = int(fields["format"]), fields.get("endpoint")
     except (ValueError, KeyError, TypeError):
-        return Header(None, 0)
+        return SegmentHeader(None, 0)
     if version > FORMAT:
         raise JournalError(
             f"{path} has journal format {version}, and this release reads up to {FORMAT}: "
             "upgrade sgl-otel"
         )
-    return Header(endpoint, len(line))
+    return SegmentHeader(endpoint, len(line))
 
 
 def segment_path(directory: Path, writer: str, number: int) -> Path:

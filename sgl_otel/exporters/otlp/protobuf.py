@@ -13,24 +13,24 @@ from opentelemetry.proto.trace.v1.trace_pb2 import Span
 
 
 @dataclass(frozen=True)
-class Record:
+class ParsedSpan:
     resource: dict[str, Any]
     scope: dict[str, Any]
     span: Span
 
 
-def parse(line: bytes) -> Record | None:
+def parse(line: bytes) -> ParsedSpan | None:
     """None for a line that is torn or damaged."""
     try:
         (group,) = orjson.loads(line)["resourceSpans"]
         (scoped,) = group["scopeSpans"]
         (span,) = scoped["spans"]
-        return Record(group["resource"], scoped["scope"], _span(span))
+        return ParsedSpan(group["resource"], scoped["scope"], _span(span))
     except (ValueError, KeyError, TypeError, AttributeError):
         return None
 
 
-def request(records: Iterable[Record]) -> ExportTraceServiceRequest:
+def request(records: Iterable[ParsedSpan]) -> ExportTraceServiceRequest:
     message = ExportTraceServiceRequest()
     origin = None
     for record in records:

@@ -27,7 +27,7 @@ _PORTS = f"OTLP is usually on port {HTTP_PORT} for HTTP and {GRPC_PORT} for gRPC
 _CREDENTIALS = "check OTEL_EXPORTER_OTLP_HEADERS"
 
 
-class Outcome(enum.Enum):
+class ExportStatus(enum.Enum):
     ACCEPTED = enum.auto()
     TOO_LARGE = enum.auto()
     INVALID = enum.auto()
@@ -39,15 +39,15 @@ class Outcome(enum.Enum):
 
 
 @dataclass(frozen=True)
-class Reply:
-    outcome: Outcome
+class ExportResult:
+    status: ExportStatus
     reason: str = ""
     rejected: int = 0
     retry_after: float = 0.0
 
 
 class Transport(Protocol):
-    def send(self, request: ExportTraceServiceRequest) -> Reply: ...
+    def send(self, request: ExportTraceServiceRequest) -> ExportResult: ...
 
     def close(self) -> None: ...
 
@@ -68,9 +68,11 @@ def connect(endpoint: Endpoint) -> Transport:
         raise SettingError(f"an OTEL_EXPORTER_OTLP_* variable cannot be used: {error}") from None
 
 
-def _accepted(response: ExportTraceServiceResponse) -> Reply:
+def _accepted(response: ExportTraceServiceResponse) -> ExportResult:
     partial = response.partial_success
-    return Reply(Outcome.ACCEPTED, _quote(partial.error_message), partial.rejected_spans)
+    return ExportResult(
+        ExportStatus.ACCEPTED, _quote(partial.error_message), partial.rejected_spans
+    )
 
 
 def _quote(text: str) -> str:
@@ -85,36 +87,38 @@ class _Http:
         session = _session_trusting(env(otlp_variable("CERTIFICATE")))
         self._exporter: Any = OTLPSpanExporter(endpoint.url, session=session)
 
-    def send(self, request: ExportTraceServiceRequest) -> Reply:
+    def send(self, request: ExportTraceServiceRequest) -> ExportResult:
         client = self._exporter._client
         result = client._submit(client._compress(request.SerializeToString()), client._timeout)
         if result.error is not None:
-            return Reply(Outcome.UNAVAILABLE, _describe(result.error))
+            return ExportResult(ExportStatus.UNAVAILABLE, _describe(result.error))
         status, body = result.status_code, result.content()
         headers = {name.lower(): value for name, value in result.headers().items()}
         is_page = "html" in headers.get("content-type", "") or body.lstrip(b" \r\n")[:2] == b"<!"
         if status < 400 and is_page:
             reason = f"it answered with a web page, so it is not an OTLP receiver. {_PORTS}"
-            return Reply(Outcome.UNAVAILABLE, reason)
+            return ExportResult(ExportStatus.UNAVAILABLE, reason)
         if status < 300:
             with suppress(DecodeError):
                 return _accepted(ExportTraceServiceResponse.FromString(body))
-            return Reply(Outcome.ACCEPTED)
+            return ExportResult(ExportStatus.ACCEPTED)
 
         text = "" if is_page else _quote(body.decode(errors="replace"))
         reason = f"HTTP {status} {text or _quote(result.reason or '')}"
         if status == 413 or (status == 400 and "too large" in text):
-            return Reply(Outcome.TOO_LARGE, reason)
+            return ExportResult(ExportStatus.TOO_LARGE, reason)
         if status in (400, 422):
-            return Reply(Outcome.INVALID, reason)
+            return ExportResult(ExportStatus.INVALID, reason)
         if status == 500:
-            return Reply(Outcome.FAILED, reason)
+            return ExportResult(ExportStatus.FAILED, reason)
         if status in (401, 403):
             reason += f": {_CREDENTIALS}"
         elif status in (404, 405, 415):
             reason += f", so it is not an OTLP receiver. {_PORTS}"
         delay = headers.get("retry-after", "")
-        return Reply(Outcome.UNAVAILABLE, reason, retry_after=int(delay) if delay.isdigit() else 0)
+        return ExportResult(
+            ExportStatus.UNAVAILABLE, reason, retry_after=int(delay) if delay.isdigit() else 0
+        )
 
     def close(self) -> None:
         self._exporter.shutdown()
@@ -154,7 +158,7 @@ class _Grpc:
             channel_options=options,
         )
 
-    def send(self, request: ExportTraceServiceRequest) -> Reply:
+    def send(self, request: ExportTraceServiceRequest) -> ExportResult:
         import grpc
 
         exporter = self._exporter
@@ -168,16 +172,16 @@ class _Grpc:
             code, details = error.code().name, error.details() or ""
         reason = f"gRPC {code} {_quote(details)}"
         if code == "RESOURCE_EXHAUSTED" and "large" in details.lower():
-            return Reply(Outcome.TOO_LARGE, reason)
+            return ExportResult(ExportStatus.TOO_LARGE, reason)
         if code == "INVALID_ARGUMENT":
-            return Reply(Outcome.INVALID, reason)
+            return ExportResult(ExportStatus.INVALID, reason)
         if code in ("UNKNOWN", "INTERNAL"):
-            return Reply(Outcome.FAILED, reason)
+            return ExportResult(ExportStatus.FAILED, reason)
         if code in ("UNAUTHENTICATED", "PERMISSION_DENIED"):
             reason += f": {_CREDENTIALS}"
         elif code == "UNIMPLEMENTED" or "http1" in details.lower().replace("/", ""):
             reason += f", so it is not a gRPC receiver. {_PORTS}"
-        return Reply(Outcome.UNAVAILABLE, reason)
+        return ExportResult(ExportStatus.UNAVAILABLE, reason)
 
     def close(self) -> None:
         self._exporter.shutdown()

@@ -1,4 +1,4 @@
-"""A large span, sent and read back: backends drop and cut data after they have acknowledged it."""
+"""Sends a large test span and reads it back, since a backend can acknowledge and then drop it."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from sgl_otel.spans.regions import region
 
 REGION = "sgl-otel doctor"
 PROMPT = "".join(f"{number:06d} the canary sings: é, 鳥, 🐤\n" for number in range(22_000))
-"""Nearly the most that travels inline, in characters of every UTF-8 length."""
+"""Just under the 1 MiB inline limit, with characters of every UTF-8 length."""
 SIZE = len(PROMPT.encode())
 
 _POLL_SECONDS = 0.25

@@ -29,8 +29,8 @@ _OWN_SERVICES = ("jaeger", "jaeger-query", "jaeger-all-in-one")
 _OWN_WARNINGS = "@jaeger@warnings"
 _MOST_OPERATIONS = 8
 _RECENT_NS = 30 * DAY_NS
-_PATIENCE = 2000
-"""How many traces in a row may hold no region before a service is taken for someone else's."""
+_MAX_SKIPPED = 2000
+"""After this many in a row, a service is assumed not to use sgl_otel, and is skipped."""
 _NEVER_ARRAYS = (names.REGION_NAME, genai.INPUT_MESSAGES, genai.OUTPUT_MESSAGES)
 
 
@@ -101,17 +101,17 @@ class Jaeger(RemoteSource):
 
         for found in self._windows(ask, wanted):
             yield from found
-            if regionless >= _PATIENCE:
+            if regionless >= _MAX_SKIPPED:
                 self.note(
-                    f"Stopped reading the service {service!r} after {_PATIENCE:,} traces with no "
-                    "region. To look further back, give a region's exact name or a time range."
+                    f"Stopped reading the service {service!r} after {_MAX_SKIPPED:,} traces with "
+                    "no region. To look further back, give a region's exact name or a time range."
                 )
                 return
 
     def _windows(
         self, ask: Callable[[int, int, int], Page], wanted: Filter
     ) -> Iterator[list[Candidate]]:
-        """The last month, and then all time before it, which stores with daily indexes refuse."""
+        """The last month first, since stores with daily indexes refuse a query over all time."""
         until_ns = min(wanted.until_ns, time.time_ns() + CLOCK_SLACK_NS)
         edge = wanted.since_ns or max(until_ns - _RECENT_NS, 0)
         if edge > until_ns:

@@ -1,7 +1,7 @@
 """Regions, newest first, from a backend that caps its answers and promises no order.
 
-Only an answer that is not full is known to hold everything in its time window, so a full one
-splits the window in two, and the newer half is asked for first.
+A full page may have left out results, so its time window is split in two and queried again, the
+newer half first.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ class Page:
     starts: Sequence[int]
     """When the spans that made those traces match started."""
     traces: Iterable[Trace]
-    """May fetch as it goes: it is read only where the answer is used."""
+    """May be lazy. It is not iterated if the window has to be split."""
 
 
 def newest_first(
@@ -40,7 +40,7 @@ def newest_first(
         low, high, count = windows.pop()
         page = ask(low, high, count)
         if page.size >= count:
-            # Traces that only touch the window fill the page without offering a place to split.
+            # A trace that started outside the window fills the page but gives no split point.
             inside = [start for start in page.starts if low < start <= high]
             if len(inside) * 2 >= count:
                 middle = median_high(inside)

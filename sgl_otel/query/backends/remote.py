@@ -32,7 +32,7 @@ class RemoteSource(Source):
         return self._poll(time.time_ns())
 
     def _poll(self, began_ns: int) -> Iterator[Span]:
-        """Backends search by start time, so each poll goes back to regions that it has seen."""
+        """Backends cannot search by end time, so each poll reads back until it meets old spans."""
         seen: set[str] = set()
         while True:
             fresh: dict[str, Span] = {}

@@ -111,7 +111,7 @@ class Tempo(RemoteSource):
 
 
 def traceql(wanted: Filter) -> str:
-    """A query that every wanted region passes. The other tests are made on the fetched trace."""
+    """The filters that TraceQL can express. The rest are applied to the fetched trace."""
     terms = [f"span.{names.KIND} = {_quoted(names.KIND_REGION)}"]
     if wanted.exact_name is not None:
         terms.append(f"name = {_quoted(wanted.exact_name)}")

@@ -1,6 +1,6 @@
 """The one path that users' text takes onto a span: redacted, made valid, then cut to size.
 
-`rejoin` is the way back.
+`rejoin` reverses the splitting.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -26,7 +26,7 @@ _NUMBERS = (int, float, bool)
 
 
 class Redactor:
-    """The user's `redact` callback, which can never let text through by failing."""
+    """The user's `redact` callback, wrapped so that a failure withholds the text."""
 
     def __init__(self, redact: Callable[[str], str]) -> None:
         self._redact = redact

@@ -114,7 +114,7 @@ def to_value(value: object, text: Callable[[str], str] = describe) -> Value:
     """A scalar, or a short list of one kind of scalar. Anything else becomes JSON text."""
     try:
         if text is describe and type(value) is list and len(value) == 1 and _is_word(value[0]):
-            return value[:]  # Every call has one: its finish reason.
+            return value[:]  # Fast path for a call's finish reasons.
         if not isinstance(value, Mapping | list | tuple | set | frozenset):
             return _scalar(value, text)
         copy = plain(value, text)
