@@ -50,7 +50,8 @@ def test_the_base_install_traces_and_the_all_extra_runs_the_demo(origin, wheel, 
     assert (traced.stdout, traced.stderr) == ("the completion 2\n", "")
     assert "the prompt" in run(binaries / "sgl-otel", "search", "--json", cwd=tmp_path).stdout
     refused = run(binaries / "sgl-otel", "demo", cwd=tmp_path, status=2)
-    assert refused.stderr == "sgl-otel: torch is not installed: run pip install 'sgl-otel[all]'\n"
+    advice = "run pip install '.[all]' in a clone of sgl-otel"
+    assert refused.stderr == f"sgl-otel: torch is not installed: {advice}\n"
 
     run(*install, f"sgl-otel[all] @ {url}")
     assert '"capital": "Paris"' in run(binaries / "sgl-otel", "demo", cwd=tmp_path).stdout

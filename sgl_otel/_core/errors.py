@@ -22,5 +22,6 @@ def require(module: str, extra: str) -> Any:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
         raise MissingExtraError(
-            f"{error.name or module} is not installed: run pip install 'sgl-otel[{extra}]'"
+            f"{error.name or module} is not installed: "
+            f"run pip install '.[{extra}]' in a clone of sgl-otel"
         ) from None

@@ -5,6 +5,7 @@ import os
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from opentelemetry.trace import TracerProvider
@@ -14,29 +15,30 @@ from sgl_otel._core.guard import containing
 from sgl_otel._core.settings import Settings
 from sgl_otel._setup import imports
 from sgl_otel._setup.imports import INTEGRATIONS
-from sgl_otel._setup.result import FlushResult
 from sgl_otel.spans import runtime
 
 if TYPE_CHECKING:
     from sgl_otel._setup.pipeline import Pipeline
 
-__all__ = [
-    "INTEGRATIONS",
-    "FlushResult",
-    "configure",
-    "ensure_configured",
-    "flush",
-    "shutdown",
-    "start",
-]
+__all__ = ["INTEGRATIONS", "configure", "ensure_configured", "flush", "shutdown", "start"]
 
 EXIT_SHIPPING_SECONDS = 2.0
 EXIT_HOOK_SECONDS = 10.0
-"""Longer, since a dump that is still in memory has no journal to wait in."""
+"""Longer, since an unwritten dump is lost at exit, while an unsent span stays in the journal."""
 
 _pipeline: "Pipeline | None" = None
 _was_configured = False
 _lock = threading.RLock()
+
+
+@dataclass(frozen=True)
+class FlushResult:
+    sent: int = 0
+    """Spans that the endpoint has accepted from this process since `configure()`."""
+    pending: int = 0
+    """Spans that wait in the journal for the endpoint, and dumps that are not yet written."""
+    dropped: int = 0
+    """Spans, texts and dumps lost since `configure()`. `sgl-otel doctor` gives the causes."""
 
 
 def configure(
@@ -114,8 +116,10 @@ def flush(timeout: float = 5.0) -> FlushResult:
     if pipeline is None:
         return FlushResult()
     deadline = time.monotonic() + timeout
-    waiting = _run_flush_hooks(deadline)
-    return pipeline.flush(deadline, waiting)
+    pending = _run_flush_hooks(deadline)
+    with containing("flush"):
+        pending += pipeline.flush(deadline)
+    return FlushResult(pipeline.outbox.sent, pending, guard.losses.total())
 
 
 def shutdown() -> None:
@@ -148,7 +152,7 @@ def _after_fork() -> None:
     global _lock
     _lock = threading.RLock()
     if _pipeline is not None:
-        _pipeline.after_fork()
+        _pipeline.outbox.after_fork()
 
 
 os.register_at_fork(after_in_child=_after_fork)

@@ -1,4 +1,4 @@
-"""What every span of ours can do. This one records nothing, and is only a context."""
+"""The interface of our spans, and the spans that record nothing."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -9,9 +9,9 @@ from opentelemetry import context as contexts
 from opentelemetry import trace
 from opentelemetry.context import Context
 from opentelemetry.trace import SpanContext, Status, StatusCode
-from opentelemetry.trace.propagation import _SPAN_KEY
 
 from sgl_otel._core.guard import containing
+from sgl_otel._core.otel_private import SPAN_KEY
 
 REGION_KEY = contexts.create_key("sgl_otel.region")
 
@@ -33,7 +33,7 @@ class Span(trace.Span):
     @property
     def context(self) -> Context:
         """A context in which this span is the parent."""
-        return Context({**self._values, _SPAN_KEY: self})
+        return Context({**self._values, SPAN_KEY: self})
 
     def carry(self, key: str, value: object) -> None:
         """Put a value into the context of everything below this span."""
@@ -69,7 +69,7 @@ class Span(trace.Span):
         # A generator's block can end after the block around it, or in another task or thread.
         # Going back to the context that it started in would then revive a finished region.
         with suppress(ValueError, AttributeError):
-            outer = token.old_value.get(_SPAN_KEY) if isinstance(token.old_value, dict) else None
+            outer = token.old_value.get(SPAN_KEY) if isinstance(token.old_value, dict) else None
             if trace.get_current_span() is self or not getattr(outer, "_left", False):
                 token.var.reset(token)
 
@@ -86,7 +86,7 @@ class Span(trace.Span):
         """Mark the span as an error."""
 
     def checkpoint(self) -> None:
-        """From now on, a death of the process brings the span back as it is now, unfinished."""
+        """Save the span as it is now, to be reported as unfinished if the process dies."""
 
     def end(self, end_time: int | None = None) -> None:
         pass
@@ -157,7 +157,7 @@ OFF: Span = _Off(trace.INVALID_SPAN_CONTEXT, {})
 
 def span_in(context: Context) -> trace.Span:
     """`trace.get_current_span`, without its slow check against an abstract class."""
-    span: Any = context.get(_SPAN_KEY)
+    span: Any = context.get(SPAN_KEY)
     return span if hasattr(span, "get_span_context") else trace.INVALID_SPAN
 
 

@@ -11,7 +11,7 @@ from opentelemetry.sdk.trace.id_generator import IdGenerator, RandomIdGenerator
 from sgl_otel._core import names
 from sgl_otel._core.guard import containing
 from sgl_otel._core.version import __version__
-from sgl_otel.exporters.journal.encoding import Attributes, Encoder, Link
+from sgl_otel.exporters.journal.encoding import Attributes, Encoder, Link, SpanRecord
 from sgl_otel.spans import runtime
 from sgl_otel.spans.span import ids
 from sgl_otel.spans.text import values
@@ -19,7 +19,7 @@ from sgl_otel.spans.text.content import Body
 
 _HEADER_PREFIXES = ("http.request.header.", "http.response.header.", "rpc.request.metadata.")
 
-# A provider cannot give a processor back, so each gets one, which follows `runtime.current`.
+# A processor cannot be removed from a provider, so each gets one for all later configurations.
 _processors: weakref.WeakKeyDictionary[TracerProvider, "_JournalProcessor"]
 _processors = weakref.WeakKeyDictionary()
 
@@ -33,7 +33,7 @@ class _PrivateIds(IdGenerator):
 
 
 def join(provider: TracerProvider) -> trace.Tracer:
-    """Add the journal to a provider. Returns the tracer in which our spans get their twins."""
+    """Add the journal to a provider. Returns the tracer that makes our spans' SDK twins."""
     tracer: Any = copy.copy(provider.get_tracer(names.SCOPE, __version__))
     if type(provider.id_generator) is RandomIdGenerator:
         tracer.id_generator = _PrivateIds()
@@ -76,7 +76,7 @@ class _JournalProcessor(SpanProcessor):
 
         identity: Any = span.context
         start, message = span.start_time or 0, span.status.description or ""
-        body = Body(owner.journal, owner.redact)
+        body = Body(owner.outbox.journal, owner.redact)
         body.set_users(kept(span.attributes), start)
         for event in span.events:
             body.add_event(event.name, kept(event.attributes), event.timestamp)
@@ -87,8 +87,8 @@ class _JournalProcessor(SpanProcessor):
             (f"{link.context.trace_id:032x}", f"{link.context.span_id:016x}", {})
             for link in span.links
         ]
-        is_said = message and owner.settings.capture_content
-        fields = (
+        keeps_message = message and owner.settings.capture_content
+        record = SpanRecord(
             f"{identity.trace_id:032x}",
             span_id,
             f"{span.parent.span_id:016x}" if span.parent else "",
@@ -100,6 +100,6 @@ class _JournalProcessor(SpanProcessor):
             body.events(),
             links,
             span.status.status_code.value,
-            values.clip(owner.redact(message)) if is_said else "",
+            values.clip(owner.redact(message)) if keeps_message else "",
         )
-        owner.journal.append(span_id, self._encoders[scope].line(fields))
+        owner.outbox.append(span_id, self._encoders[scope].line(record))

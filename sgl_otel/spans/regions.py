@@ -9,6 +9,7 @@ from opentelemetry.context import Context
 from sgl_otel._core import names
 from sgl_otel._core.errors import SettingError
 from sgl_otel._core.guard import containing
+from sgl_otel._core.otel_private import SUPPRESS_KEY
 from sgl_otel.spans import runtime
 from sgl_otel.spans.base import OFF, REGION_KEY, Span, span_in
 from sgl_otel.spans.span import RecordingSpan, start_span
@@ -58,6 +59,14 @@ def region_name(context: Context | None = None) -> str | None:
     return name if isinstance(name, str) else None
 
 
+def should_record(context: Context) -> bool:
+    """Whether a model call made in this context is recorded."""
+    owner = runtime.current
+    if owner is None or context.get(SUPPRESS_KEY):
+        return False
+    return REGION_KEY in context or owner.settings.trace_all
+
+
 def start_in_region(
     name: str,
     attributes: Mapping[str, object] | None = None,
@@ -67,17 +76,14 @@ def start_in_region(
     **options: Any,
 ) -> Span:
     """Start a span below the current region. Outside one, it needs `trace_all` or `force`."""
-    owner = runtime.current
-    if owner is None:
-        return OFF
     if parent is None:
         parent = contexts.get_current()
+    if not (force or should_record(parent)):
+        return OFF
     named = region_name(parent)
     # A header can name a region without bringing a span for it.
     if named is not None and span_in(parent).get_span_context().is_valid:
         return start_span(name, attributes, parent=parent, **options)
-    if named is None and not (force or owner.settings.trace_all):
-        return OFF
 
     own = start_region(named or name, parent=parent, start_ns=options.get("start_ns"))
     if not own.recording:

@@ -11,13 +11,13 @@ if TYPE_CHECKING:
     from opentelemetry.trace import Tracer, TracerProvider
 
     from sgl_otel.exporters.journal.encoding import Encoder
-    from sgl_otel.exporters.journal.writer import Journal
+    from sgl_otel.exporters.outbox import Outbox
 
 
 @dataclass(frozen=True)
 class Runtime:
     settings: Settings
-    journal: "Journal"
+    outbox: "Outbox"
     encoder: "Encoder"
     redact: Callable[[str], str]
     sampler: "Sampler | None"
@@ -25,7 +25,6 @@ class Runtime:
     provider: "TracerProvider | None"
     """The application's, which then samples and delivers our spans through `tracer`."""
     tracer: "Tracer | None"
-    after_write: Callable[[], None]
 
 
 current: Runtime | None = None

@@ -17,7 +17,8 @@ from opentelemetry.trace import SpanContext, SpanKind, Status, StatusCode, Trace
 
 from sgl_otel._core import names
 from sgl_otel._core.guard import contained, containing
-from sgl_otel.exporters.journal.encoding import STATUS_ERROR, Attributes, Fields, Link
+from sgl_otel._core.otel_private import SUPPRESS_KEY, set_start_time
+from sgl_otel.exporters.journal.encoding import STATUS_ERROR, Attributes, Link, SpanRecord
 from sgl_otel.spans import runtime
 from sgl_otel.spans.base import OFF, REGION_KEY, Span, span_in
 from sgl_otel.spans.runtime import Runtime
@@ -47,7 +48,7 @@ class RecordingSpan(Span):
         super().__init__(identity, parent)
         self.recording = True
         self.wants_content = owner.settings.capture_content
-        self.body = Body(owner.journal, owner.redact)
+        self.body = Body(owner.outbox.journal, owner.redact)
         self.name = name
         self.start_ns = start_ns
         self.status = 0
@@ -140,8 +141,8 @@ class RecordingSpan(Span):
         if self._running:
             attributes = {**self.body.attributes, names.UNFINISHED: True}
             message = "unfinished: its process ended while it was open"
-            fields = self._fields(self.start_ns, attributes, STATUS_ERROR, message)
-            self._owner.journal.opened(self.span_id, self._owner.encoder.draft(fields))
+            record = self._record(self.start_ns, attributes, STATUS_ERROR, message)
+            self._owner.outbox.journal.opened(self.span_id, self._owner.encoder.draft(record))
 
     def end(self, end_time: int | None = None) -> None:
         try:
@@ -151,9 +152,8 @@ class RecordingSpan(Span):
         self.recording = False
         end = end_time or time_ns()
         with containing("the end of a span"):
-            fields = self._fields(end, self.body.attributes, self.status, self.message)
-            self._owner.journal.append(self.span_id, self._owner.encoder.line(fields))
-            self._owner.after_write()
+            record = self._record(end, self.body.attributes, self.status, self.message)
+            self._owner.outbox.append(self.span_id, self._owner.encoder.line(record))
         if self.twin is not None:
             self._end_twin(self.twin, end)
         if self.own_region is not None:
@@ -163,7 +163,7 @@ class RecordingSpan(Span):
 
     @contained
     def _end_twin(self, twin: trace.Span, end: int) -> None:
-        vars(twin)["_start_time"] = self.start_ns  # Ours can move, and the SDK has no setter.
+        set_start_time(twin, self.start_ns)  # A queued region starts later than it was made.
         twin.update_name(self.name)
         twin.set_attributes(self.body.attributes)
         for name, time, attributes in self.body.events():
@@ -173,8 +173,8 @@ class RecordingSpan(Span):
             twin.set_status(StatusCode(self.status), message)
         twin.end(end)
 
-    def _fields(self, end: int, attributes: Attributes, status: int, message: str) -> Fields:
-        return (
+    def _record(self, end: int, attributes: Attributes, status: int, message: str) -> SpanRecord:
+        return SpanRecord(
             self.trace_id,
             self.span_id,
             self._parent_id,
@@ -206,7 +206,7 @@ def start_span(
         return OFF
     if parent is None:
         parent = contexts.get_current()
-    if parent.get(contexts._SUPPRESS_INSTRUMENTATION_KEY):
+    if parent.get(SUPPRESS_KEY):
         return OFF
     span = _start(owner, values.clean_name(name), parent, kind, start_ns or time_ns()) or OFF
     if span.recording:

@@ -73,5 +73,5 @@ def test_a_wrapper_on_top_of_ours_is_left_in_place(library):
 
 
 def test_a_missing_extra_says_what_to_install():
-    with pytest.raises(Error, match=r"^absent is not installed: .*'sgl-otel\[graph\]'$"):
+    with pytest.raises(Error, match=r"^absent is not installed: .*'\.\[graph\]' in a .*$"):
         require("absent", "graph")

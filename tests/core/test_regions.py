@@ -211,6 +211,10 @@ def test_wrong_arguments_raise(call, tracing):
         call()
 
 
+def test_dir_lists_the_names_that_load_on_first_use():
+    assert {"search", "load_dump", "forward_json_schema", "region"} <= set(dir(sgl_otel))
+
+
 @pytest.mark.parametrize("how", ["", "sgl_otel.configure(enabled=False)", "sgl_otel.configure()"])
 def test_off_loads_nothing_heavy_starts_no_thread_and_writes_no_file(how, tmp_path):
     done = script(
