@@ -1,12 +1,17 @@
-"""Keeps our own faults out of the traced program, and counts whatever is lost."""
+"""Keeps our own faults out of the traced program, and counts whatever is lost.
+
+Nothing here takes a lock, since it can run inside a finalizer or a signal handler.
+"""
 
 import functools
 import logging
 import os
-import threading
+import signal
+import traceback
 from collections import Counter
 from collections.abc import Callable
-from types import TracebackType
+from itertools import pairwise
+from types import FrameType, TracebackType
 from typing import ParamSpec, TypeVar
 
 P = ParamSpec("P")
@@ -16,20 +21,18 @@ logger = logging.getLogger("sgl_otel")
 
 losses: Counter[str] = Counter()
 """How many items of each kind this process has lost."""
+os.register_at_fork(after_in_child=losses.clear)
 
 on_loss: Callable[[str, str, int], None] | None = None
-"""Told the kind, message and count of each loss, so that `doctor` can report it later."""
+"""Called with the kind, message and count of each loss, so that `doctor` can report it later."""
 
-_warned: set[str] = set()
-_lock = threading.RLock()
+_warned: dict[str, object] = {}
 
 
 def warn_once(key: str, message: str) -> None:
-    with _lock:
-        if key in _warned:
-            return
-        _warned.add(key)
-    logger.warning("sgl_otel: %s", message)
+    claim = object()
+    if _warned.setdefault(key, claim) is claim:
+        logger.warning("sgl_otel: %s", message)
 
 
 def forget_warnings() -> None:
@@ -38,14 +41,47 @@ def forget_warnings() -> None:
 
 def lose(kind: str, message: str, count: int = 1) -> None:
     """Count lost items. Only the first loss of a kind is logged."""
-    with _lock:
-        losses[kind] += count
+    losses.setdefault(kind, 0)  # With the key present, no thread switch can split the `+=`.
+    losses[kind] += count
     warn_once(kind, f"{message} (`sgl-otel doctor` counts further losses of this kind)")
     if on_loss is not None:
         on_loss(kind, message, count)
 
 
-def _report(what: str, error: BaseException) -> None:
+def is_interruption(error: BaseException) -> bool:
+    """Whether the error is the program's own: Ctrl-C, a cancellation, or from a signal handler."""
+    if not isinstance(error, Exception):
+        return True
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    return any(_is_signal_handler(called, caller) for caller, called in pairwise(frames))
+
+
+def reraise_interruption(error: BaseException) -> None:
+    """Call this first in any `except` clause on the program's thread that does not raise again.
+
+    Python runs a signal handler in the middle of whatever code is running, so the program's
+    timeout can surface in ours. `except OSError` needs this too: it catches `TimeoutError`.
+    """
+    if is_interruption(error):
+        raise error
+
+
+def _is_signal_handler(called: FrameType, caller: FrameType) -> bool:
+    # A handler gets the interrupted frame as an argument, by name or in `*args`.
+    for value in called.f_locals.values():
+        if value is caller or (type(value) is tuple and any(item is caller for item in value)):
+            return True
+    # Some delete their unused arguments.
+    arguments = called.f_code.co_varnames[: called.f_code.co_argcount]
+    return not all(name in called.f_locals for name in arguments) and any(
+        getattr(signal.getsignal(number), "__code__", None) is called.f_code
+        for number in signal.valid_signals()
+    )
+
+
+def contain(what: str, error: BaseException) -> None:
+    """Count an error as a fault of ours, unless it is an interruption, which is raised again."""
+    reraise_interruption(error)
     logger.debug("sgl_otel: fault in %s", what, exc_info=error)
     # The error's text could quote a prompt, so only the debug log has it.
     lose(f"fault in {what}", f"{type(error).__name__} in {what}: this trace may be incomplete")
@@ -59,7 +95,7 @@ def contained(function: Callable[P, R]) -> Callable[P, R | None]:
         try:
             return function(*args, **kwargs)
         except Exception as error:
-            _report(function.__qualname__, error)
+            contain(function.__qualname__, error)
             return None
 
     return guarded
@@ -77,18 +113,26 @@ class containing:
         pass
 
     def __exit__(
-        self, kind: object, error: BaseException | None, traceback: TracebackType | None
+        self, kind: object, error: BaseException | None, stack: TracebackType | None
     ) -> bool:
-        if not isinstance(error, Exception):
+        if error is None or is_interruption(error):
             return False
-        _report(self._what, error)
+        contain(self._what, error)
         return True
 
 
-def _after_fork() -> None:
-    global _lock
-    _lock = threading.RLock()
-    losses.clear()
+class ignoring:
+    """`contextlib.suppress` that lets an interruption through."""
 
+    __slots__ = ("_kinds",)
 
-os.register_at_fork(after_in_child=_after_fork)
+    def __init__(self, *kinds: type[Exception]) -> None:
+        self._kinds = kinds
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(
+        self, kind: object, error: BaseException | None, stack: TracebackType | None
+    ) -> bool:
+        return isinstance(error, self._kinds) and not is_interruption(error)

@@ -11,7 +11,7 @@ from typing import Any
 
 from packaging.specifiers import SpecifierSet
 
-from sgl_otel._core.guard import warn_once
+from sgl_otel._core.guard import reraise_interruption, warn_once
 
 _ABSENT = object()
 
@@ -87,9 +87,10 @@ def apply(integration: Integration) -> bool:
                     made.append(_patch(owner, target))
                 _patches[name] = made
                 _statuses[name] = Status(name, applied=True)
-    except Exception as error:
+    except BaseException as error:
         for patch in reversed(made):
             patch.undo()
+        reraise_interruption(error)
         skip(name, str(error))
         return False
     return True

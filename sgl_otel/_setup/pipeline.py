@@ -15,8 +15,8 @@ from sgl_otel._core.settings import Settings
 from sgl_otel._core.version import __version__
 from sgl_otel.exporters.journal.encoding import Encoder
 from sgl_otel.exporters.outbox import Outbox
+from sgl_otel.spans import contexts, runtime
 from sgl_otel.spans import provider as providers
-from sgl_otel.spans import runtime
 from sgl_otel.spans.text import values
 from sgl_otel.spans.text.content import Redactor
 
@@ -34,6 +34,7 @@ class Pipeline:
 
     def open(self) -> None:
         guard.losses.clear()
+        contexts.watch_collector()
         self.outbox.open()
         redact = self._settings.redact
         resource = providers.clean_resource(self._resource.attributes)

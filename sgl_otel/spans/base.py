@@ -1,19 +1,25 @@
 """The interface of our spans, and the spans that record nothing."""
 
+import inspect
+import sys
+import weakref
 from collections.abc import Mapping
-from contextlib import suppress
+from functools import partial
 from types import TracebackType
 from typing import Any
 
-from opentelemetry import context as contexts
 from opentelemetry import trace
 from opentelemetry.context import Context
 from opentelemetry.trace import SpanContext, Status, StatusCode
 
-from sgl_otel._core.guard import containing
 from sgl_otel._core.otel_private import SPAN_KEY
+from sgl_otel.spans import contexts
 
 REGION_KEY = contexts.create_key("sgl_otel.region")
+OWN_SPAN_KEY = contexts.create_key("sgl_otel.span")
+"""The innermost span of ours, also where another library's span is the current one."""
+
+_EXITS = frozenset({"leave", "__exit__", "__aexit__"})
 
 
 class Span(trace.Span):
@@ -21,27 +27,37 @@ class Span(trace.Span):
 
     recording = False
     wants_content = False
+    has_ended = False
+    outlives_block = False
+    """Set inside the `with` block, to leave the call of `end` to whatever finishes the work."""
 
-    def __init__(self, identity: SpanContext, parent: Mapping[str, object]) -> None:
-        self._identity = identity
-        self._values = parent
-        self._token: Any = None
-        self._left = False
+    _block: Context | None = None
+    _token: contexts.Token | None = None
+
+    def __init__(self, identity: SpanContext, parent: Context) -> None:
+        self.outer = parent
         self.trace_id = identity.trace_id.to_bytes(16, "big").hex()
         self.span_id = identity.span_id.to_bytes(8, "big").hex()
+        self._identity = identity
+        self._values: Mapping[str, object] = parent
+        self._followers: dict[int, tuple[weakref.ref[Context], bool]] = {}
 
     @property
     def context(self) -> Context:
         """A context in which this span is the parent."""
-        return Context({**self._values, SPAN_KEY: self})
+        return Context({**self._values, SPAN_KEY: self, OWN_SPAN_KEY: self})
 
     def carry(self, key: str, value: object) -> None:
         """Put a value into the context of everything below this span."""
         self._values = {**self._values, key: value}
 
     def __enter__(self) -> "Span":
-        with containing("the start of a block"):
-            self._token = contexts.attach(self.context)
+        try:
+            self._block = self.context
+            self._token = contexts.attach(self._block)
+        except BaseException as error:  # A signal handler raised, so the block will not run.
+            self.__exit__(type(error), error, None)
+            raise
         return self
 
     def __exit__(
@@ -50,10 +66,14 @@ class Span(trace.Span):
         error: BaseException | None,
         stack: TracebackType | None,
     ) -> None:
-        with containing("the end of a block"):
+        try:
             self.leave(error)
-        with containing("the end of a span"):
+            if not self.outlives_block:
+                self.end()
+        except BaseException as interruption:  # Both calls can be repeated.
+            self.leave(interruption)
             self.end()
+            raise
 
     async def __aenter__(self) -> "Span":
         return self.__enter__()
@@ -63,15 +83,23 @@ class Span(trace.Span):
 
     def leave(self, error: BaseException | None) -> None:
         """Stop being the current span, and record the error that ended the block."""
+        if (block := self._block) is not None:
+            can_detach = contexts.get_current() is block or self._can_unwind(error)
+            if not (can_detach and contexts.detach(self._token)):
+                # A generator's block has ended out of turn, in another task, or in a finalizer.
+                # Its consumer's variable is out of reach, so change the object that it holds.
+                follow(block, self.outer)
+            self._block = self._token = None
         if error is not None and is_failure(error):
             self.fail(error)
-        token, self._token, self._left = self._token, None, True
-        # A generator's block can end after the block around it, or in another task or thread.
-        # Going back to the context that it started in would then revive a finished region.
-        with suppress(ValueError, AttributeError):
-            outer = token.old_value.get(SPAN_KEY) if isinstance(token.old_value, dict) else None
-            if trace.get_current_span() is self or not getattr(outer, "_left", False):
-                token.var.reset(token)
+
+    def _can_unwind(self, error: BaseException | None) -> bool:
+        """Whether the current context is one that this block's own code left attached."""
+        span: Any = contexts.get_current().get(OWN_SPAN_KEY)
+        while span is not None and span is not self:
+            span = span.outer.get(OWN_SPAN_KEY)
+        # If the block is a generator's, the later context may as well be its consumer's.
+        return span is self and not isinstance(error, GeneratorExit) and not _exits_in_generator()
 
     def set(self, attributes: Mapping[str, object]) -> None:
         """Set attributes that hold no text of the user's. None values are skipped."""
@@ -89,7 +117,10 @@ class Span(trace.Span):
         """Save the span as it is now, to be reported as unfinished if the process dies."""
 
     def end(self, end_time: int | None = None) -> None:
-        pass
+        self.has_ended = True
+        for key in list(self._followers):
+            if (entry := self._followers.pop(key, None)) and (follower := entry[0]()) is not None:
+                follow(follower, self.outer, only_ours=entry[1])
 
     def get_span_context(self) -> SpanContext:
         return self._identity
@@ -152,7 +183,36 @@ class _Off(Span):
         pass
 
 
-OFF: Span = _Off(trace.INVALID_SPAN_CONTEXT, {})
+OFF: Span = _Off(trace.INVALID_SPAN_CONTEXT, Context())
+
+
+def follow(follower: Context, context: Context, *, only_ours: bool = False) -> None:
+    """Make `follower` a copy of `context` that moves outwards whenever a span of ours in it ends.
+
+    With `only_ours`, it becomes empty when the last has ended.
+    """
+    span: Any = context.get(OWN_SPAN_KEY)
+    while span is not None and span.has_ended:
+        context = span.outer
+        span = context.get(OWN_SPAN_KEY)
+    values = {} if span is None and only_ours else dict(context)
+    dict.update(follower, values)  # A Context's own methods refuse changes.
+    for key in follower.keys() - values.keys():
+        dict.pop(follower, key, None)
+    if span is not None:
+        forget = partial(span._followers.pop, id(follower))
+        span._followers[id(follower)] = (weakref.ref(follower, forget), only_ours)
+        if span.has_ended:  # In another thread, just now.
+            Span.end(span)
+
+
+def _exits_in_generator() -> bool:
+    """Whether the `with` statement that is being left is in a generator."""
+    frame = sys._getframe(1)
+    # The caller's name counts too, to skip the generator of a `@contextmanager`.
+    while (caller := frame.f_back) and {frame.f_code.co_name, caller.f_code.co_name} & _EXITS:
+        frame = caller
+    return bool(frame.f_code.co_flags & (inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR))
 
 
 def span_in(context: Context) -> trace.Span:

@@ -3,14 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
-from opentelemetry import context as contexts
 from opentelemetry.context import Context
 
 from sgl_otel._core import names
 from sgl_otel._core.errors import SettingError
-from sgl_otel._core.guard import containing
+from sgl_otel._core.guard import contain
 from sgl_otel._core.otel_private import SUPPRESS_KEY
-from sgl_otel.spans import runtime
+from sgl_otel.spans import contexts, runtime
 from sgl_otel.spans.base import OFF, REGION_KEY, Span, span_in
 from sgl_otel.spans.span import RecordingSpan, start_span
 from sgl_otel.spans.text import values
@@ -24,9 +23,11 @@ def region(name: str, attributes: Mapping[str, object] | None = None) -> Span:
     if runtime.current is None:
         return OFF
     check_region(name, attributes)
-    with containing("the start of a region"):
+    try:
         return start_region(name, attributes)
-    return OFF
+    except Exception as error:
+        contain("the start of a region", error)
+        return OFF
 
 
 def check_region(name: object, attributes: object) -> None:

@@ -10,16 +10,15 @@ from collections.abc import Mapping, Sequence
 from random import Random
 from time import time_ns
 
-from opentelemetry import context as contexts
 from opentelemetry import trace
 from opentelemetry.context import Context
 from opentelemetry.trace import SpanContext, SpanKind, Status, StatusCode, TraceFlags
 
 from sgl_otel._core import names
-from sgl_otel._core.guard import contained, containing
+from sgl_otel._core.guard import contain, contained, containing, is_interruption
 from sgl_otel._core.otel_private import SUPPRESS_KEY, set_start_time
 from sgl_otel.exporters.journal.encoding import STATUS_ERROR, Attributes, Link, SpanRecord
-from sgl_otel.spans import runtime
+from sgl_otel.spans import contexts, runtime
 from sgl_otel.spans.base import OFF, REGION_KEY, Span, span_in
 from sgl_otel.spans.runtime import Runtime
 from sgl_otel.spans.text import values
@@ -29,6 +28,7 @@ __all__ = ["OFF", "RecordingSpan", "Span", "start_span"]
 
 _SAMPLED, _UNSAMPLED = TraceFlags(TraceFlags.SAMPLED), TraceFlags(TraceFlags.DEFAULT)
 _MAX_STATUS_BYTES = 2_000
+_UNFINISHED = "unfinished: its process ended while it was open"
 ids = Random()
 """Our own stream, so ids neither repeat after `random.seed` nor shift the program's numbers."""
 os.register_at_fork(after_in_child=ids.seed)
@@ -64,9 +64,11 @@ class RecordingSpan(Span):
         self._links: list[Link] = []
         self._running = [True]
 
-    @contained
     def set(self, attributes: Mapping[str, object]) -> None:
-        self.body.set(attributes, self.start_ns)
+        try:
+            self.body.set(attributes, self.start_ns)
+        except Exception as error:
+            contain("an attribute", error)
 
     @contained
     def set_attributes(self, attributes: Mapping[str, object]) -> None:
@@ -127,6 +129,7 @@ class RecordingSpan(Span):
                 fields[names.EXCEPTION_STACKTRACE] = values.without_secrets(stack)
             self.add_event(names.EXCEPTION_EVENT, {**fields, **(attributes or {})}, timestamp)
 
+    @contained
     def fail(self, error: BaseException | str, error_type: str | None = None) -> None:
         if isinstance(error, BaseException):
             self.record_exception(error)
@@ -136,30 +139,50 @@ class RecordingSpan(Span):
         self.set_status(StatusCode.ERROR, error)
         self.message = self.message or values.clean_name(error_type or "")
 
-    @contained
     def checkpoint(self) -> None:
-        if self._running:
+        if not self._running:
+            return
+        try:
             attributes = {**self.body.attributes, names.UNFINISHED: True}
-            message = "unfinished: its process ended while it was open"
-            record = self._record(self.start_ns, attributes, STATUS_ERROR, message)
+            record = self._record(self.start_ns, attributes, STATUS_ERROR, _UNFINISHED)
             self._owner.outbox.journal.opened(self.span_id, self._owner.encoder.draft(record))
+        except BaseException as error:
+            if is_interruption(error) and self._block is None:  # No block will end this span.
+                self.fail(error)
+                self.end()
+            contain("the start of a span", error)
 
     def end(self, end_time: int | None = None) -> None:
-        try:
-            self._running.pop()  # Atomic, so of two threads only one ends the span.
-        except IndexError:
+        if not self._running:
             return
         self.recording = False
-        end = end_time or time_ns()
-        with containing("the end of a span"):
+        end, line = end_time or time_ns(), None
+        try:
             record = self._record(end, self.body.attributes, self.status, self.message)
-            self._owner.outbox.append(self.span_id, self._owner.encoder.line(record))
-        if self.twin is not None:
-            self._end_twin(self.twin, end)
-        if self.own_region is not None:
-            if self.status == STATUS_ERROR:
-                self.own_region.fail("", str(self.body.attributes.get(names.ERROR_TYPE, "")))
-            self.own_region.end(end)
+            line = self._owner.encoder.line(record)
+        except BaseException as error:
+            if is_interruption(error):
+                self.end(end)
+            contain("the end of a span", error)
+        try:
+            del self._running[0]  # Atomic, so of two threads only one ends the span.
+        except IndexError:
+            return
+        try:
+            if line is not None:
+                self._owner.outbox.append(self.span_id, line)
+        except Exception as error:
+            contain("the end of a span", error)
+        finally:
+            self.has_ended = True
+            if self._followers:
+                super().end()
+            if self.twin is not None:
+                contexts.call_isolated(self._end_twin, self.twin, end)
+            if self.own_region is not None:
+                if self.status == STATUS_ERROR:
+                    self.own_region.fail("", str(self.body.attributes.get(names.ERROR_TYPE, "")))
+                self.own_region.end(end)
 
     @contained
     def _end_twin(self, twin: trace.Span, end: int) -> None:
@@ -208,7 +231,11 @@ def start_span(
         parent = contexts.get_current()
     if parent.get(SUPPRESS_KEY):
         return OFF
-    span = _start(owner, values.clean_name(name), parent, kind, start_ns or time_ns()) or OFF
+    try:
+        span = _start(owner, values.clean_name(name), parent, kind, start_ns or time_ns())
+    except Exception as error:
+        contain("the start of a span", error)
+        return OFF
     if span.recording:
         span.set({names.REGION_NAME: parent.get(REGION_KEY), **(attributes or {})})
         for link in links:
@@ -218,7 +245,6 @@ def start_span(
     return span
 
 
-@contained
 def _start(owner: Runtime, name: str, parent: Context, kind: SpanKind, start_ns: int) -> Span:
     parent_span = span_in(parent)
     above = parent_span.get_span_context()

@@ -5,8 +5,7 @@ import inspect
 from collections.abc import AsyncGenerator, Callable, Generator, Mapping
 from typing import Any, TypeVar, cast, overload
 
-from opentelemetry import context as contexts
-
+from sgl_otel.spans import contexts
 from sgl_otel.spans.base import OFF, Span, is_failure
 from sgl_otel.spans.regions import check_region, region
 

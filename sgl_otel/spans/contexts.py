@@ -1,0 +1,92 @@
+"""Reads and sets OpenTelemetry's current context, safely even inside a finalizer.
+
+Use these in place of the functions of the same names in `opentelemetry.context`.
+
+Before Python 3.12, the cycle collector can start in the middle of `ContextVar.set`, and a
+finalizer that sets a variable too then crashes the interpreter. So while a thread runs the
+collector, its current context is kept here and the variable is left alone.
+"""
+
+import contextvars
+import gc
+import sys
+import threading
+from collections.abc import Callable
+from functools import partial
+from operator import methodcaller
+from typing import TypeAlias
+
+from opentelemetry import context as otel
+from opentelemetry.context import Context, create_key, set_value
+
+__all__ = ["attach", "attached", "create_key", "detach", "get_current", "set_value"]
+
+Token: TypeAlias = contextvars.Token[Context] | Context
+
+
+class _Collector(threading.local):
+    context: Context | None = None
+    """None unless this thread is running the collector. Empty until a finalizer attaches one."""
+
+    start = property(methodcaller("__setattr__", "context", Context()))
+    stop = property(methodcaller("__setattr__", "context", None))
+
+
+_collector = _Collector()
+# Reads the property that is named like the collector's phase. A Python function would do, but a
+# signal handler could run inside it, and Python discards what a collector's callback raises.
+_on_collection = partial(getattr, _collector)
+
+
+def watch_collector() -> None:
+    if sys.version_info < (3, 12) and _on_collection not in gc.callbacks:
+        gc.callbacks.append(_on_collection)
+
+
+def get_current() -> Context:
+    return _collector.context or otel.get_current()
+
+
+def attach(context: Context) -> Token:
+    if (before := _collector.context) is None:
+        return otel.attach(context)
+    _collector.context = context
+    return before
+
+
+def detach(token: Token | None) -> bool:
+    """Undo an `attach`. Returns False, and logs nothing, if that was in another task or thread."""
+    if _collector.context is not None:
+        if is_ours := isinstance(token, Context):
+            _collector.context = token
+        return is_ours
+    if not isinstance(token, contextvars.Token):
+        return False
+    try:
+        token.var.reset(token)
+    except (ValueError, RuntimeError):
+        return False
+    return True
+
+
+class attached:
+    """Makes a context current for a block."""
+
+    __slots__ = ("_context", "_token")
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+
+    def __enter__(self) -> None:
+        self._token = attach(self._context)
+
+    def __exit__(self, kind: object, error: object, stack: object) -> None:
+        detach(self._token)
+
+
+def call_isolated(function: Callable[..., object], *args: object) -> None:
+    """Call another library's code, which may set context variables, from a possible finalizer."""
+    if _collector.context is None:
+        function(*args)
+    else:
+        contextvars.copy_context().run(function, *args)
