@@ -1,13 +1,16 @@
 """The forms a schema comes in, and the errors for those that cannot be used."""
 
 import json
+import re
 from typing import Literal
 
 import pydantic
 import pytest
+from jsonschema_specifications import REGISTRY as SPECS
 
 import sgl_otel
 from sgl_otel.grammar import GrammarError, compile_schema
+from sgl_otel.grammar.schema import dialect
 from tests.support.grammars import accepts, accepts_value, object_of, watched_server
 
 INTEGER = {"type": "integer"}
@@ -130,6 +133,48 @@ def test_a_bad_schema_gets_an_error_with_a_pointer(schema, kind, pointer, by_byt
 def test_a_slip_is_named(schema, cause, by_byte):
     with pytest.raises(GrammarError, match=cause):
         compile_schema(schema, by_byte)
+
+
+@pytest.mark.parametrize(
+    ("wrapped", "said"),
+    [
+        ({"name": "v", "strict": True, "schema": INTEGER}, r'a response_format.*: \["schema"\]'),
+        (
+            {"type": "json_schema", "json_schema": {"name": "v", "schema": INTEGER}},
+            r'a response_format.*: \["json_schema"\]\["schema"\]',
+        ),
+        ({"type": "json_object"}, "a response_format"),
+        (
+            {"type": "function", "function": {"name": "f", "parameters": INTEGER}},
+            r'a tool definition.*: \["function"\]\["parameters"\]',
+        ),
+        ({"name": "f", "description": "d", "input_schema": INTEGER}, "a tool definition"),
+        ({"type": "function", "name": "f"}, "a tool definition"),
+    ],
+)
+def test_a_wrapper_given_as_the_schema_is_named(wrapped, said, by_byte):
+    with pytest.raises(GrammarError, match=said):
+        compile_schema(wrapped, by_byte)
+
+
+def test_a_schema_may_use_a_wrappers_words(by_byte):
+    schema = object_of(name=INTEGER, schema=INTEGER) | {"name": "v", "parameters": {}}
+    assert accepts(compile_schema(schema, by_byte), by_byte, '{"name":1,"schema":2}')
+
+
+@pytest.mark.parametrize("uri", DRAFTS.values())
+def test_the_fast_check_passes_nothing_that_the_metaschema_refuses(uri):
+    draft = dialect.declared_draft({"$schema": uri})
+    keywords = set(re.findall(r'"([$\w]+)": ', json.dumps([r.contents for r in SPECS.values()])))
+    values = [True, 0, -1, 1.5, "null", "a#b", [], ["null"], ["a", "a"], [{}], [True], [[]], {}]
+    values += [{"a": {}}, {"a": True}, {"a": 1}, {"type": 1}, None]
+    passed = [
+        schema
+        for schema in ({keyword: value} for keyword in keywords for value in values)
+        if dialect.surely_valid(schema, draft)
+    ]
+    assert len(passed) > 100
+    assert list(filter(draft(draft.META_SCHEMA).is_valid, passed)) == passed
 
 
 def test_a_dict_that_contains_itself_is_refused(by_byte):

@@ -12,6 +12,8 @@ from referencing.jsonschema import specification_with
 
 from sgl_otel.grammar.errors import GrammarError
 from sgl_otel.grammar.schema import dialect
+from sgl_otel.grammar.schema.bounded import compile_pattern, time_left
+from sgl_otel.grammar.schema.keywords import NO_FETCH, validator_for
 from sgl_otel.grammar.schema.nodes import (
     ANY_TYPE,
     APPLIES_TO,
@@ -59,11 +61,12 @@ class _Reader:
         resource = self.specification.create_resource(self.document)
         if isinstance(self.document, bool):
             return self.node(self.document, "", None)
-        root = self.node(self.document, "", dialect.NO_FETCH.resolver_with_root(resource))
+        root = self.node(self.document, "", NO_FETCH.resolver_with_root(resource))
         while self.unread:
+            time_left()
             self.fill(*self.unread.pop())
         _refuse_loops(root)
-        validator = dialect.validator_for(self.document, self.draft)
+        validator = validator_for(self.document, self.draft)
         for node, resolver in self.finite:
             self.keep_valid_values(node, validator, resolver)
         return root
@@ -216,7 +219,7 @@ def _without_no_ops(source: dict[str, Any]) -> dict[str, Any]:
 
 def _check_pattern(pattern: str, pointer: str) -> None:
     try:
-        dialect.compile_pattern(pattern)
+        compile_pattern(pattern)
     except regex.error as error:
         raise GrammarError(f"The pattern at {pointer} is invalid: {error}.", pointer) from None
     except OverflowError as error:

@@ -1,22 +1,18 @@
-"""Which draft a schema is written in, and a validator for it that is safe to run in a host."""
+"""Which draft a schema is written in, and whether it is a valid schema of that draft."""
 
 from __future__ import annotations
 
 import re
-import time
-from collections.abc import Callable, Iterator
-from contextvars import ContextVar
-from functools import cache, lru_cache
+from collections.abc import Iterable
 from itertools import islice
 from typing import Any
 
 import jsonschema
-import regex
-from jsonschema import ValidationError
 from jsonschema.exceptions import best_match
-from referencing import Registry
 
 from sgl_otel.grammar.errors import GrammarError
+from sgl_otel.grammar.schema.keywords import validator_for
+from sgl_otel.grammar.schema.nodes import identity
 from sgl_otel.grammar.schema.parse import place, pointer_to
 
 _DRAFTS: dict[str, Any] = {
@@ -27,17 +23,29 @@ _DRAFTS: dict[str, Any] = {
     "04": jsonschema.Draft4Validator,
 }
 _DRAFT_URI = re.compile(r"https?://json-schema\.org/draft[-/]([\d-]+)/(?:hyper-)?schema#?")
-_ECMASCRIPT_FORM = re.compile(
-    r"\\c(?P<control>[A-Za-z])|\\u\{(?P<code>[0-9A-Fa-f]{1,6})\}|\\k<(?P<name>\w+)>"
-    r"|\[\^\]|\(\?<(?![=!])|\\."
-)
-_PIECE = re.compile(r"\\[ux]\{\w+\}|\\.|\[(?:\\.|[^\\\]])*\]|\{(?P<count>\d{1,20})|.", re.DOTALL)
-_MOST_COPIES = 200_000
 
-# A Registry without a `retrieve` function never opens a connection. jsonschema's default does.
-NO_FETCH: Registry[Any] = Registry()
-
-deadline: ContextVar[float | None] = ContextVar("sgl_otel_validation_deadline", default=None)
+# The form of each keyword's value, for every keyword that any of the metaschemas constrains.
+_FORMS = {
+    keyword: form
+    for form, keywords in {
+        "string": "title description format pattern id $schema $ref $comment $dynamicRef "
+        "$recursiveRef contentEncoding contentMediaType",
+        "boolean": "uniqueItems readOnly writeOnly deprecated",
+        "number": "minimum maximum",
+        "exclusive": "exclusiveMinimum exclusiveMaximum",
+        "count": "minLength maxLength minItems maxItems minProperties maxProperties "
+        "minContains maxContains",
+        "schema": "not if then else contains propertyNames unevaluatedItems "
+        "unevaluatedProperties contentSchema",
+        "schema or boolean": "additionalProperties additionalItems",
+        "schemas": "allOf anyOf oneOf prefixItems",
+        "schemas by name": "properties patternProperties definitions $defs dependentSchemas",
+        "own": "type items enum required examples multipleOf $id dependencies dependentRequired "
+        "$anchor $dynamicAnchor $recursiveAnchor $vocabulary",
+    }.items()
+    for keyword in keywords.split()
+}
+_TYPES = ("string", "object", "integer", "number", "array", "boolean", "null")
 
 
 def declared_draft(document: Any) -> Any | None:
@@ -66,8 +74,10 @@ def checked_draft(document: Any) -> Any:
 
 
 def check_part(part: Any, draft: Any, at: str) -> None:
-    fault = best_match(islice(draft(draft.META_SCHEMA, registry=NO_FETCH).iter_errors(part), 1))
-    if fault is not None:
+    if surely_valid(part, draft):
+        return
+    errors = validator_for(draft.META_SCHEMA, draft, formats=False).iter_errors(part)
+    if (fault := best_match(islice(errors, 1))) is not None:
         while fault.context:  # "Not valid under any of the given schemas" names no remedy.
             fault = fault.context[0]
         pointer = at + pointer_to(fault.absolute_path)
@@ -75,110 +85,60 @@ def check_part(part: Any, draft: Any, at: str) -> None:
         raise GrammarError(message, pointer)
 
 
-def validator_for(document: Any, draft: Any) -> Any:
-    """Checks formats, fetches nothing, and raises TimeoutError once `deadline` has passed."""
-    if isinstance(document, dict):
-        # On meeting `$schema` again through "$ref": "#", jsonschema would return to its own class.
-        document = {key: value for key, value in document.items() if key != "$schema"}
-    return _bounded(draft)(document, registry=NO_FETCH, format_checker=jsonschema.FormatChecker())
+def surely_valid(document: Any, draft: Any) -> bool:
+    """A fast path: running the metaschema takes longer than llguidance's whole compile.
+
+    False only means that the metaschema must decide.
+    """
+    pending = [document]
+    while pending:
+        schema = pending.pop()
+        if type(schema) is dict:
+            for keyword in schema.keys() & _FORMS.keys():
+                inner = _subschemas(schema, keyword, draft)
+                if inner is None:
+                    return False
+                pending += inner
+        elif type(schema) is not bool or draft is jsonschema.Draft4Validator:
+            return False
+    return True
 
 
-def python_syntax(pattern: str) -> str:
-    """Respell the few ECMAScript forms that Python lacks."""
-
-    def respell(match: re.Match[str]) -> str:
-        if match["control"]:
-            return f"\\x{ord(match['control']) % 32:02x}"
-        if match["code"]:
-            return f"\\U{match['code']:0>8}"
-        if match["name"]:
-            return f"(?P={match['name']})"
-        return {"[^]": r"[\s\S]", "(?<": "(?P<"}.get(match[0], match[0])
-
-    return _ECMASCRIPT_FORM.sub(respell, pattern)
-
-
-@lru_cache(maxsize=512)
-def compile_pattern(pattern: str) -> regex.Pattern[str]:
-    if _copies(pattern) > _MOST_COPIES:
-        raise OverflowError(f"it asks for more than {_MOST_COPIES:,} repetitions")
-    return regex.compile(python_syntax(pattern))
-
-
-def search(pattern: str, text: str) -> bool:
-    return compile_pattern(pattern).search(text, timeout=_time_left()) is not None
-
-
-def _copies(pattern: str) -> int:
-    """`regex` writes out each required repetition when it compiles, and cannot be interrupted."""
-    sizes, last = [0], 0
-    for piece in _PIECE.finditer(pattern):
-        if piece[0] == "(":
-            sizes.append(0)
-        elif piece["count"]:
-            sizes[-1] += last * max(int(piece["count"]) - 1, 0)
-        else:
-            last = sizes.pop() if piece[0] == ")" and len(sizes) > 1 else 1
-            sizes[-1] += last
-    return sum(sizes)
+def _subschemas(schema: dict[str, Any], keyword: str, draft: Any) -> Iterable[Any] | None:
+    """Those in the keyword's value, or None if the value is not of the usual form."""
+    value, form = schema[keyword], _FORMS[keyword]
+    kind, draft4 = type(value), draft is jsonschema.Draft4Validator
+    if form == "string":
+        usual = kind is str
+    elif keyword == "type":
+        usual = value in _TYPES or (_is_set(value) and all(name in _TYPES for name in value))
+    elif form == "schemas by name":
+        return value.values() if kind is dict else None
+    elif form == "schemas" or (keyword == "items" and kind is list):
+        is_tuple_in_2020 = keyword == "items" and draft is jsonschema.Draft202012Validator
+        return value if kind is list and value and not is_tuple_in_2020 else None
+    elif form == "schema or boolean" and kind is bool:
+        usual = True
+    elif form.startswith("schema") or keyword == "items":
+        return [value]
+    elif keyword == "required":
+        names = _is_set(value) and all(type(name) is str for name in value)
+        usual = names or (value == [] and not draft4)
+    elif form == "exclusive" and draft4:
+        usual = kind is bool and keyword.removeprefix("exclusive").lower() in schema
+    elif form in ("number", "exclusive") or keyword == "multipleOf":
+        usual = kind in (int, float) and (keyword != "multipleOf" or value > 0)
+    elif form == "count":
+        usual = kind is int and value >= 0
+    elif keyword == "$id":
+        since_2019 = "dependentRequired" in draft.VALIDATORS
+        usual = kind is str and not (since_2019 and "#" in value[:-1])
+    elif keyword == "enum":
+        usual = _is_set(value)
+    else:
+        usual = (form == "boolean" and kind is bool) or (keyword == "examples" and kind is list)
+    return () if usual else None
 
 
-def _time_left() -> float | None:
-    end = deadline.get()
-    if end is None:
-        return None
-    left = end - time.monotonic()
-    if left <= 0:
-        raise TimeoutError
-    return left
-
-
-@cache
-def _bounded(draft: Any) -> Any:
-    """`re` cannot be interrupted, so the keywords that match patterns use `regex`."""
-    keywords = {
-        **draft.VALIDATORS,
-        "pattern": _pattern,
-        "patternProperties": _pattern_properties,
-        "additionalProperties": _additional_properties,
-    }
-    timed = {name: _timed(check) for name, check in keywords.items()}
-    return jsonschema.validators.extend(draft, timed)  # type: ignore[no-untyped-call]
-
-
-def _timed(check: Callable[..., Any]) -> Callable[..., Any]:
-    def timed(*arguments: Any) -> Any:
-        _time_left()
-        return check(*arguments)
-
-    return timed
-
-
-def _pattern(validator: Any, pattern: str, value: Any, schema: Any) -> Iterator[ValidationError]:
-    if isinstance(value, str) and not search(pattern, value):
-        yield ValidationError(f"{value!r} does not match {pattern!r}")
-
-
-def _pattern_properties(
-    validator: Any, patterns: dict[str, Any], value: Any, schema: Any
-) -> Iterator[ValidationError]:
-    if isinstance(value, dict):
-        for pattern, member in patterns.items():
-            for key in value:
-                if search(pattern, key):
-                    yield from validator.descend(value[key], member, path=key, schema_path=pattern)
-
-
-def _additional_properties(
-    validator: Any, additional: Any, value: Any, schema: Any
-) -> Iterator[ValidationError]:
-    if not isinstance(value, dict):
-        return
-    declared, patterns = schema.get("properties", ()), schema.get("patternProperties", ())
-    for key in value:
-        if key in declared or any(search(pattern, key) for pattern in patterns):
-            continue
-        if additional is False:
-            yield ValidationError(f"the property {key!r} is not allowed")
-        else:
-            yield from validator.descend(value[key], additional, path=key)
+def _is_set(value: Any) -> bool:
+    return type(value) is list and 0 < len(value) == len(set(map(identity, value)))

@@ -10,25 +10,39 @@ from functools import cached_property, lru_cache
 from typing import Any
 
 from sgl_otel.grammar.errors import GrammarError
+from sgl_otel.grammar.schema.nodes import APPLIES_TO
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 128
 
+# The keys under which API requests hold a schema, with what such a holder is.
+_WRAPPERS = {
+    **dict.fromkeys(("response_format", "format", "json_schema", "schema"), "a response_format"),
+    **dict.fromkeys(("function", "parameters", "input_schema", "inputSchema"), "a tool definition"),
+}
+_WRAPPER_TYPES = (None, "json_schema", "function", "custom")
+
 
 @dataclass(frozen=True)
 class Schema:
-    """Compact JSON text. Keys keep their order, since it is the order of the model's output."""
+    """Compact JSON text. Keys keep their order, since it is the order of the model's output.
+
+    `model` is the Pydantic class that it was made from, if any.
+    """
 
     text: str
+    model: Any = None
 
     @cached_property
     def digest(self) -> str:
         return hashlib.sha256(self.text.encode()).hexdigest()
 
     def parse(self) -> Any:
-        """A fresh copy of the document, known to be within the limit of depth."""
+        """A fresh copy of the document, known to be no wrapper and within the limit of depth."""
         document = json.loads(self.text)
-        _check_depth(document)
+        if self.text.count("{") + self.text.count("[") >= MAX_DEPTH:
+            _check_depth(document)
+        _refuse_wrapper(document)
         return document
 
 
@@ -70,9 +84,11 @@ def _from_model(model: Any) -> Schema:
         document = model.model_json_schema()
     except Exception as error:
         raise GrammarError(f"Pydantic has no JSON schema for {model.__name__}: {error}") from error
-    return _from_document(document)
+    is_class = hasattr(model, "model_validate_json")
+    return Schema(_from_document(document).text, model if is_class else None)
 
 
+@lru_cache(maxsize=256)
 def _from_text(text: str | bytes) -> Schema:
     try:
         if isinstance(text, bytes):
@@ -119,6 +135,26 @@ def _from_document(document: object) -> Schema:
             kind="limit",
         )
     return Schema(text)
+
+
+def _refuse_wrapper(document: Any) -> None:
+    """A wrapper has no keyword that constrains anything, so as a schema it would allow any JSON."""
+    if isinstance(document, dict) and document.get("type") == "json_object":
+        raise GrammarError('This is a response_format, not a schema. Pass {"type": "object"}.')
+    path: list[str] = []
+    while isinstance(document, dict) and document.get("type") in _WRAPPER_TYPES:
+        keywords = document.keys() & {*APPLIES_TO, "const", "$schema"} - {"format"}
+        key = next((key for key in _WRAPPERS if isinstance(document.get(key), dict)), None)
+        if keywords or key is None:
+            break
+        path.append(key)
+        document = document[key]
+    if path:
+        inner = "".join(f'["{key}"]' for key in path)
+        message = f"This is {_WRAPPERS[path[0]]}, not a schema. Pass the schema in it: {inner}."
+        raise GrammarError(message)
+    if isinstance(document, dict) and document.get("type") == "function":
+        raise GrammarError("This is a tool definition, not a schema, and it has no parameters.")
 
 
 def _check_depth(document: object) -> None:

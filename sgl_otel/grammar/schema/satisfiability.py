@@ -7,6 +7,7 @@ from collections import defaultdict
 from itertools import combinations
 
 from sgl_otel.grammar.errors import GrammarError
+from sgl_otel.grammar.schema.bounded import time_left
 from sgl_otel.grammar.schema.nodes import APPLIES_TO, CHOICES, Node, conjuncts, identity, reachable
 from sgl_otel.grammar.schema.parse import place
 
@@ -80,6 +81,7 @@ def _required(nodes: list[Node]) -> list[str]:
 
 
 def _disjoint(ours: list[Node], theirs: list[Node], depth: int) -> bool:
+    time_left()
     both = ours + theirs
     if not both:
         return False

@@ -6,7 +6,6 @@ Works on the base install. The `record_*` functions never raise into traced code
 from __future__ import annotations
 
 import json
-import time
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
@@ -21,9 +20,9 @@ from sgl_otel.grammar.schema.parse import Schema, pointer_to, read_schema, refus
 if TYPE_CHECKING:
     from sgl_otel.spans.span import Span
 
-__all__ = ["record_schema", "record_validity"]
+__all__ = ["record_rejection", "record_schema", "record_validity"]
 
-_SECONDS_PER_CHECK = 1.0
+_SECONDS_PER_CALL = 1.0
 _TOKEN_LIMIT_REASONS = ("length", "max_tokens", "max_output_tokens")
 
 
@@ -58,69 +57,108 @@ def record_validity(
     """Say whether every (text, finish reason) is valid, or else describe the first that is not."""
     if not span.recording:
         return
+    # Imported on first use, and outside the time limit: most programs never name a schema.
+    from sgl_otel.grammar.schema import bounded, dialect  # noqa: F401
+
+    index = None
     try:
         normal = read_schema(schema)
-        found = [find_violation(normal, text, reason) for text, reason in completions]
+        with bounded.time_limit(_SECONDS_PER_CALL):
+            for index, (text, reason) in enumerate(completions):
+                bounded.time_left()
+                if (violation := find_violation(normal, text, reason)) is not None:
+                    _record_violation(span, index, violation)
+                    return
     except GrammarError as error:
         span.set({names.OUTPUT_UNCHECKED: error.kind})
-        return
-    for index, violation in enumerate(found):
-        if violation is not None:
-            _record_violation(span, index, violation)
-            return
-    if found:
-        span.set({names.OUTPUT_VALID: True})
+    except bounded.OutOfTime:
+        span.set({names.OUTPUT_UNCHECKED: "timeout"})
+    else:
+        if index is not None:
+            span.set({names.OUTPUT_VALID: True})
+
+
+@contained
+def record_rejection(span: Span, error: Exception, index: int = 0) -> None:
+    """Record that a Pydantic class refused choice `index`, given the error that it raised."""
+    _record_violation(span, index, _rejection(error))
 
 
 def find_violation(schema: Schema, text: str, finish_reason: str | None) -> Violation | None:
-    """Raises GrammarError where the schema gives no answer, or none in time."""
+    """Raises GrammarError where the schema gives no answer."""
     cut = finish_reason in _TOKEN_LIMIT_REASONS
     try:
         value = json.loads(text, parse_constant=refuse_constant)
     except RecursionError:
         raise GrammarError("The output nests too deeply to check.", kind="limit") from None
     except ValueError as error:
+        if "integer string conversion" in str(error):
+            raise GrammarError("A number is too long to check.", kind="limit") from None
         if cut:
             return Violation("token_limit", "The token limit cut the output before its JSON ended.")
         return Violation("not_json", str(error))
-    fault = _first_fault(schema, value)
-    if fault is None:
-        return None
+    rejection = None
+    if schema.model is not None:
+        try:
+            schema.model.model_validate_json(text)
+        except (ValueError, TypeError, LookupError, ArithmeticError, AttributeError) as error:
+            rejection = _rejection(error, value)
+        else:
+            return None
+    if (fault := _first_fault(schema, value)) is None:
+        return rejection
+    pointer = pointer_to(fault.absolute_path)
+    if rejection is not None and rejection.pointer != pointer:
+        return rejection
     # Only a bare number can be cut short and still be JSON.
     cause = "token_limit" if cut and type(value) in (int, float) else "schema"
-    keyword = fault.validator or "false"
-    return Violation(cause, fault.message[-500:], pointer_to(fault.absolute_path), keyword)
+    return Violation(cause, fault.message[-500:], pointer, fault.validator or "false")
+
+
+def _rejection(error: Exception, value: Any = None) -> Violation:
+    """`error` is a ValidationError, or whatever one of the class's own validators raised."""
+    if not hasattr(error, "errors"):
+        return Violation("schema", str(error)[:500], "", type(error).__name__)
+    first = error.errors()[0]
+    if first["type"] == "json_invalid" and not first["loc"]:
+        return Violation("not_json", first["msg"])
+    path = first["loc"][:-1] if first["type"] == "missing" else first["loc"]
+    steps = []
+    for step in path:  # It also names the members of unions, which are no place in the output.
+        if value is None:
+            steps.append(step)
+        elif step in (range(len(value)) if isinstance(value, list) else _as_dict(value)):
+            steps.append(step)
+            value = value[step] or {}
+    where = ".".join(map(str, first["loc"]))
+    message = f"{where}: {first['msg']}" if where else first["msg"]
+    return Violation("schema", message[:500], pointer_to(steps), first["type"])
+
+
+def _as_dict(value: Any) -> dict[str, Any]:
+    return value if isinstance(value, dict) else {}
 
 
 def _first_fault(schema: Schema, value: Any) -> Any:
-    # Imported here because a cache hit in a new process needs no jsonschema.
     import regex
     from jsonschema.exceptions import best_match
     from referencing.exceptions import Unresolvable
 
-    from sgl_otel.grammar.schema.dialect import deadline
-
-    token = deadline.set(None)
     try:
-        validator = _validator(schema)
-        deadline.set(time.monotonic() + _SECONDS_PER_CHECK)
-        return best_match(islice(validator.iter_errors(value), 20))
+        return best_match(islice(_validator(schema).iter_errors(value), 20))
     except Unresolvable as error:
         kind = "invalid" if error.ref.startswith(("#", "/")) else "remote_ref"
         raise GrammarError(f"The schema does not define {error.ref}.", kind=kind) from None
-    except TimeoutError:
-        raise GrammarError("Checking the output took too long.", kind="timeout") from None
     except (RecursionError, OverflowError):
         raise GrammarError("The output is beyond what can be checked.", kind="limit") from None
     except regex.error as error:
         raise GrammarError(f"A pattern in the schema is invalid: {error}.") from None
-    finally:
-        deadline.reset(token)
 
 
-@lru_cache(maxsize=64)
+@lru_cache(maxsize=256)
 def _validator(schema: Schema) -> Any:
-    from sgl_otel.grammar.schema.dialect import checked_draft, validator_for
+    from sgl_otel.grammar.schema.dialect import checked_draft
+    from sgl_otel.grammar.schema.keywords import validator_for
 
     document = schema.parse()
     return validator_for(document, checked_draft(document))

@@ -12,7 +12,6 @@ from opentelemetry.trace import get_current_span
 
 from sgl_otel._core.guard import contained
 from sgl_otel._core.names import grammar as names
-from sgl_otel.grammar.engines.gaps import GAPS
 from sgl_otel.grammar.errors import GrammarError
 from sgl_otel.grammar.schema.cost import Cost
 from sgl_otel.grammar.schema.nodes import reachable
@@ -62,33 +61,42 @@ def direct_compile(engine: str, schema: object, start_ns: int | None = None) -> 
 
 
 @contained
+def record_ignored(span: Span, engine: str, schema: object) -> None:
+    """List the keywords that `engine` is known to ignore, if it is one that we know."""
+    if span.recording and (findings := _findings(engine, schema)) is not None:
+        record_unenforced(span, findings.unenforced)
+
+
+@contained
 def _explain(span: Span, engine: str, schema: object) -> None:
-    try:
-        findings = _analyse(engine, read_schema(schema))
-    except GrammarError:
-        return
-    if findings is not None:
+    if (findings := _findings(engine, schema)) is not None:
         record_unenforced(span, findings.unenforced)
         span.set_text(names.HOTSPOTS, findings.hotspots)
 
 
-@lru_cache(maxsize=128)
-def _analyse(engine: str, schema: Schema) -> _Findings | None:
-    from sgl_otel.grammar.schema.analysis import analyse
-    from sgl_otel.grammar.schema.dialect import deadline
-
-    if len(schema.text) > _MOST_ANALYSED:
-        return None
-    token = deadline.set(time.monotonic() + _ANALYSIS_SECONDS)
+def _findings(engine: str, schema: object) -> _Findings | None:
     try:
-        root = analyse(schema)
-    except (GrammarError, RecursionError, TimeoutError):
+        return _analyse(engine, read_schema(schema))
+    except GrammarError:
         return None
-    finally:
-        deadline.reset(token)
-    ignored = tuple(
-        Unenforced(node.pointer, node.spelling(keyword), f"{engine} ignores it")
-        for node in reachable(root)
-        for keyword in dict.fromkeys(GAPS[engine](node))
-    )
+
+
+@lru_cache(maxsize=256)
+def _analyse(engine: str, schema: Schema) -> _Findings | None:
+    from sgl_otel.grammar.engines.gaps import GAPS
+    from sgl_otel.grammar.schema.analysis import analyse
+    from sgl_otel.grammar.schema.bounded import OutOfTime, time_limit
+
+    if engine not in GAPS or len(schema.text) > _MOST_ANALYSED:
+        return None
+    try:
+        with time_limit(_ANALYSIS_SECONDS):
+            root = analyse(schema)
+            ignored = tuple(
+                Unenforced(node.pointer, node.spelling(keyword), f"{engine} ignores it")
+                for node in reachable(root)
+                for keyword in dict.fromkeys(GAPS[engine](node))
+            )
+    except (GrammarError, RecursionError, OutOfTime):
+        return None
     return _Findings(ignored, Cost(root, unrolled=engine == "outlines").hotspots())

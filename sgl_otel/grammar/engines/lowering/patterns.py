@@ -11,7 +11,7 @@ import sys
 import warnings
 from typing import Any
 
-from sgl_otel.grammar.schema.dialect import python_syntax
+from sgl_otel.grammar.schema.bounded import python_syntax
 
 if sys.version_info >= (3, 11):
     from re import _parser as parser  # type: ignore[attr-defined]
