@@ -1,4 +1,4 @@
-"""SGLang's real graph runners in the real server, over a CPU double for CUDA graphs."""
+"""SGLang's real graph runners in the real server, under its overlap scheduler."""
 
 import pytest
 import torch
@@ -11,21 +11,39 @@ from tests.support.sglang_server import TWO_LAYERS, Server
 # SGLang replays a prefill graph only if the prompts fill half of it.
 PROMPTS = ["The capital of France is", "One two three four five six seven eight nine ten", "A bee"]
 TOKENS = 4
+MODULES = "model.embed_tokens,model.layers.*.mlp,logits_processor"
+
+
+def start(folder, plugin, *flags, **variables):
+    variables = {
+        "SGLANG_GRAPH_DEBUG": "1",  # which is enough to turn the plugin on
+        "SGLANG_GRAPH_DEBUG_MODULES": MODULES,
+        **variables,
+    }
+    flags = ["--enable-tokenizer-batch-encode", *TWO_LAYERS, *flags]
+    return Server(folder, *flags, env=variables, plugin=f"tests.server.{plugin}", overlap=True)
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    variables = {
-        "SGLANG_GRAPH_DEBUG": "1",  # which is enough to turn the plugin on
-        "SGLANG_GRAPH_DEBUG_MODULES": "model.embed_tokens,model.layers.*.mlp,logits_processor,typo",
-        "SGLANG_CPU_GRAPH_COMPILE_BACKEND": "aot_eager",
-        "TORCHDYNAMO_DISABLE": "0",
-    }
-    flags = ["--grammar-backend", "outlines", "--enable-tokenizer-batch-encode", *TWO_LAYERS]
-    folder, plugin = tmp_path_factory.mktemp("sglang"), "tests.server.graph_runners"
-    with Server(folder, *flags, env=variables, plugin=plugin) as started:
+    """On the CPU, with the runner that `torch.compile` builds."""
+    with start(
+        tmp_path_factory.mktemp("sglang"),
+        "cpu_graph_runners",
+        *("--grammar-backend", "outlines"),
+        SGLANG_GRAPH_DEBUG_MODULES=f"{MODULES},typo",
+        SGLANG_CPU_GRAPH_COMPILE_BACKEND="aot_eager",
+        TORCHDYNAMO_DISABLE="0",
+    ) as started:
         yield started.wait()
         assert len(started.warnings()) == 1
+
+
+@pytest.fixture(scope="module")
+def on_cuda(tmp_path_factory):
+    """On the strict CUDA double, with the runners of a GPU."""
+    with start(tmp_path_factory.mktemp("sglang"), "cuda_graph_runners") as started:
+        yield started.wait()
 
 
 class TestOutlines(GrammarChecks):
@@ -48,10 +66,13 @@ def run(server, runners, region):
 
 
 @pytest.mark.parametrize(
-    ("runners", "prefill_mode", "decode_mode"),
-    [("graph", "replay", "replay"), ("compiled", "eager", "compiled")],
+    ("fixture", "runners", "prefill_mode", "decode_mode"),
+    [("on_cuda", "graph", "replay", "replay"), ("server", "compiled", "eager", "compiled")],
 )
-def test_each_requests_rows_match_an_eager_run(server, name, runners, prefill_mode, decode_mode):
+def test_each_requests_rows_match_an_eager_run(
+    request, name, fixture, runners, prefill_mode, decode_mode
+):
+    server = request.getfixturevalue(fixture)
     expected = run(server, "eager", f"{name}-eager")
     for (tokens, steps, dumps), (wanted, _, eager) in zip(
         run(server, runners, name), expected, strict=True
@@ -67,8 +88,8 @@ def test_each_requests_rows_match_an_eager_run(server, name, runners, prefill_mo
             torch.testing.assert_close(dict(dump), dict(reference), rtol=0.02, atol=0.1)
 
 
-def test_a_replay_names_its_graph_and_keeps_its_padding_on_disk(server, name):
-    _, (prefill, decode, *_), _ = run(server, "graph", name)[0]
+def test_a_replay_names_its_graph_and_keeps_its_padding_on_disk(on_cuda, name):
+    _, (prefill, decode, *_), _ = run(on_cuda, "graph", name)[0]
     assert prefill.attributes["sgl.graph.key"] == "PrefillCudaGraphRunner:32"
     assert decode.attributes["sgl.graph.key"] == "DecodeCudaGraphRunner:4"
     uri = decode.attributes["sgl.dump.uri"]
@@ -76,13 +97,14 @@ def test_a_replay_names_its_graph_and_keeps_its_padding_on_disk(server, name):
     assert len(sgl_otel.load_dump(uri, padding=True)["layers.0.mlp.output"]) == 4
 
 
-def test_captures_and_untraced_replays_write_nothing(server, name):
-    assert server.generate(PROMPTS, fields={"rid": "graph-untraced"}).ok
-    run(server, "graph", name)
+def test_captures_and_untraced_replays_write_nothing(on_cuda, name):
+    assert on_cuda.generate(PROMPTS, fields={"rid": "graph-untraced"}).ok
+    run(on_cuda, "graph", name)
     linked = {
-        uri for each in sgl_otel.search(None, source=server.data, limit=None) for uri in each.dumps
+        uri for each in sgl_otel.search(None, source=on_cuda.data, limit=None) for uri in each.dumps
     }
-    assert {path.as_uri() for path in server.data.rglob("*.safetensors")} == linked
+    assert {path.as_uri() for path in on_cuda.data.rglob("*.safetensors")} == linked
+    assert on_cuda.warnings() == []
 
 
 def test_a_pattern_that_matches_nothing_is_reported(server):
