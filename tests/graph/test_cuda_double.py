@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+from tests.support import cuda
 from tests.support.dumps import breaks_cuda, gpu, on_each_device
 
 __all__ = ["gpu"]
@@ -308,3 +309,14 @@ class TestGraphs:
         )
         graph.replay()
         assert x.item() == 2
+
+
+def test_with_unified_memory_a_device_model_takes_host_inputs():
+    with cuda.installed(unified=True), torch.inference_mode():
+        table = torch.nn.Embedding.from_pretrained(torch.arange(4.0)[:, None]).to("cuda")
+        ids, output = torch.zeros(2, dtype=torch.int64), torch.zeros(2, 1)
+        graph, hidden = captured(lambda: (rows := table(ids + 1), output.copy_(rows))[0])
+        ids[1] = 2
+        graph.replay()
+        assert hidden.is_cuda
+        assert hidden.numpy().tolist() == output.tolist() == [[1], [3]]

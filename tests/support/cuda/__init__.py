@@ -16,7 +16,7 @@ say `is_cuda`. It punishes what CUDA leaves undefined:
 """
 
 import threading
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from unittest import mock
 
 import torch
@@ -28,8 +28,13 @@ __all__ = ["gpu", "install", "installed"]
 
 
 @contextmanager
-def installed():
-    """Covers this thread and those started from now on. Enter it before dumps are turned on."""
+def installed(unified=False):
+    """Covers this thread and those started from now on. Enter it before dumps are turned on.
+
+    `unified` is for an engine that keeps its inputs on the CPU while its model is on the device.
+    Kernels then take host tensors by address, captures record host operators too, the host may
+    read device memory, and so work runs as soon as it is launched.
+    """
     start_thread = threading.Thread._bootstrap_inner
 
     def start_with_double(thread):
@@ -37,7 +42,7 @@ def installed():
             start_thread(thread)
 
     with (
-        gpu.running(),
+        gpu.running(unified),
         mock.patch.multiple(torch.cuda, **api.REPLACEMENTS),
         mock.patch.object(torch.Tensor, "record_stream", api.record_stream),
         mock.patch.object(threading.Thread, "_bootstrap_inner", start_with_double),
@@ -46,9 +51,9 @@ def installed():
         yield gpu
 
 
-_for_good = installed()
+_for_good = ExitStack()
 
 
-def install():
+def install(unified=False):
     """Install the double for the rest of the process."""
-    return _for_good.__enter__()
+    return _for_good.enter_context(installed(unified))

@@ -31,6 +31,8 @@ class Interceptor(TorchFunctionMode):
             return self._on(api.index_of(kwargs["device"]), function, args, kwargs, device="cpu")
         devices = map(device_of, kernels.tensors_in(args, kwargs))
         device = next((index for index in devices if index is not None), None)
+        if gpu.is_unified and gpu.is_initialized and (stream := api.current_stream()).capture:
+            return self._on(stream.device_index, function, args, kwargs)
         if device is None or kwargs.get("device") is not None:
             return function(*args, **kwargs)
         return self._on(device, function, args, kwargs)
@@ -88,7 +90,7 @@ def _on_host_only(method):
     def checked(tensor, *args, **kwargs):
         if kwargs.get("force"):
             tensor = _to(tensor, "cpu")
-        if device_of(tensor) is not None:
+        if device_of(tensor) is not None and not gpu.is_unified:
             raise TypeError(f"can't convert {_device(tensor)} device type tensor to numpy.")
         return method(tensor, *args, **kwargs)
 

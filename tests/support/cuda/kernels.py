@@ -49,7 +49,7 @@ class Launcher(TorchDispatchMode):
         is_view = op.is_view or op is aten._unsafe_view.default or Tag.inplace_view in op.tags
         if is_view and op is not aten.resize_.default:
             return op(*args, **kwargs)
-        if op is aten.copy_.default:
+        if op is aten.copy_.default and (memory.is_pinned(args[0]) or not gpu.is_unified):
             return _copy(*args, **kwargs)
         if op is aten._foreach_copy_.default:
             for target, source in zip(*args[:2], strict=True):
@@ -57,10 +57,11 @@ class Launcher(TorchDispatchMode):
             return None
         tensors = list(tensors_in(args, kwargs))
         devices = {device_of(tensor) for tensor in tensors} - {None}
-        if tensors and not devices and "device" not in kwargs:
+        is_factory = "device" in kwargs or not tensors
+        if not (devices or is_factory or gpu.is_unified):
             return op(*args, **kwargs)
-        stream = api.current_stream(self._device if "device" in kwargs else min(devices or {0}))
-        if "device" not in kwargs:
+        stream = api.current_stream(min(devices) if devices and not is_factory else self._device)
+        if not (is_factory or gpu.is_unified):
             _check_devices(op, tensors, stream)
         if _reads_values(op, args, kwargs):
             return _run_now(op, args, kwargs, stream)
@@ -146,7 +147,7 @@ def _launch(op, args, kwargs, stream):
 
 def _argument(stream, tensor):
     """A kernel takes a device tensor by address, and a host scalar by value."""
-    if device_of(tensor) is None:
+    if device_of(tensor) is None and not gpu.is_unified:
         return tensor.clone()
     return _used_on(stream, tensor)
 

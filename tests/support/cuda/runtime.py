@@ -86,7 +86,7 @@ class Gpu:
     def __init__(self):
         self.default_streams = {}
         self.generator = torch.Generator()
-        self.is_installed = False
+        self.is_installed = self.is_unified = False
         self._changed = threading.Condition()
         self._order = itertools.count()
         self._reset()
@@ -104,9 +104,9 @@ class Gpu:
         self._pools = defaultdict(list)
 
     @contextmanager
-    def running(self):
+    def running(self, unified):
         self._reset()
-        self.is_installed = True
+        self.is_installed, self.is_unified = True, unified
         device = threading.Thread(target=self._make_progress, name="cuda-double", daemon=True)
         device.start()
         try:
@@ -166,6 +166,8 @@ class Gpu:
             if stream.capture:
                 stream.capture.check()
             self._enqueue(stream, works)
+            if self.is_unified:
+                self._run_ready()
 
     def wait(self, stream, position=None):
         """Block until the stream has run its first `position` pieces of work, or all of them."""
