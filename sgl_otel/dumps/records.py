@@ -39,6 +39,8 @@ class RequestRows:
     span_id: str | None = None
     sampled: int | None = None
     """The token that was sampled from its last row."""
+    prefix_ids: tuple[int, ...] | None = None
+    """On its first step, the tokens that it found in the prefix cache."""
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,9 @@ import numpy as np
 from sgl_otel.dumps.dtypes import Array, non_finite, widen
 from sgl_otel.dumps.records import StepInfo, Tap
 
+MOMENTS = ("count", "nan", "inf", "sum", "squares", "max", "negated min")
+"""What a device reduces values to. To combine parts, sum the first five and max the last two."""
+
 
 @dataclass(frozen=True)
 class Statistics:
@@ -34,6 +37,8 @@ class Summary:
 
 def summarise(values: Array, tap: Tap, info: StepInfo) -> Summary:
     rows = info.real_rows(tap)
+    if info.row_dims(tap) == 2:
+        values = values.reshape(tap.shape[0] * tap.shape[1], *tap.shape[2:])
     if rows is None or len(rows) == len(values):
         return Summary(measure(values))
     real = len(rows)
@@ -60,6 +65,18 @@ def measure(values: Array, rows: Sequence[int] | None = None) -> Statistics:
     finite /= scale
     mean, rms = scale * float(finite.mean()), scale * float(np.sqrt(np.square(finite).mean()))
     return Statistics(values.size, nan, inf, low, high, mean, rms, row)
+
+
+def from_moments(parts: Array, bad_row: int | None) -> Statistics:
+    """`parts` has one row of `MOMENTS` for each part of a tap."""
+    parts = parts[parts[:, 0] > 0]
+    count, nan, inf, total, squares = parts[:, :5].sum(axis=0).tolist()
+    if not (finite := count - nan - inf):
+        return Statistics(int(count), int(nan), int(inf), bad_row=bad_row)
+    high, low = float(parts[:, 5].max()), -float(parts[:, 6].max())
+    # The limits matter only for float64 values whose sums overflow.
+    mean, rms = min(high, max(low, total / finite)), min(max(high, -low), (squares / finite) ** 0.5)
+    return Statistics(int(count), int(nan), int(inf), low, high, mean, rms, bad_row)
 
 
 def first_row(mask: Array) -> int | None:

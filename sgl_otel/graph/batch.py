@@ -1,16 +1,33 @@
-"""Steps that hold many requests, each in a trace of its own. For server integrations."""
+"""What an integration tells the recorder: a server's batches, their tokens, and the model."""
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 
+import torch
+
+from sgl_otel._core.guard import contained, containing
 from sgl_otel.graph import recorder
 from sgl_otel.graph.capture import captures
+from sgl_otel.graph.options import FULL
 from sgl_otel.graph.step import steps
-from sgl_otel.graph.step.job import Request
+from sgl_otel.graph.step.record import SAMPLED, TOKEN_IDS, Request
+from sgl_otel.graph.step.rows import Rows, as_integers
 
-__all__ = ["Request", "batch_step", "explicit_only", "forget"]
+__all__ = [
+    "Request",
+    "batch_step",
+    "describe_model",
+    "explicit_only",
+    "forget",
+    "record_sampled",
+    "save_before_crash",
+    "sees_every_step",
+    "supply_tokens",
+]
 
 
 def explicit_only(on: bool = True) -> None:
@@ -18,26 +35,88 @@ def explicit_only(on: bool = True) -> None:
     recorder.engine_driven = on
 
 
+def describe_model(model: Mapping[str, object] | None) -> None:
+    """JSON for the `model` field of every later dump."""
+    recorder.model = model
+
+
 def forget(key: Hashable) -> None:
     """The graphs captured under this key are gone."""
     captures.by_key.pop(key, None)
 
 
+def sees_every_step() -> bool:
+    """Whether a batch with no traced request is checked too, as in flight and stats modes."""
+    return recorder.current is not None and recorder.current.options.mode != FULL
+
+
 @contextmanager
 def batch_step(
-    requests: Sequence[Request], attributes: Mapping[str, object] | None = None
+    requests: Sequence[Request],
+    attributes: Mapping[str, object] | None = None,
+    *,
+    token_ids: torch.Tensor | None = None,
+    positions: torch.Tensor | None = None,
+    samples_later: bool = False,
 ) -> Iterator[None]:
     """One forward pass over every request of a batch, given in row order.
 
-    Each request with a context gets a `graph.step` span there. With none, nothing is copied.
+    Each request with a context gets a `graph.step` span there. `samples_later` says that
+    `record_sampled` follows the block.
     """
     owner = recorder.current
     if owner is None or captures.thread.capture is not None:
         yield
         return
-    with steps.opened(owner, any(request.context is not None for request in requests)) as active:
-        if (job := active.job) is not None:
+    is_traced = any(request.context is not None for request in requests)
+    with steps.opened(owner, is_traced or sees_every_step()) as block:
+        if (step := block.step) is not None:
+            step.is_served, step.attributes = True, attributes or {}
+            if samples_later and is_traced and step.stores_tokens:
+                step.sampled = threading.Event()
             sizes = [request.rows for request in requests if request.rows is not None]
-            job.rows = sum(sizes) if len(sizes) == len(requests) else None
-            job.requests, job.attributes = tuple(requests), attributes or {}
+            rows = Rows(sum(sizes) if len(sizes) == len(requests) else None, requests)
+            with containing("the start of a step"):
+                rows.describe(step)
+                replace(rows, tokens=Rows().with_tokens(token_ids, positions).tokens).describe(step)
         yield
+
+
+@contained
+def supply_tokens(token_ids: torch.Tensor | None, positions: torch.Tensor | None) -> None:
+    """A watched model is about to run on this `[batch, tokens]` grid.
+
+    It fills in what the current step was not told. Outside a step, it starts the next implicit one.
+    """
+    owner, block = recorder.current, steps.current()
+    if owner is None or recorder.engine_driven or captures.thread.capture is not None:
+        return
+    step = owner.implicit.begin() if block is None else block.step
+    if step is None or step.copies.integers:
+        return
+    rows = Rows(step.copies.rows, step.requests).with_tokens(token_ids, positions)
+    if all(rows.count == values.shape[0] * values.shape[1] for values in rows.tokens.values()):
+        step.copies.rows, step.requests = rows.count, rows.requests
+        rows.describe(step)
+
+
+@contained
+def record_sampled(token_ids: torch.Tensor | Sequence[int]) -> None:
+    """The token that each request of the current step, or of the last one, has drawn."""
+    if (owner := recorder.current) is None:
+        return
+    block = steps.current()
+    step = block.step if block else owner.unsampled or owner.implicit.open_step()
+    try:
+        if step is not None and step.stores_tokens and TOKEN_IDS in step.copies.integers:
+            step.copies.add_integers({SAMPLED: as_integers(SAMPLED, token_ids)})
+    finally:
+        owner.end_sampling()
+
+
+@contained
+def save_before_crash() -> None:
+    """Write all that is pending and the flight recorder's history, and wait until it is on disk."""
+    if (owner := recorder.current) is not None:
+        owner.checker.save_recent()
+        owner.flush(recorder.CRASH_SECONDS)

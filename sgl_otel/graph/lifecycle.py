@@ -15,6 +15,7 @@ from sgl_otel._setup import ensure_configured
 from sgl_otel.dumps.locations import filesystem, is_remote
 from sgl_otel.graph import recorder
 from sgl_otel.graph.capture import torch_hooks
+from sgl_otel.graph.control import Listener
 from sgl_otel.graph.options import SWITCH, Options
 from sgl_otel.graph.output.writer import UPLOAD_PATIENCE, WRITE_PATIENCE
 from sgl_otel.graph.recorder import Recorder
@@ -23,6 +24,7 @@ from sgl_otel.spans import runtime
 
 _arguments: dict[str, object] | None = None
 """Those of `enable()`, which hold until `disable()`."""
+_listener: Listener | None = None
 
 
 def enable(
@@ -69,8 +71,8 @@ def enabled() -> bool:
 def save_recent() -> None:
     """Write the steps that the flight recorder holds. `sgl_otel.flush()` waits for them."""
     if (owner := recorder.current) is not None:
-        owner.loose.release()
-        owner.writer.save_recent()
+        owner.implicit.release()
+        owner.checker.save_recent()
 
 
 def install() -> None:
@@ -99,8 +101,15 @@ def _load(arguments: dict[str, object]) -> Options:
 def on_start() -> None:
     on_shutdown()
     if runtime.current is not None and (_arguments is not None or env_flag(SWITCH)):
-        recorder.current = Recorder(_load(_arguments or {}))
+        _begin_run(_load(_arguments or {}))
         torch_hooks.apply()
+
+
+def _begin_run(options: Options) -> None:
+    global _listener
+    recorder.current = Recorder(options)
+    if runtime.current is not None:
+        _listener = Listener(recorder.current, runtime.current.settings.directory)
 
 
 def on_flush(seconds: float) -> int:
@@ -112,6 +121,8 @@ def on_shutdown() -> None:
         watch.report_silent()
         recorder.current = None
         torch_hooks.undo()
+        if _listener is not None:
+            _listener.stop()
         owner.close()
 
 
@@ -142,4 +153,6 @@ def _early_exit() -> None:
 
 def _after_fork() -> None:
     if recorder.current is not None:
-        recorder.current = Recorder(recorder.current.options)
+        for device in recorder.current.devices.values():
+            device.abandon()
+        _begin_run(recorder.current.options)

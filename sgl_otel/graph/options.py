@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 import re
 import sys
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import lru_cache
 from typing import Any
@@ -21,6 +21,7 @@ FULL, FLIGHT, STATS = MODES = ("full", "flight", "stats")
 Ranges = tuple[tuple[int, int], ...]
 """Inclusive at both ends."""
 
+_CHANGEABLE = ("mode", "steps", "every", "layers", "names", "keep", "disk_bytes")
 _RANGE = re.compile(r"\s*([0-9]{1,18})\s*(?:(-)\s*([0-9]{1,18})?\s*)?")
 _SIZE = re.compile(r"([0-9]{1,18}(?:\.[0-9]+)?)\s*(?:([KMGT])i?)?B?", re.IGNORECASE)
 
@@ -36,7 +37,7 @@ class Options:
     keep: int = 8
     wait: bool = False
     arena_bytes: int = 256 << 20
-    queue_bytes: int = 512 << 20
+    queue_bytes: int | None = None
     disk_bytes: int = 10 << 30
 
     @classmethod
@@ -46,17 +47,37 @@ class Options:
             values["wait"] = env_flag(variable("wait"))
         elif not isinstance(values["wait"], bool):
             raise SettingError(f"wait={values['wait']!r} is not valid: use True or False")
-        for name, (parse, advice) in _PARSERS.items():
+        for name in _PARSERS:
             label, value = name, arguments.get(name)
             if value is None:
                 label, value = variable(name), env(variable(name))
             if value is not None:
-                try:
-                    values[name] = parse(value)
-                except (TypeError, ValueError):
-                    raise SettingError(f"{label}={value!r} is not valid: use {advice}") from None
-        values.setdefault("queue_bytes", max(cls.queue_bytes, 2 * values.get("arena_bytes", 0)))
+                values[name] = _parse(name, label, value)
         return cls(**values)
+
+    def changed(self, changes: Mapping[str, str]) -> Options:
+        """Apply the settings of `dump set`. An empty value, or `all`, restores the default."""
+        values: dict[str, Any] = {}
+        for label, value in changes.items():
+            if (name := label.upper().removeprefix(f"{SWITCH}_").lower()) not in _CHANGEABLE:
+                raise SettingError(f"{label} cannot be set: use {', '.join(_CHANGEABLE)}")
+            is_reset = value.strip().lower() in ("", "all") and name != "mode"
+            values[name] = (
+                getattr(Options, name) if is_reset else _parse(name, label, value.strip())
+            )
+        return replace(self, **values)
+
+    @property
+    def host_queue_bytes(self) -> int:
+        return self.queue_bytes or max(512 << 20, 2 * self.arena_bytes)
+
+    def history_bytes(self, device_bytes: int | None) -> int:
+        """By default, room for 8 steps of 128 MiB and those in flight, within 2% of a GPU."""
+        default = max(1536 << 20, 2 * self.arena_bytes)
+        return self.queue_bytes or min(default, device_bytes // 50 if device_bytes else default)
+
+    def selects(self, name: str, layer: int | None) -> bool:
+        return matches(self.names, name) and (layer is None or within(self.layers, layer))
 
     def wants_step(self, number: int) -> bool:
         first = min(self.steps)[0] if self.steps else 0
@@ -79,6 +100,14 @@ def within(ranges: Ranges | None, number: int) -> bool:
 @lru_cache(maxsize=4096)
 def matches(patterns: tuple[str, ...] | None, name: str) -> bool:
     return patterns is None or any(name == p or fnmatchcase(name, p) for p in patterns)
+
+
+def _parse(name: str, label: str, value: object) -> object:
+    parse, advice = _PARSERS[name]
+    try:
+        return parse(value)
+    except (TypeError, ValueError):
+        raise SettingError(f"{label}={value!r} is not valid: use {advice}") from None
 
 
 def _items(value: object) -> list[Any]:

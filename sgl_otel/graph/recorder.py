@@ -1,65 +1,88 @@
-"""The options, memory and writer of one run. While `current` is None, dumps are off."""
+"""The options, memory and threads of one run. While `current` is None, dumps are off."""
 
 from __future__ import annotations
 
 import itertools
-import threading
+import time
+from collections.abc import Mapping
 
-import torch
-
+from sgl_otel._core.guard import lose
 from sgl_otel.graph.options import Options
+from sgl_otel.graph.output.checker import Checker
 from sgl_otel.graph.output.writer import Writer
-from sgl_otel.graph.step.frame import Frame
-from sgl_otel.graph.step.implicit import LooseTaps
-from sgl_otel.graph.step.job import Job
-from sgl_otel.graph.step.staging import Staging
+from sgl_otel.graph.step.copies import Copies
+from sgl_otel.graph.step.device import Devices
+from sgl_otel.graph.step.implicit import ImplicitSteps
+from sgl_otel.graph.step.record import Step
+from sgl_otel.spans import runtime
+
+CRASH_SECONDS = 10.0
+"""How long a failing step or server is held up so that its report reaches the disk."""
 
 
 class Recorder:
     def __init__(self, options: Options) -> None:
-        self.options = options
+        self.options = self.initial_options = options
+        self.devices = Devices(options)
         self.writer = Writer(options)
-        self.loose = LooseTaps(self.new_frame, self._submit_loose, self.writer.discard)
+        self.checker = Checker(options, self.writer)
+        self.implicit = ImplicitSteps(self)
+        self.last_step: int | None = None
         self._numbers = itertools.count()
-        self._stagings: dict[bool, Staging] = {}
-        self._lock = threading.Lock()
+        self.unsampled: Step | None = None
+        """The last step, while the checker waits for its sampled tokens."""
 
-    def next_step(self) -> int | None:
+    def next_number(self) -> int | None:
         """The next step's number, or None if that step is not selected."""
-        number = next(self._numbers)
+        number = self.last_step = next(self._numbers)
         return number if self.options.wants_step(number) else None
 
-    def staging(self) -> Staging:
-        """Pinned once CUDA is in use. Pinning earlier would be what initialises CUDA."""
-        pinned = torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
-        with self._lock:
-            if pinned not in self._stagings:
-                self._stagings[pinned] = Staging(self.options.queue_bytes, pinned=pinned)
-            return self._stagings[pinned]
+    def new_step(self, number: int = 0) -> Step:
+        self.end_sampling()
+        options, settings = self.options, runtime.current and runtime.current.settings
+        stores_tokens = not settings or (settings.capture_content and settings.redact is None)
+        copies = Copies(self.devices, options, self.checker)
+        return Step(copies, options, number, model=model, stores_tokens=stores_tokens)
 
-    def new_frame(self) -> Frame:
-        return Frame(self.staging(), self.options.arena_bytes, self._worth_waiting)
+    def submit(self, step: Step) -> None:
+        if step.sampled is not None:
+            self.unsampled = step
+        self.checker.submit(step)
+
+    def end_sampling(self) -> None:
+        """Stop waiting for the last step's sampled tokens."""
+        step, self.unsampled = self.unsampled, None
+        if step is not None and step.sampled is not None:
+            step.sampled.set()
+
+    def change(self, changes: Mapping[str, str]) -> None:
+        self.options = self.options.changed(changes)
+        self.writer.disk_bytes = self.options.disk_bytes
 
     def flush(self, seconds: float) -> int:
-        self.loose.release()
-        return self.writer.flush(seconds)
+        self.implicit.release()
+        self.end_sampling()
+        return self.wait(seconds)
+
+    def wait(self, seconds: float) -> int:
+        """Wait for the steps submitted so far, and return how many are still pending."""
+        deadline = time.monotonic() + seconds
+        return self.checker.worker.wait(seconds) + self.writer.flush(deadline)
 
     def close(self) -> None:
-        self.loose.release()
-        self.writer.close()
-
-    def _worth_waiting(self) -> bool:
-        return self.options.wait and self.writer.worker.pending > 0
-
-    def _submit_loose(self, job: Job) -> None:
-        if (number := self.next_step()) is None:
-            self.writer.discard(job.frame)
-        else:
-            job.number = number
-            self.writer.submit(job)
+        self.flush(0)
+        if any(device.has_failed() for device in list(self.devices.values())):
+            self.checker.save_recent()
+        if stuck := self.checker.close() + self.writer.close():
+            lose("dumps", f"{stuck} dumps were still waiting for the GPU or the disk", stuck)
+        for device in list(self.devices.values()):
+            device.close(is_idle=not stuck)
 
 
 current: Recorder | None = None
 
 engine_driven = False
 """Whether only the steps of `batch_step` count."""
+
+model: Mapping[str, object] | None = None
+"""What `describe_model` was told."""

@@ -1,3 +1,3 @@
-from tests.support.dumps import device, recorded
+from tests.support.dumps import device, gpu, recorded
 
-__all__ = ["device", "recorded"]
+__all__ = ["device", "gpu", "recorded"]

@@ -1,19 +1,17 @@
 """The queue, the disk and other processes."""
 
-import errno
 import os
 import sys
 import threading
-import time
 
 import pytest
+import safetensors
 import torch
 
 import sgl_otel
 from sgl_otel.dumps import diff
 from sgl_otel.graph import gdebug
-from sgl_otel.graph.step.frame import Frame
-from tests.support.dumps import DEVICES
+from tests.support.dumps import DEVICES, Recorded
 from tests.support.programs import script
 
 KIB = 1024
@@ -27,19 +25,16 @@ def run(steps, first=0):
 
 @pytest.fixture
 def disk(monkeypatch):
-    """Stalls each dump halfway until `disk.set()`, and then writes 100 bytes at a time."""
-    moving, writev = threading.Event(), os.writev
+    """Stalls each dump until `disk.set()`."""
+    moving, write = threading.Event(), safetensors.serialize_file
     moving.stalled = threading.Event()
 
-    def stalling(descriptor, buffers):
-        if threading.current_thread().name != "sgl-otel-dumps":
-            return writev(descriptor, buffers)
-        written = writev(descriptor, [buffers[0][:100]])
+    def stalling(*arguments):
         moving.stalled.set()
         assert moving.wait(60)
-        return written
+        write(*arguments)
 
-    monkeypatch.setattr(os, "writev", stalling)
+    monkeypatch.setattr(safetensors, "serialize_file", stalling)
     yield moving
     moving.set()
 
@@ -92,17 +87,23 @@ def test_the_disk_budget_keeps_the_earliest_steps(recorded):
     assert "SGLANG_GRAPH_DEBUG_DISK_BYTES" in recorded.spans()[-1].error
 
 
-def test_a_full_disk_leaves_no_part_of_a_file_and_dumps_resume(recorded, monkeypatch):
-    def full(*_):
-        raise OSError(errno.ENOSPC, "No space left on device")
+@pytest.mark.slow
+def test_a_full_disk_leaves_no_part_of_a_file_and_dumps_resume(tmp_path):
+    program = """
+        import resource, torch, sgl_otel
+        from sgl_otel.graph import gdebug
 
-    with monkeypatch.context() as patch:
-        patch.setattr(os, "writev", full)
-        run(1)
-        assert "No space left" in recorded.spans()[0].error
-    run(1)
+        for limit in (100_000, resource.RLIM_INFINITY):
+            resource.setrlimit(resource.RLIMIT_FSIZE, (limit, resource.RLIM_INFINITY))
+            with gdebug.step():
+                gdebug.capture_tensor("x", torch.zeros(100_000))
+            sgl_otel.flush(60)
+    """
+    script(program, env={"SGLANG_GRAPH_DEBUG": 1, "SGL_OTEL_DIR": tmp_path})
+    recorded = Recorded(tmp_path)
+    assert "File too large" in recorded.spans()[0].error
     (path,) = recorded.files()
-    assert os.listdir(path.parent) == ["step-000001.rank0.safetensors"]
+    assert sorted(os.listdir(path.parent)) == ["dropped", "step-000001.rank0.safetensors"]
 
 
 def test_a_folder_that_cannot_be_made_does_not_harm_the_program(recorded, tmp_path):
@@ -112,23 +113,17 @@ def test_a_folder_that_cannot_be_made_does_not_harm_the_program(recorded, tmp_pa
     assert recorded.spans()[0].attributes["sgl.dump.dropped"] == "write_failed"
 
 
-def test_the_writer_waits_for_the_device_but_never_during_a_capture(recorded, disk, monkeypatch):
-    waits = []
-
-    class Event:
-        def synchronize(self):
-            waits.append(threading.current_thread().name)
-
-    run(1)
-    assert disk.stalled.wait(60)
-    monkeypatch.setattr(Frame, "seal", lambda frame: frame.events.append(Event()))
-    run(1)
+def test_the_writer_reads_the_device_but_never_during_a_capture(gpu, recorded):
+    gdebug.enable(mode="flight")
+    with gdebug.step():
+        gdebug.capture_tensor("x", torch.ones(2, device="cuda"))
+    assert recorded.files() == []
     with gdebug.capturing():
-        disk.set()
-        time.sleep(0.3)
-        assert waits == []
-    assert len(recorded.files()) == 2
-    assert waits == ["sgl-otel-dumps"]
+        gdebug.save_recent()
+        assert sgl_otel.flush(0.3).pending
+        assert not gpu.waits.get("sgl-otel-dumps")
+    assert len(recorded.files()) == 1
+    assert gpu.waits["sgl-otel-dumps"]
 
 
 def test_runs_in_one_folder_do_not_collide(recorded):
@@ -190,7 +185,7 @@ def test_two_ranks_dump_200_taps_in_three_buckets(tmp_path, device):
 
 def test_a_worker_process_saves_its_pending_dumps_as_it_ends(tmp_path):
     program = """
-        import multiprocessing, os, time, torch
+        import multiprocessing, safetensors, time, torch
         from sgl_otel.graph import gdebug
 
         def run(value):
@@ -198,8 +193,8 @@ def test_a_worker_process_saves_its_pending_dumps_as_it_ends(tmp_path):
                 with gdebug.step():
                     gdebug.capture_tensor("x", torch.tensor(value))
 
-        writev = os.writev
-        os.writev = lambda *arguments: time.sleep(0.1) or writev(*arguments)
+        write = safetensors.serialize_file
+        safetensors.serialize_file = lambda *arguments: time.sleep(0.1) or write(*arguments)
         run(1)
         child = multiprocessing.get_context("fork").Process(target=run, args=(2,))
         child.start()

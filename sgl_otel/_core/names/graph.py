@@ -27,6 +27,8 @@ REQUEST_ID = "sgl.graph.request.id"
 REQUEST_ROWS = "sgl.graph.request.rows"
 BAD_TAP = "sgl.graph.bad.tap"
 BAD_ROW = "sgl.graph.bad.row"
+BAD_REQUEST = "sgl.graph.bad.request"
+BAD_POSITION = "sgl.graph.bad.position"
 
 # Values of `error.type`.
 NON_FINITE = "non_finite"

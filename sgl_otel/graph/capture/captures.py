@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import traceback
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from time import time_ns
@@ -14,8 +15,9 @@ from sgl_otel._core.guard import contained, containing, warn_once
 from sgl_otel._core.names import graph as names
 from sgl_otel.dumps.records import Skipped
 from sgl_otel.graph import recorder
-from sgl_otel.graph.capture import gate
-from sgl_otel.graph.capture.arena import MAX_SEGMENTS, Segment, arena_for
+from sgl_otel.graph.capture import arena, gate
+from sgl_otel.graph.capture.arena import Segment, Slot
+from sgl_otel.graph.options import FULL, STATS
 from sgl_otel.graph.output.spans import describe_skipped, report_skipped
 from sgl_otel.graph.recorder import Recorder
 from sgl_otel.graph.taps.spec import OVERFLOW, UNCAPTURED, Place, Spec, describe, keys
@@ -30,7 +32,7 @@ class _Thread(threading.local):
 thread = _Thread()
 
 by_key: dict[Hashable, list[Segment]] = {}
-"""Outlives `configure()`, as the graphs do."""
+"""The segments of each `capturing` key. They outlive `configure()`, as the graphs do."""
 
 
 class Capture:
@@ -38,24 +40,25 @@ class Capture:
 
     def __init__(self, owner: Recorder, key: Hashable = None) -> None:
         self.segments: list[Segment] = []
-        self._owner, self._key = owner, key
-        self._budget = owner.options.arena_bytes
-        self._left = self._budget
+        self._owner, self._options, self._key = owner, owner.options, key
         self._open: Segment | None = None
         self._in_graph = self._on_gpu = False
         self._saw_graph = False
         self._fired: dict[Spec, None] = {}
         self._start_ns = time_ns()
-        owner.loose.settle()
-        if torch.cuda.is_initialized() and not is_stream_capturing():  # type: ignore[no-untyped-call]
-            owner.staging()
-            device = torch.device("cuda", torch.cuda.current_device())
-            arena_for(device, self._budget, may_allocate=True)
+        owner.implicit.end_open_steps()
+
+    def allocate(self, device: torch.device) -> None:
+        """Allocate all that a device's steps will need, while no stream is capturing."""
+        mode = self._options.mode
+        arena.allocate(device, self._options.arena_bytes, with_moments=mode == STATS)
+        if device.type == "cuda":
+            self._owner.devices[device].pool_for(mode)
 
     def begin_graph(self) -> None:
         """A graph object's capture is live, so we know where this segment begins and ends."""
         if not self._saw_graph:
-            self.segments, self._left = [], self._budget
+            self.segments = []
         self._open, self._in_graph, self._saw_graph = None, True, True
         self._on_gpu = is_stream_capturing()
 
@@ -66,26 +69,25 @@ class Capture:
     def put(self, spec: Spec, tensor: torch.Tensor, place: Place) -> None:
         self._fired[spec] = None
         is_recorded = is_stream_capturing() if tensor.is_cuda else _is_dispatch_recorded()
+        if tensor.is_cpu or (tensor.is_cuda and not is_recorded and not self._in_graph):
+            self.allocate(tensor.device)
         if not self._in_graph and (not is_recorded or (self._saw_graph and not tensor.is_cuda)):
             return  # warm-up, or a tracer that keeps the tap op and runs it again
         if (segment := self._open) is None:
-            start = self.segments[-1].start + self.segments[-1].size if self.segments else 0
-            segment = self._open = Segment(start)
+            previous = self.segments[-1] if self.segments else None
+            segment = self._open = Segment(previous, self._options.mode == STATS)
             self.segments.append(segment)
-        arena = arena_for(tensor.device, self._budget, may_allocate=tensor.is_cpu)
+        target = arena.arenas.get((tensor.device, self._options.arena_bytes))
         if spec.skipped:
-            segment.taps.add(spec, 0, place)
+            segment.slots.append(Slot(spec, place))
         elif (
-            arena is None
-            or segment.arena not in (None, arena)
+            target is None
+            or segment.arena not in (None, target)
             or (self._in_graph and self._on_gpu and not (tensor.is_cuda and is_recorded))
         ):
-            segment.taps.add(spec.skip(UNCAPTURED), 0, place)
-        elif spec.room > self._left or len(self.segments) > MAX_SEGMENTS:
-            segment.taps.add(spec.skip(OVERFLOW), 0, place)
+            segment.slots.append(Slot(spec.skip(UNCAPTURED), place))
         else:
-            self._left -= spec.room
-            segment.put(arena, spec, tensor, place)
+            segment.put(target, spec, tensor, place)
 
     @contained
     def traced(self, name: str, layer: int | None, tensor: torch.Tensor) -> None:
@@ -97,20 +99,23 @@ class Capture:
             self._fired[Spec(name, layer, tensor.dtype, (), (), 0)] = None
 
     def finish(self, error: BaseException | None = None) -> None:
-        specs = [spec for segment in self.segments for spec in segment.taps.specs]
-        self._owner.loose.drop_warm_ups(specs or self._fired)
+        specs = [slot.spec for segment in self.segments for slot in segment.slots]
+        if not _is_inductor_capturing():
+            self._owner.implicit.drop_warm_ups(specs or self._fired)
         if not self._fired and self._key is None and error is None:
-            return  # a graph without taps is none of our business
+            return  # a graph without taps gets no span
         attributes = {
             names.KEY: None if self._key is None else str(self._key),
             names.MODE: names.MODE_REPLAY if self.segments else names.MODE_COMPILED,
             names.TAPS: len(specs or self._fired),
             names.SEGMENTS: len(self.segments),
-            names.ARENA_BYTES: self._budget - self._left,
+            names.ARENA_BYTES: self.segments[-1].values.stop if self.segments else 0,
         }
         span = start_in_region(names.CAPTURE, attributes, force=True, start_ns=self._start_ns)
         named = zip(keys(specs), specs, strict=True)
-        if skipped := [Skipped(key, spec.skipped) for key, spec in named if spec.skipped]:
+        # Outside full mode, a tap that is over the budget is still checked, and so is not lost.
+        harmless = ("",) if self._options.mode == FULL else ("", OVERFLOW)
+        if skipped := [Skipped(key, s.skipped) for key, s in named if s.skipped not in harmless]:
             report_skipped(span, skipped)
             warn_once("taps skipped in capture", describe_skipped(skipped))
         if error is not None and is_failure(error):
@@ -174,3 +179,9 @@ def is_stream_capturing() -> bool:
 def _is_dispatch_recorded() -> bool:
     """A CPU has no streams: what records its kernels for replay is a dispatch mode."""
     return torch._C._len_torch_dispatch_stack() > 0
+
+
+def _is_inductor_capturing() -> bool:
+    """`mode="reduce-overhead"` returns its warm-up's output, so that warm-up is a real step."""
+    modules = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
+    return "torch._inductor.cudagraph_trees" in modules

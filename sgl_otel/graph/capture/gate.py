@@ -1,14 +1,14 @@
-"""Keeps the writer away from CUDA while a capture is under way.
+"""Keeps our own threads' CUDA calls apart from captures.
 
-In CUDA's default error mode, waiting for an event on any thread invalidates every capture.
+In CUDA's default error mode, a wait or a query on any thread invalidates every capture.
 """
 
 from __future__ import annotations
 
 import os
 import threading
-
-import torch
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 _changed = threading.Condition()
 _captures: set[object] = set()
@@ -25,13 +25,11 @@ def reopen(capture: object) -> None:
         _changed.notify_all()
 
 
-def wait_for(events: list[torch.cuda.Event]) -> None:
-    """Wait for the events and destroy them. A capture that wants to begin waits for this."""
-    if events:
-        with _changed:
-            _changed.wait_for(lambda: not _captures)
-            while events:
-                events.pop().synchronize()
+@contextmanager
+def no_capture(wait: bool = True) -> Iterator[bool]:
+    """Yields whether no capture is under way. None can begin until the block ends."""
+    with _changed:
+        yield _changed.wait_for(lambda: not _captures, None if wait else 0)
 
 
 def _after_fork() -> None:

@@ -60,9 +60,12 @@ def _begin(original: Callable[..., Any], graph: object, *args: Any, **kwargs: An
         _segments.pop(graph, None)
         outer = captures.thread.capture
         if recorder.current and (capture := outer or captures.begin(recorder.current)):
-            # A capture that is never ended must not swallow taps and hold the writer for good.
+            # If the capture is never ended, close ours when the graph is collected.
             abandon = finalize(graph, _close, capture, outer is None)
             _under_way[graph] = _UnderWay(capture, outer is None, abandon)
+            # Only now is the device certain: a `capturing` block may begin before it is chosen.
+            if torch.cuda.is_initialized() and not captures.is_stream_capturing():  # type: ignore[no-untyped-call]
+                capture.allocate(torch.device("cuda", torch.cuda.current_device()))
     try:
         result = original(graph, *args, **kwargs)
     except BaseException as error:

@@ -1,114 +1,156 @@
-"""A frame whose copies have landed, as the taps and bytes of a dump."""
+"""What has reached the host from one step: each tap's ranges, totals or place in memory."""
 
 from __future__ import annotations
 
+import math
 from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
 
 from sgl_otel._core.names.graph import MODE_REPLAY
-from sgl_otel.dumps.dtypes import DTYPES, Array, non_finite
-from sgl_otel.dumps.header import Layout
+from sgl_otel.dumps.dtypes import DTYPES, Array
 from sgl_otel.dumps.records import Skipped, StepInfo, Tap
-from sgl_otel.dumps.statistics import Summary, summarise
-from sgl_otel.graph.step.frame import Frame, Part
-from sgl_otel.graph.taps.spec import CODES, STALE, Spec, keys, source_order
+from sgl_otel.dumps.statistics import MOMENTS
+from sgl_otel.graph.options import FULL
+from sgl_otel.graph.step import reductions
+from sgl_otel.graph.step.copies import Block, IntegerCopy, ReplayCopy, TapCopy, has_arrived
+from sgl_otel.graph.step.record import Step
+from sgl_otel.graph.taps.spec import CODES, OVERFLOW, PACKED, STALE, Spec, keys, source_order
 
 _OVERWRITTEN = "its graph was replayed {} times in one step, and only the last replay is saved"
+_NOT_ARRIVED = "a CUDA error came before it had reached the host"
 
 
-@dataclass(frozen=True)
-class BadRows:
-    """The real rows of one tap that hold NaN or Inf. A tap without rows has none listed."""
-
+@dataclass(slots=True)
+class TapData:
     tap: Tap
-    rows: tuple[int, ...]
+    values: Block | None
+    ranges: Array | None
+    """The minimum and maximum of each row, in a last dimension of size 2."""
+    totals: Array | None
+    """The `MOMENTS` of the real rows, and those of the others."""
+    is_over_budget: bool
 
 
 class Snapshot:
-    def __init__(self, frame: Frame) -> None:
-        assert frame.staging.buffer.array is not None
-        self._memory = frame.staging.buffer.array
-        specs: list[Spec] = []
-        offsets: list[int] = []
-        repeats = []
-        used_graph = any(self._counter(part) for part in frame.parts if part.is_optional)
-        self.mode = MODE_REPLAY if used_graph else frame.mode
-        for part in frame.parts:
-            if part.is_optional and not used_graph:
-                continue
-            taps, replays = part.taps, self._replays(part)
-            order = source_order(taps.places) if any(taps.places) else range(len(taps.specs))
-            specs += [taps.specs[at] if replays else taps.specs[at].skip(STALE) for at in order]
-            offsets += [part.base + taps.offsets[at] for at in order]
-            if replays > 1:
-                repeats.append(Skipped(keys(taps.specs[:1])[0], _OVERWRITTEN.format(replays)))
-        self.layout, skipped = _lay_out(tuple(specs))
-        self.skipped = (*skipped, *repeats)
-        self._offsets = [at for at, spec in zip(offsets, specs, strict=True) if not spec.skipped]
+    """It copies the small results, so that it outlives their memory. Tensors stay in place."""
 
-    def padded_rows(self, rows: int | None, key: Hashable) -> int | None:
+    def __init__(self, step: Step) -> None:
+        self.taps: list[TapData] = []
+        self.lost: list[Skipped] = []
+        """Taps of which the step's mode has nothing."""
+        parts = step.copies.parts
+        replayed = [p for p in parts if isinstance(p, ReplayCopy)]
+        used_graph = any(_counter(part) for part in replayed if part.is_optional)
+        copies: list[TapCopy] = []
+        overwritten = []
+        for part in parts:
+            if isinstance(part, TapCopy):
+                copies.append(part if has_arrived(part.flag) else _lost(part, _NOT_ARRIVED))
+            elif used_graph or not part.is_optional:
+                copies += _replayed_taps(part, step)
+                if (replays := _replays(part)) > 1:
+                    (key,) = keys([part.segment.slots[0].spec])
+                    overwritten.append(Skipped(key, _OVERWRITTEN.format(replays)))
+        if any(copy.place for copy in copies):
+            copies = [copies[at] for at in source_order([copy.place for copy in copies])]
+        for copy, tap in zip(copies, _as_taps(tuple(c.spec for c in copies)), strict=True):
+            reason = copy.spec.skipped
+            if reason and (reason != OVERFLOW or step.options.mode == FULL):
+                self.lost.append(Skipped(tap.key, reason))
+            if reason in ("", OVERFLOW):
+                self.taps.append(
+                    TapData(tap, copy.values, _ranges(copy), _totals(copy), bool(reason))
+                )
+        self.lost += overwritten
+        self.integers = {
+            name: _integers(copy) if isinstance(copy, IntegerCopy) else copy
+            for name, copy in step.copies.integers.items()
+        }
+        mode, rows = MODE_REPLAY if used_graph else step.copies.mode, step.copies.rows
+        padded = None if rows is None else self._padded_rows(rows, step.key)
+        self.info = StepInfo(
+            "", step.number, step.rank, mode, step.start_ns, step.label, None, None, rows, padded
+        )
+        """Without the run, the requests and the tokens, which only a saved step needs."""
+
+    def _padded_rows(self, rows: int, key: object) -> int:
         """The size of the bucket: the key if taps have that many rows, else what most taps have."""
-        if rows is None:
-            return None
-        sizes = Counter(t.shape[0] for t in self.layout.taps if t.shape and t.shape[0] >= rows)
+        sizes: Counter[int] = Counter()
+        for shape in (data.tap.shape for data in self.taps if data.tap.shape):
+            is_flat_grid = len(shape) > 2 and shape[0] == 1 and (rows > 1 or shape[1] == key)
+            if (size := shape[is_flat_grid]) >= rows:
+                sizes[size] += 1
         if isinstance(key, int) and key in sizes:
             return key
         return sizes.most_common(1)[0][0] if sizes else rows
 
-    def data(self) -> list[memoryview]:
-        """The tensors' bytes in file order, neighbours joined."""
-        runs: list[list[int]] = []
-        for at in self.layout.order:
-            start, size = self._offsets[at], self.layout.sizes[at]
-            if runs and runs[-1][1] == start:
-                runs[-1][1] += size
-            elif size:
-                runs.append([start, start + size])
-        memory = self._memory.data
-        return [memory[start:stop] for start, stop in runs]
 
-    def summaries(self, info: StepInfo) -> list[Summary]:
-        return [summarise(values, tap, info) for tap, values in self._tensors()]
+def _lost(copy: TapCopy, reason: str) -> TapCopy:
+    return TapCopy(copy.spec.skip(reason), copy.place)
 
-    def bad_rows(self, info: StepInfo) -> Iterator[BadRows]:
-        """In execution order."""
-        for tap, values in self._tensors():
-            if not DTYPES[tap.dtype].tolerance:
-                continue
-            real = info.real_rows(tap)
-            bad = non_finite(values if real is None else values[: len(real)])
-            if bad.any():
-                rows = bad.reshape(len(bad), -1).any(axis=1) if bad.ndim else ()
-                yield BadRows(tap, tuple(map(int, np.flatnonzero(rows))))
 
-    def _tensors(self) -> Iterator[tuple[Tap, Array]]:
-        for tap, at, size in zip(self.layout.taps, self._offsets, self.layout.sizes, strict=True):
-            yield tap, DTYPES[tap.dtype].view(self._memory[at : at + size], tap.shape)
+def _replayed_taps(part: ReplayCopy, step: Step) -> Iterator[TapCopy]:
+    reason = _NOT_ARRIVED if not has_arrived(part.flag) else "" if _replays(part) else STALE
+    is_reduced = step.options.mode != FULL
+    for index, (spec, place, values, ranges) in enumerate(part.segment.slots):
+        if not step.options.selects(spec.name, spec.layer):
+            continue
+        if reason:
+            yield TapCopy(spec.skip(reason), place)
+            continue
+        has_ranges = ranges is not None and (is_reduced or values is None)
+        yield TapCopy(
+            spec,
+            place,
+            part.values.plus(values) if part.values and values is not None else None,
+            None,
+            reductions.row_shape(spec),
+            part.ranges.plus(ranges or 0) if part.ranges and has_ranges else None,
+            part.totals.get(index) if part.totals else None,
+        )
 
-    def _replays(self, part: Part) -> int:
-        if part.token is None:
-            return 1
-        replays, rest = divmod(self._counter(part), part.token)
-        return 0 if rest else max(replays, 0)
 
-    def _counter(self, part: Part) -> int:
-        stored = self._memory[part.base : part.base + 8]
-        return 0 if part.token is None else int(stored.view(np.int64)[0])
+def _replays(part: ReplayCopy) -> int:
+    if part.was_seen or part.ranges is None:
+        return 1
+    replays, rest = divmod(_counter(part), part.segment.token)
+    return 0 if rest else max(replays, 0)
+
+
+def _counter(part: ReplayCopy) -> int:
+    if part.ranges is None or not has_arrived(part.flag):
+        return 0
+    return int(part.ranges.plus(part.segment.ranges.start).read(8).view(np.int64)[0])
+
+
+def _ranges(copy: TapCopy) -> Array | None:
+    if copy.ranges is None or (dtype := reductions.range_dtype(copy.spec.dtype)) is None:
+        return None
+    stored = copy.ranges.read(2 * math.prod(copy.row_shape) * dtype.itemsize)
+    return DTYPES[CODES[dtype]].view(stored.copy(), (*copy.row_shape, 2))
+
+
+def _totals(copy: TapCopy) -> Array | None:
+    if copy.totals is None:
+        return None
+    stored = copy.totals.read(reductions.TOTALS_BYTES)
+    return stored.copy().view(np.float64).reshape(2, len(MOMENTS))
+
+
+def _integers(copy: IntegerCopy) -> Array | None:
+    return copy.block.read(8 * copy.size).copy().view(np.int64) if has_arrived(copy.flag) else None
 
 
 @lru_cache(maxsize=64)
-def _lay_out(specs: tuple[Spec, ...]) -> tuple[Layout, tuple[Skipped, ...]]:
-    taps, skipped = [], []
+def _as_taps(specs: tuple[Spec, ...]) -> list[Tap]:
+    taps = []
     for key, spec in zip(keys(specs), specs, strict=True):
-        if spec.skipped:
-            skipped.append(Skipped(key, spec.skipped))
-            continue
-        code, shape = CODES[spec.dtype], spec.shape
-        if DTYPES[code].bits:  # torch counts pairs of 4-bit values, and safetensors single ones
+        shape = spec.shape
+        if spec.dtype in PACKED and shape:  # torch counts pairs, and safetensors single values
             shape = (*shape[:-1], 2 * shape[-1])
-        taps.append(Tap(key, spec.name, spec.layer, code, shape))
-    return Layout(taps), tuple(skipped)
+        taps.append(Tap(key, spec.name, spec.layer, CODES.get(spec.dtype, ""), shape))
+    return taps

@@ -1,70 +1,99 @@
-"""A step's spans: one for the step, or one for each traced request of a batch."""
+"""A step's spans: one for each traced request of a batch, or one for the step as a whole."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 from sgl_otel._core.names import graph as names
-from sgl_otel.dumps.records import RequestRows, Skipped, StepInfo
-from sgl_otel.graph.output.snapshot import BadRows
-from sgl_otel.graph.output.upload import Link
-from sgl_otel.graph.step.job import Job, Request
+from sgl_otel.dumps.records import BadRow, RequestRows, Skipped, StepInfo
+from sgl_otel.graph.step.record import Request, Step
 from sgl_otel.spans.base import Span
 from sgl_otel.spans.regions import start_in_region
 from sgl_otel.spans.span import start_span
 
 
-class Report:
-    def __init__(self, job: Job) -> None:
-        self._end_ns: int | None = job.end_ns
-        self._spans: list[tuple[Span, RequestRows | None]] = []
+@dataclass(frozen=True)
+class Link:
+    uri: str
+    size: int
+    upload_failed: str | None = None
+    """Why the URI is of the local copy."""
+
+
+class StepSpans:
+    """A server's step with no traced request has none, unless it went wrong."""
+
+    def __init__(self, step: Step, fault: BadRow | BaseException | None = None) -> None:
+        """`fault` must show on some span, even if the request that it hit is not traced."""
+        self._step = step
+        self._end_ns: int | None = step.end_ns
+        self._spans: list[tuple[Span, str | None]] = []
+        self._ids: dict[int, tuple[str | None, str | None]] = {}
+        self._has_failed: set[Span] = set()
         attributes = {
-            **job.attributes,
-            names.MODE: job.frame.mode,
-            names.STEP_NUMBER: job.number,
-            names.RANK: job.rank,
-            names.KEY: job.label,
-            names.ROWS: job.rows,
+            **step.attributes,
+            names.MODE: step.copies.mode,
+            names.STEP_NUMBER: step.number,
+            names.RANK: step.rank,
+            names.KEY: step.label,
+            names.ROWS: step.copies.rows,
         }
-        requests = []
-        for request, start, stop in _row_ranges(job.requests):
-            if request.context is None:
-                requests.append(RequestRows(request.id, start, stop))
-                continue
-            span = start_span(names.STEP, attributes, parent=request.context, start_ns=job.start_ns)
-            bounds = None if start is None else [start, stop]
-            span.set({names.REQUEST_ID: request.id, names.REQUEST_ROWS: bounds})
-            requests.append(RequestRows(request.id, start, stop, *_ids(span)))
-            self._spans.append((span, requests[-1]))
-        if not self._spans:
+        rows = _row_ranges(step.requests) if step.is_served and step.is_traced else ()
+        for at, (request, start, stop) in enumerate(rows):
+            if request.context is not None:
+                bounds = None if start is None else [start, stop]
+                own = {**attributes, names.REQUEST_ID: request.id, names.REQUEST_ROWS: bounds}
+                span = start_span(names.STEP, own, parent=request.context, start_ns=step.start_ns)
+                self._spans.append((span, request.id))
+                self._ids[at] = _ids(span)
+        victim = fault.request if isinstance(fault, BadRow) else None
+        is_shown = any(victim in (None, request) for _, request in self._spans)
+        if not step.is_served or (fault is not None and not is_shown):
             span = start_in_region(
-                names.STEP, attributes, parent=job.parent, force=True, start_ns=job.start_ns
+                names.STEP, attributes, parent=step.parent, force=True, start_ns=step.start_ns
             )
             self._spans.append((span, None))
-        self.requests = tuple(requests)
-        self.ids = _ids(self._spans[0][0]) if len(self._spans) == 1 else (None, None)
-        self._error = job.error
+        self._only_span = _ids(self._spans[0][0]) if len(self._spans) == 1 else (None, None)
 
-    def describe(self, mode: str, taps: int, skipped: Sequence[Skipped]) -> None:
+    def identify(self, info: StepInfo) -> StepInfo:
+        """Add the requests, and the ids of the spans."""
+        requests = tuple(
+            RequestRows(request.id, start, stop, *self._ids.get(at, (None, None)))
+            for at, (request, start, stop) in enumerate(_row_ranges(self._step.requests))
+        )
+        trace_id, span_id = self._only_span
+        return replace(info, trace_id=trace_id, span_id=span_id, requests=requests)
+
+    def describe(self, mode: str, taps: int, lost: Sequence[Skipped]) -> None:
         for span, _ in self._spans:
             span.set({names.MODE: mode, names.TAPS: taps})
-            report_skipped(span, skipped)
+            report_skipped(span, lost)
 
-    def blame(self, bad: Sequence[BadRows], info: StepInfo) -> None:
+    def blame(self, found: Sequence[BadRow], info: StepInfo) -> None:
         """Fail each span whose own rows went bad, naming the first tap at which they did."""
         for span, request in self._spans:
-            for found in bad:
-                own = info.request_rows(found.tap, request.id) if request else None
-                rows = [row for row in found.rows if own is None or row in own]
-                if rows or own is None:
-                    span.set({names.BAD_TAP: found.tap.key, names.BAD_ROW: next(iter(rows), None)})
-                    span.fail(describe_bad(found, rows, info), names.NON_FINITE)
-                    break
+            own = (bad for bad in found if request is None or bad.request in (None, request))
+            if (bad := next(own, None)) is not None:
+                span.set(
+                    {
+                        names.BAD_TAP: bad.tap,
+                        names.BAD_ROW: bad.row,
+                        names.BAD_REQUEST: bad.request,
+                        names.BAD_POSITION: bad.position,
+                    }
+                )
+                span.fail(describe_bad(bad, info), names.NON_FINITE)
+                self._has_failed.add(span)
+
+    def mark_repeat(self) -> None:
+        for span in self._has_failed:
+            span.set({names.DUMP_DROPPED: "repeat"})
 
     def drop(self, reason: str, message: str, total: int) -> None:
         for span, _ in self._spans:
             span.set({names.DUMP_DROPPED: reason, names.DUMP_DROPPED_TOTAL: total})
-            if not getattr(span, "status", 0):  # a NaN is the better thing to say
+            if span not in self._has_failed:  # a NaN matters more than the missing file
                 span.fail(message, reason)
         self.end()
 
@@ -80,15 +109,15 @@ class Report:
         self.end()
 
     def end(self) -> None:
-        error, self._error = self._error, None
+        error, self._step.error = self._step.error, None  # its traceback holds the model's tensors
         for span, _ in self._spans:
-            if error is not None:
+            if error is not None and span not in self._has_failed:
                 span.fail(error)
             span.end(self._end_ns)
 
-    def reopen(self, info: StepInfo) -> None:
+    def reopen(self) -> None:
         """A step that is saved after its spans have ended is linked from a child of each."""
-        attributes = {names.STEP_NUMBER: info.step, names.RANK: info.rank}
+        attributes = {names.STEP_NUMBER: self._step.number, names.RANK: self._step.rank}
         self._end_ns = None
         self._spans = [
             (start_span(names.SAVE, attributes, parent=span.context), request)
@@ -107,9 +136,12 @@ def describe_skipped(skipped: Sequence[Skipped]) -> str:
     return f"tap {skipped[0].key!r} was not saved{others} ({skipped[0].reason})"
 
 
-def describe_bad(found: BadRows, rows: Sequence[int], info: StepInfo) -> str:
-    row = f", row {rows[0]}" if rows else ""
-    return f"NaN or Inf first at {found.tap.key!r}{row}, step {info.step}, rank {info.rank}"
+def describe_bad(bad: BadRow, info: StepInfo) -> str:
+    row = "" if bad.row is None else f", row {bad.row}"
+    request = "" if bad.request is None else f", request {bad.request!r}"
+    position = "" if bad.position is None else f", position {bad.position}"
+    where = f"{bad.tap!r}{row}, step {info.step}, rank {info.rank}{request}{position}"
+    return f"NaN or Inf first at {where}"
 
 
 def _ids(span: Span) -> tuple[str | None, str | None]:

@@ -1,14 +1,13 @@
-"""Moves finished dumps to an object store, on a thread of its own, and outlasts an outage."""
+"""Moves finished dumps to an object store, on a thread of its own, retrying through an outage."""
 
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 
 from sgl_otel._core.guard import warn_once
 from sgl_otel.dumps.locations import filesystem, without_credentials
+from sgl_otel.graph.output.spans import Link, StepSpans
 from sgl_otel.graph.output.worker import Worker
 
 MAX_BACKLOG = 4096
@@ -17,26 +16,18 @@ _LONGEST_PAUSE = 5.0
 _ATOMIC_PUT = frozenset({"s3", "s3a", "gs", "gcs", "az", "abfs", "oss"})
 
 
-@dataclass(frozen=True)
-class Link:
-    uri: str
-    size: int
-    upload_failed: str | None = None
-    """Why the URI is of the local copy."""
-
-
 class Uploader:
     def __init__(self, url: str) -> None:
         self.url = url
         self._shown = without_credentials(url)
         self._system, self._folder = filesystem(url)
-        self._waiting: dict[Path, tuple[int, Callable[[Link], None]]] = {}
+        self._waiting: dict[Path, tuple[int, StepSpans]] = {}
         self._closed = threading.Event()
         self._cause = "the store did not answer in time"
         self.worker = Worker("sgl-otel-upload")
 
-    def add(self, path: Path, size: int, done: Callable[[Link], None]) -> None:
-        self._waiting[path] = size, done
+    def add(self, path: Path, size: int, spans: StepSpans) -> None:
+        self._waiting[path] = size, spans
         if self.worker.pending >= MAX_BACKLOG or self._closed.is_set():
             self._keep_local(path)
         else:
@@ -67,8 +58,8 @@ class Uploader:
                 continue
             # Whoever pops the entry links it. After close() that is the local file, which stays.
             if (entry := self._waiting.pop(path, None)) is not None:
-                size, done = entry
-                done(Link(f"{self._shown}/{path.name}", size))
+                size, spans = entry
+                spans.link(Link(f"{self._shown}/{path.name}", size))
                 path.unlink(missing_ok=True)
             return None
 
@@ -84,10 +75,10 @@ class Uploader:
 
     def _keep_local(self, path: Path) -> None:
         if (entry := self._waiting.pop(path, None)) is not None:
-            size, done = entry
+            size, spans = entry
             warn_once(
                 "dump kept local",
                 f"dumps were not uploaded to {self._shown} ({self._cause}): "
                 f"their spans link to {path.parent}",
             )
-            done(Link(path.as_uri(), size, self._cause))
+            spans.link(Link(path.as_uri(), size, self._cause))

@@ -1,4 +1,4 @@
-"""Eager taps that fire outside any `step`, gathered into steps.
+"""Gathers the eager taps that fire outside any `gdebug.step` into steps.
 
 A step ends when its first tap fires again. The last few are held back, because they may turn out
 to have been the warm-up of a capture, whose values are not data.
@@ -7,49 +7,53 @@ to have been the warm-up of a capture, whose values are not data.
 from __future__ import annotations
 
 import threading
+import time
 from collections import deque
-from collections.abc import Callable, Collection
+from collections.abc import Collection
+from typing import TYPE_CHECKING
 
 import torch
 
 from sgl_otel._core.guard import warn_once
-from sgl_otel.graph.step.frame import Frame
-from sgl_otel.graph.step.job import Job
+from sgl_otel.graph.step.record import Step
 from sgl_otel.graph.taps.spec import Place, Spec
+
+if TYPE_CHECKING:
+    from sgl_otel.graph.recorder import Recorder
 
 WARM_UPS = 3
 """As many as torch's own examples run."""
+_IDLE_SECONDS = 1.0
 
 
-class LooseTaps:
-    def __init__(
-        self,
-        new_frame: Callable[[], Frame],
-        submit: Callable[[Job], None],
-        discard: Callable[[Frame], None],
-    ) -> None:
-        self._new_frame, self._submit, self._discard = new_frame, submit, discard
-        self._open: dict[int, Job] = {}
-        self._held: deque[Job] = deque()
+class ImplicitSteps:
+    def __init__(self, owner: Recorder) -> None:
+        self._owner = owner
+        self._open: dict[int, Step] = {}
+        """By thread."""
+        self._held: deque[Step] = deque()
         self._ignoring = False
+        self._last_tap = 0.0
         self._lock = threading.RLock()
 
-    def put(self, spec: Spec, tensor: torch.Tensor, place: Place, compiled: bool) -> None:
+    def add_tap(self, spec: Spec, tensor: torch.Tensor, place: Place, compiled: bool) -> None:
         if self._ignoring:
             return _warn()
-        thread = threading.get_ident()
         with self._lock:
-            job = self._open.get(thread)
-            if job is not None and job.frame.parts[0].taps.specs[0][:2] == spec[:2]:
-                self._hold(thread)
-                job = None
-            if job is None:
-                self._make_room()
-                job = self._open[thread] = Job(self._new_frame())
-            job.frame.put(spec, tensor, place, compiled)
+            step, self._last_tap = self.open_step(), time.monotonic()
+            if step is None or next(step.copies.specs(), ())[:2] == spec[:2]:
+                step = self._begin()
+            step.copies.add_tap(spec, tensor, place, compiled)
 
-    def settle(self) -> None:
-        """End the open steps. A capture calls this while events can still be recorded."""
+    def open_step(self) -> Step | None:
+        return self._open.get(threading.get_ident())
+
+    def begin(self) -> Step | None:
+        """End this thread's step, and start its next."""
+        with self._lock:
+            return None if self._ignoring else self._begin()
+
+    def end_open_steps(self) -> None:
         with self._lock:
             for thread in list(self._open):
                 self._hold(thread)
@@ -58,45 +62,62 @@ class LooseTaps:
         """Forget the held steps that had every tap of a new graph, with the same shapes."""
         shapes = {spec[:4] for spec in captured}
         with self._lock:
-            for job in list(self._held):
-                if shapes and shapes <= {spec[:4] for spec in job.frame.specs()}:
-                    self._held.remove(job)
-                    self._discard(job.frame)
+            for step in list(self._held):
+                if shapes and shapes <= {spec[:4] for spec in step.copies.specs()}:
+                    self._held.remove(step)
+                    self._owner.checker.discard(step.copies)
 
-    def release(self) -> None:
+    def release(self, only_idle: bool = False) -> None:
+        """Submit every step. `only_idle` spares the open ones while taps are still firing."""
         if self._open or self._held:
             with self._lock:
-                self.settle()
+                if not only_idle or time.monotonic() - self._last_tap > _IDLE_SECONDS:
+                    self.end_open_steps()
                 while self._held:
-                    self._submit(self._held.popleft())
+                    self._submit_oldest()
 
     def ignore(self) -> None:
         """The program marks its steps itself, so what it leaves outside them is not one."""
         if not self._ignoring:
             with self._lock:
                 self._ignoring = True
-                self.settle()
+                self.end_open_steps()
                 while self._held:
                     _warn()
-                    self._discard(self._held.popleft().frame)
+                    self._owner.checker.discard(self._held.popleft().copies)
+
+    def _begin(self) -> Step:
+        me, alive = threading.get_ident(), {thread.ident for thread in threading.enumerate()}
+        for thread in [each for each in self._open if each == me or each not in alive]:
+            self._hold(thread)
+        while len(self._held) >= WARM_UPS or self._held_share() > 0.25:
+            self._submit_oldest()
+        step = self._open[me] = self._owner.new_step()
+        return step
+
+    def _held_share(self) -> float:
+        leases = (lease for step in self._held for lease in step.copies.leases())
+        return sum(lease.nbytes / lease.pool.size for lease in leases)
 
     def _hold(self, thread: int) -> None:
-        job = self._open.pop(thread)
-        job.finish()
-        self._held.append(job)
+        step = self._open.pop(thread)
+        step.finish()
+        if step.copies.parts:
+            self._held.append(step)
+        else:
+            self._owner.checker.discard(step.copies)
 
-    def _make_room(self) -> None:
-        for thread in self._open.keys() - {alive.ident for alive in threading.enumerate()}:
-            self._hold(thread)
-        while self._held and (
-            len(self._held) >= WARM_UPS
-            or sum(job.frame.nbytes for job in self._held) > self._held[0].frame.staging.size // 4
-        ):
-            self._submit(self._held.popleft())
+    def _submit_oldest(self) -> None:
+        step = self._held.popleft()
+        if (number := self._owner.next_number()) is None:
+            self._owner.checker.discard(step.copies)
+        else:
+            step.number = number
+            self._owner.submit(step)
 
 
 def _warn() -> None:
     warn_once(
-        "loose taps",
+        "taps outside steps",
         "taps outside gdebug.step() count as warm-up in a program that uses it, and are not saved",
     )

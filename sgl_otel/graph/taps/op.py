@@ -53,12 +53,14 @@ def capture_tensor(name: str, tensor: torch.Tensor, layer_id: int | None = None)
         raise SettingError(
             f"capture_tensor takes a name and a tensor, not {name!r} and a {type(tensor).__name__}"
         )
+    # Dynamo guards on what it reads, and `dump set` must not cause a recompile.
+    options = owner.initial_options if is_dynamo_compiling() else owner.options
     if layer_id is not None:
         if not isinstance(layer_id, int) or layer_id < 0:
             layer_id = _layer_number(layer_id)
-        if owner.options.layers is not None and not within(owner.options.layers, layer_id):
+        if options.layers is not None and not within(options.layers, layer_id):
             return
-    names = owner.options.names
+    names = options.names
     if is_dynamo_compiling():
         if place := _place(name, names):
             _call_operator(_own_copy(tensor), name, layer_id, place)
@@ -69,10 +71,10 @@ def capture_tensor(name: str, tensor: torch.Tensor, layer_id: int | None = None)
     ):
         _record(owner, name, layer_id, tensor, (), False)
     else:
-        _tap_unusual(owner, name, tensor, layer_id)
+        _tap_under_tracer(owner, name, tensor, layer_id)
 
 
-def _tap_unusual(owner: Recorder, name: str, tensor: torch.Tensor, layer: int | None) -> None:
+def _tap_under_tracer(owner: Recorder, name: str, tensor: torch.Tensor, layer: int | None) -> None:
     if thread.before_tap is not None:
         thread.before_tap(tensor)
     if get_proxy_mode() is not None:
@@ -102,15 +104,15 @@ def _record(
         if (capture := captures.thread.capture) is not None:
             capture.put(describe(name, layer, tensor), tensor, place)
         elif tensor.is_cuda and captures.is_stream_capturing():
-            # The graph would go on copying into staging memory that other steps own by then.
+            # Each replay would copy into pool memory, which other steps own by then.
             lose("taps", f"tap {name!r} is in a capture we did not see: use gdebug.capturing")
         elif (active := steps.current()) is not None:
-            if active.job is not None:
-                active.job.frame.put(describe(name, layer, tensor), tensor, place, compiled)
+            if active.step is not None:
+                active.step.copies.add_tap(describe(name, layer, tensor), tensor, place, compiled)
         elif not recorder.engine_driven:
-            owner.loose.put(describe(name, layer, tensor), tensor, place, compiled)
+            owner.implicit.add_tap(describe(name, layer, tensor), tensor, place, compiled)
     except Exception:
-        with containing("capture_tensor"):  # entered only now, since a tap has microseconds
+        with containing("capture_tensor"):  # entered only on failure, to keep a tap cheap
             raise
 
 
@@ -118,11 +120,9 @@ def _run_operator(tensor: torch.Tensor, name: str, layer: int, place: list[int])
     if (owner := recorder.current) is None or thread.tracing:
         return
     # The graph may have been built under another selection.
-    if matches(owner.options.names, name):
-        if layer == _NO_LAYER:
-            _record(owner, name, None, tensor, place, True)
-        elif within(owner.options.layers, layer):
-            _record(owner, name, layer, tensor, place, True)
+    number = None if layer == _NO_LAYER else layer
+    if owner.options.selects(name, number):
+        _record(owner, name, number, tensor, place, True)
 
 
 def _call_operator(tensor: torch.Tensor, name: str, layer: int | None, place: Place) -> None:
@@ -176,7 +176,7 @@ torch.library.register_fake("sgl_otel::tap", lambda *_: None, lib=_library)
 _TAP = torch.ops.sgl_otel.tap.default
 torch.fx.node.has_side_effect(_TAP)
 if not hasattr(torch._library.utils, "is_impure"):
-    # Older inductor ignores that mark, and needs an effect token. Tokens are the second choice,
+    # Older inductor ignores that mark, and needs an effect token. Newer torch goes without,
     # since AOTAutograd loses them in a graph that mutates views of one tensor, such as a KV pool.
     from torch._higher_order_ops.effects import _EffectType, _register_effectful_op
 

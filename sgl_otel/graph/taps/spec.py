@@ -13,8 +13,12 @@ from sgl_otel.dumps.header import METADATA
 
 ALIGNMENT = 64
 CODES = {getattr(torch, d.name): d.code for d in DTYPES.values() if hasattr(torch, d.name)}
+PACKED = frozenset(dtype for dtype, code in CODES.items() if DTYPES[code].bits)
+"""Dtypes with two values in a byte, which torch can neither copy nor reduce."""
 
+# Why a tap has no values in its dump.
 OVERFLOW = "over the byte budget of a step: raise SGLANG_GRAPH_DEBUG_ARENA_BYTES or select fewer"
+UNCHECKED = "its graph has more taps and rows than can be checked: select fewer"
 STALE = "stale: its graph was not replayed in this step, or another graph overwrote it"
 UNCAPTURED = "not on the device and stream that were being captured, so replay cannot update it"
 
@@ -23,7 +27,7 @@ Place = Sequence[int]
 
 
 class Spec(NamedTuple):
-    """A tuple, since a step hashes hundreds of these."""
+    """A tap without its values. It is a tuple because each step hashes hundreds of them."""
 
     name: str
     layer: int | None
@@ -39,6 +43,10 @@ class Spec(NamedTuple):
         return self._replace(skipped=reason, room=0)
 
 
+def aligned(size: int) -> int:
+    return -(-size // ALIGNMENT) * ALIGNMENT
+
+
 def describe(name: str, layer: int | None, tensor: torch.Tensor) -> Spec:
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_meta:
         reason = "sparse, nested and meta tensors cannot be stored: tap a dense one"
@@ -52,9 +60,9 @@ def _describe(name: str, layer: int | None, dtype: torch.dtype, shape: torch.Siz
     for size in reversed(shape):
         strides.append(count)
         count *= size
-    room = -(-count * dtype.itemsize // ALIGNMENT) * ALIGNMENT
+    room = aligned(count * dtype.itemsize)
     spec = Spec(name, layer, dtype, tuple(shape), tuple(reversed(strides)), room)
-    if dtype not in CODES or (DTYPES[CODES[dtype]].bits and not shape):
+    if dtype not in CODES or (dtype in PACKED and not shape):
         return spec.skip(f"safetensors has no {dtype}: convert it before the tap")
     return spec
 

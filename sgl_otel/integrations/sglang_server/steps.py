@@ -1,16 +1,17 @@
 """Taps the served model, and tells `graph` about each forward pass, capture and replay."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
+from weakref import WeakSet
 
 from opentelemetry.context import Context
 
-from sgl_otel._core.errors import Error
-from sgl_otel._core.guard import contained, warn_once
+from sgl_otel._core.guard import contained
 from sgl_otel._core.names import server as names
 from sgl_otel._core.patcher import Wrap
-from sgl_otel.integrations.sglang_server import handoff, process
+from sgl_otel.integrations.serving import steps
+from sgl_otel.integrations.sglang_server import handoff
 from sgl_otel.integrations.sglang_server.grammars import SCHEDULER
 
 _EXECUTOR = "sglang.srt.model_executor"
@@ -21,47 +22,36 @@ _BACKENDS = {
 
 Block = AbstractContextManager[Any]
 
-_on = False
-_traced: dict[str, Context] = {}
-"""The traced requests of the batch being run, by id."""
+_traced: dict[str, tuple[Context, Any]] = {}
+"""The context and the `Req` of each traced request of the batch being run, by id."""
+_begun: WeakSet[Any] = WeakSet()
 
 
 def _initialize(original: Callable[..., Any], runner: Any, *args: Any, **kwargs: Any) -> Any:
     """The model is loaded here, and graphs are captured later."""
-    _turn_on()
+    steps.turn_on()
     result = original(runner, *args, **kwargs)
-    _watch(runner)
+    if steps.is_on:
+        _watch(runner)
     return result
 
 
 @contained
-def _turn_on() -> None:
-    """Only a scheduler imports `graph`, which starts a run of dumps."""
-    global _on
-    try:
-        from sgl_otel.graph import batch, gdebug
-    except Error as error:
-        warn_once("server dumps", f"tensors are not dumped: {error}")
-    else:
-        batch.explicit_only()
-        _on = gdebug.enabled()
-
-
-@contained
 def _watch(runner: Any) -> None:
-    if not _on or runner.is_draft_worker:
-        return
-    from sgl_otel.graph import gdebug
+    if not runner.is_draft_worker:
+        steps.watch(runner.model)
 
-    for pattern in process.options.modules:
-        try:
-            gdebug.watch(runner.model, pattern)
-        except Error as error:
-            warn_once(f"modules {pattern}", f"SGLANG_GRAPH_DEBUG_MODULES: {error}")
+
+def _run_event_loop(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    try:
+        return original(*args, **kwargs)
+    except Exception:
+        steps.save_before_crash()  # SGLang kills its whole process tree next
+        raise
 
 
 def _run_batch(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    if _on:
+    if steps.is_on:
         _note_traced(*args, **kwargs)
     try:
         return original(*args, **kwargs)
@@ -74,30 +64,52 @@ def _note_traced(_scheduler: Any, batch: Any, *_: Any, **__: Any) -> None:
     for req in batch.reqs:
         # A refused request still takes one row of one step, with a dummy token in it.
         if (context := handoff.context_of(req)) is not None and req.to_finish is None:
-            _traced[req.rid] = context
+            _traced[req.rid] = context, req
 
 
 def _forward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    with (_traced and _step(*args, **kwargs)) or nullcontext():
+    with (steps.wants_step(bool(_traced)) and _step(*args, **kwargs)) or nullcontext():
         return original(*args, **kwargs)
 
 
 @contained
-def _step(runner: Any, forward_batch: Any, *_: Any, **__: Any) -> Block | None:
+def _step(runner: Any, batch: Any, *_: Any, **__: Any) -> Block | None:
     from sgl_otel.graph.batch import Request, batch_step
 
-    ids = forward_batch.rids
+    ids, mode = batch.rids, batch.forward_mode
     if runner.is_draft_worker or not ids:
         return None
-    requests = [
-        Request(id=rid, rows=rows, context=_traced.get(rid))
-        for rid, rows in zip(ids, _row_counts(forward_batch), strict=True)
-    ]
-    attributes = {
-        names.FORWARD_MODE: forward_batch.forward_mode.name.lower(),
-        names.BATCH_SIZE: len(ids),
-    }
-    return batch_step(requests, attributes=attributes)
+    requests = list(map(Request, ids, _row_counts(batch)))
+    for at, request in enumerate(requests if _traced else ()):
+        if request.id in _traced:
+            context, req = _traced[request.id]
+            requests[at] = request._replace(context=context, prefix_ids=_prefix(batch, at, req))
+    is_known = not getattr(batch, "input_ids_from_graph", False)
+    return batch_step(
+        requests,
+        {names.FORWARD_MODE: mode.name.lower(), names.BATCH_SIZE: len(ids)},
+        token_ids=batch.input_ids if is_known else None,
+        positions=batch.positions if is_known else None,
+        samples_later=not (batch.is_prefill_only or mode.is_target_verify()),
+    )
+
+
+def _prefix(batch: Any, at: int, req: Any) -> Sequence[int]:
+    """The tokens that a request found in the prefix cache, on its first step alone."""
+    if req in _begun:
+        return ()
+    _begun.add(req)
+    lengths = batch.extend_prefix_lens_cpu
+    return () if lengths is None else tuple(req.origin_input_ids[: lengths[at]])
+
+
+def _sample(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    token_ids = original(*args, **kwargs)
+    if steps.is_on and _traced:
+        from sgl_otel.graph.batch import record_sampled
+
+        record_sampled(token_ids)
+    return token_ids
 
 
 def _row_counts(batch: Any) -> list[int] | list[None]:
@@ -114,7 +126,7 @@ def _row_counts(batch: Any) -> list[int] | list[None]:
 
 
 def _capture_one(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    with (_on and _capturing(*args, **kwargs)) or nullcontext():
+    with (steps.is_on and _capturing(*args, **kwargs)) or nullcontext():
         return original(*args, **kwargs)
 
 
@@ -126,7 +138,7 @@ def _capturing(backend: Any, shape_key: Any, *_: Any, **__: Any) -> Block:
 
 
 def _replay(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    with (_traced and _replaying(*args, **kwargs)) or nullcontext():
+    with (steps.wants_step(bool(_traced)) and _replaying(*args, **kwargs)) or nullcontext():
         return original(*args, **kwargs)
 
 
@@ -138,7 +150,7 @@ def _replaying(backend: Any, shape_key: Any, *_: Any, **__: Any) -> Block:
 
 
 def _cleanup(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    if _on:
+    if steps.is_on:
         _forget(*args, **kwargs)
     return original(*args, **kwargs)
 
@@ -160,9 +172,11 @@ def _key(backend: Any, shape: Any) -> str:
 
 
 TARGETS = (
+    Wrap(SCHEDULER, "Scheduler.run_event_loop", _run_event_loop),
     Wrap(SCHEDULER, "Scheduler.run_batch", _run_batch),
     Wrap(f"{_EXECUTOR}.model_runner", "ModelRunner.initialize", _initialize),
     Wrap(f"{_EXECUTOR}.model_runner", "ModelRunner.forward", _forward),
+    Wrap(f"{_EXECUTOR}.model_runner", "ModelRunner.sample", _sample),
     *(
         Wrap(module, f"{backend}.{method}", wrap)
         for module, backend in _BACKENDS.items()

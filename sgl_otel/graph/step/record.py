@@ -1,21 +1,26 @@
-"""What the writer is told about a step."""
+"""One step, from its start on the calling thread until it is checked."""
 
 from __future__ import annotations
 
 import os
+import threading
 import time
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch.distributed
 from opentelemetry import context as contexts
 from opentelemetry.context import Context
 
-from sgl_otel.graph.step.frame import Frame
+from sgl_otel.graph.options import Options
+from sgl_otel.graph.step.copies import Copies
+
+TOKEN_IDS, POSITIONS, SAMPLED = "token_ids", "positions", "sampled"
+"""The keys of `Copies.integers`."""
 
 
-@dataclass(frozen=True)
-class Request:
+class Request(NamedTuple):
     """One request of a batch. Its rows follow those of the request before it."""
 
     id: str
@@ -23,16 +28,26 @@ class Request:
     """None if unknown, which leaves the rows of the requests after it unknown too."""
     context: Context | None = None
     """The parent of its own `graph.step` span. None for a request that is not traced."""
+    prefix_ids: Sequence[int] = ()
+    """On its first step, the tokens that it found in the prefix cache."""
 
 
 @dataclass(eq=False)
-class Job:
-    frame: Frame
+class Step:
+    copies: Copies
+    options: Options
+    """As they were when the step began."""
     number: int = 0
     key: Hashable = None
-    rows: int | None = None
-    requests: tuple[Request, ...] = ()
+    requests: Sequence[Request] = ()
     attributes: Mapping[str, object] = field(default_factory=dict)
+    model: Mapping[str, object] | None = None
+    stores_tokens: bool = True
+    """False with content capture off, or with a `redact` callback."""
+    is_served: bool = False
+    """Whether it is a server's batch, whose requests belong to different callers."""
+    sampled: threading.Event | None = None
+    """Set once the sampled tokens have been added, if they come after the step's end."""
     parent: Context = field(default_factory=contexts.get_current)
     start_ns: int = field(default_factory=time.time_ns)
     end_ns: int = 0
@@ -43,10 +58,12 @@ class Job:
     def label(self) -> str | None:
         return None if self.key is None else str(self.key)
 
+    @property
+    def is_traced(self) -> bool:
+        return not self.is_served or any(r.context is not None for r in self.requests)
+
     def finish(self) -> None:
-        self.frame.seal()
-        self.end_ns = time.time_ns()
-        self.rank = rank()
+        self.end_ns, self.rank = time.time_ns(), rank()
 
 
 def rank() -> int:

@@ -1,0 +1,141 @@
+"""The memory and the side stream that the recorder keeps for each device."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+
+import torch
+
+from sgl_otel.dumps.dtypes import Array
+from sgl_otel.graph.capture import gate
+from sgl_otel.graph.options import FLIGHT, FULL, Options
+from sgl_otel.graph.step.buffer import Buffer
+from sgl_otel.graph.step.pool import Pool
+
+ARRIVED = 0x53474C5F4F54454C
+"""Copied to the host behind other copies. A thread that reads it there needs no CUDA call."""
+
+_RESULT_BYTES = 16 << 20
+
+
+class Device:
+    """Each pool is allocated at its first use, so a mode pays only for its own."""
+
+    def __init__(self, device: torch.device, options: Options) -> None:
+        self.device = device
+        self.is_gpu = device.type == "cuda"
+        self.error: BaseException | None = None
+        """The sticky CUDA error, once there has been one."""
+        self._options = options
+        self._buffers: list[Buffer] = []
+        self.results = self._host_pool(_RESULT_BYTES)
+        """Host memory for reductions, token ids and arrival flags."""
+        if self.is_gpu:
+            self.side_stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+            self.arrived = Buffer(8, device).word(0).fill_(ARRIVED)
+
+    @cached_property
+    def queue(self) -> Pool:
+        """Host memory in which full mode's tensors wait for the writer."""
+        return self._host_pool(self._options.host_queue_bytes)
+
+    @cached_property
+    def history(self) -> Pool:
+        """Device memory that holds the tensors of flight mode's recent steps."""
+        total = torch.cuda.get_device_properties(self.device).total_memory if self.is_gpu else None
+        self._buffers.append(Buffer(self._options.history_bytes(total), self.device))
+        return Pool(self._buffers[-1])
+
+    def pool_for(self, mode: str) -> Pool | None:
+        """Where a mode keeps tensors."""
+        return self.queue if mode == FULL else self.history if mode == FLIGHT else None
+
+    def grow_results(self, needed: int) -> None:
+        """No budget limits checking, so this pool grows for a step that does not fit in it."""
+        self.results = self._host_pool(2 * max(self.results.size, 2 * needed))
+
+    def fork(self) -> None:
+        """Start the side stream behind the work that the current stream has so far."""
+        if self.is_gpu:
+            self.side_stream.wait_stream(torch.cuda.current_stream(self.device))
+
+    @contextmanager
+    def on_side_stream(self, flag: torch.Tensor | None) -> Iterator[None]:
+        """Run the block beside what was queued since `fork`, then set the flag and join.
+
+        The join makes the results reach the host before any later kernel can fault. A sampler
+        that asserts on NaN logits is such a kernel.
+        """
+        if flag is None:
+            yield
+            return
+        main, side = torch.cuda.current_stream(self.device), self.side_stream
+        try:
+            with torch.cuda.stream(side):
+                yield
+                side.wait_stream(main)
+                flag.copy_(self.arrived, True)
+        finally:
+            main.wait_stream(side)
+
+    def read(self, buffer: Buffer, offset: int, size: int) -> Array:
+        """Bytes of a buffer whose copies have arrived. For the writer thread only."""
+        if buffer.device.type == "cpu":
+            return buffer.array[offset : offset + size]
+        with gate.no_capture():
+            torch.cuda.set_device(self.device)  # a new thread would open a context on GPU 0
+            with torch.cuda.stream(self._readback_stream):
+                return buffer.bytes.narrow(0, offset, size).cpu().numpy()
+
+    def has_failed(self) -> bool:
+        """Ask CUDA whether it has a sticky error, unless a capture forbids asking."""
+        if self.is_gpu and self.error is None:
+            with gate.no_capture(wait=False) as is_allowed:
+                try:
+                    if is_allowed:
+                        self.side_stream.query()
+                except RuntimeError as error:
+                    self.error = error.with_traceback(None)
+        return self.error is not None
+
+    def close(self, is_idle: bool) -> None:
+        """Free GPU and pinned memory here, so that the garbage collector cannot do it later.
+
+        Freeing pinned memory records CUDA events. That breaks a capture on any thread, and after
+        a sticky error it aborts the process.
+        """
+        if self.is_gpu and is_idle and not self.has_failed():
+            with gate.no_capture(wait=False) as is_allowed:
+                while is_allowed and self._buffers:
+                    self._buffers.pop().free()
+        self.abandon()
+
+    def abandon(self) -> None:
+        """For when CUDA may not be called, as in a forked child."""
+        while self.is_gpu and self._buffers:
+            self._buffers.pop().leak()
+
+    @cached_property
+    def _readback_stream(self) -> torch.cuda.Stream:
+        """Not the side stream, for which the model's stream waits at every step."""
+        return torch.cuda.Stream(self.device)  # type: ignore[no-untyped-call]
+
+    def _host_pool(self, size: int) -> Pool:
+        if self.is_gpu:
+            size = 1 << size.bit_length() - 1  # torch would round pinned memory up to a power of 2
+            with torch.cuda.device(self.device):
+                buffer = Buffer(size, pinned=True)
+        else:
+            buffer = Buffer(size)
+        self._buffers.append(buffer)
+        return Pool(buffer)
+
+
+class Devices(dict[torch.device, Device]):
+    def __init__(self, options: Options) -> None:
+        self._options = options
+
+    def __missing__(self, device: torch.device) -> Device:
+        return self.setdefault(device, Device(device, self._options))
