@@ -1,4 +1,4 @@
-"""What dumping costs a step: python -m benchmarks.dumps [blocked] [memory] [gpu]"""
+"""What dumping costs a step: python -m benchmarks.dumps [blocked] [memory] [recorder] [gpu]"""
 
 import argparse
 import statistics
@@ -12,7 +12,10 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import sgl_otel
 from sgl_otel.graph import gdebug
-from tests.support import cuda_graph
+from sgl_otel.graph import recorder as run
+from sgl_otel.graph.replayable import capture_graph
+from sgl_otel.graph.selftest import overhead
+from tests.support import cuda, cuda_graph
 
 TAPS, ROWS, WIDTH = 120, 8, 4096
 
@@ -114,71 +117,84 @@ def memory(folder, args):
     table(("steps", "dumps written", "resident MiB"), *rows)
 
 
-class Layer(torch.nn.Module):
-    """The matrix products of one layer of an 8B decoder."""
+def recorder(folder, args):
+    """Clean steps back to back, with no waiting. The peer is one copy of the same taps."""
+    tensors = [torch.randn(256, WIDTH).bfloat16() for _ in range(64)]
+    copies = [torch.zeros_like(tensor) for tensor in tensors]
+    rows, steps = [], max(4, args.rounds // 2)
+    for mode in ("flight", "stats"):
+        gdebug.enable(mode=mode)
+        copying, own, total = 0, 0, time.process_time()
+        for _ in range(steps):
+            start = time.thread_time()
+            for target, tensor in zip(copies, tensors, strict=True):
+                target.copy_(tensor)
+            copying += time.thread_time() - start
+            with gdebug.step(rows=256):
+                tap_all(tensors)
+            own += time.thread_time() - start
+        settle(folder)
+        background = time.process_time() - total - own
+        unchecked = steps - run.current.checker.checked
+        rows.append(
+            (
+                mode,
+                f"{unchecked} of {steps}",
+                *(f"{share:.3%}" for share in bytes_to_host(tensors, mode)),
+                f"{background / steps * 1e3:.2f}",
+                f"{background / copying:.3f}",
+                f"{(own - copying) / copying:.1f}",
+            )
+        )
+    heads = "unchecked", "to the host, eager", "replayed", "our threads' CPU, ms", "÷ one copy"
+    table((f"64 taps of 256×{WIDTH} bf16", *heads, "caller's CPU ÷ one copy"), *rows)
 
-    def __init__(self):
-        super().__init__()
-        self.qkv = torch.nn.Linear(WIDTH, 6144, bias=False)
-        self.out = torch.nn.Linear(WIDTH, WIDTH, bias=False)
-        self.gate_up = torch.nn.Linear(WIDTH, 2 * 14336, bias=False)
-        self.down = torch.nn.Linear(14336, WIDTH, bias=False)
-        self.norm = torch.nn.RMSNorm(WIDTH)
 
-    def forward(self, x):
-        x = x + self.out(self.qkv(self.norm(x))[:, :WIDTH])
-        gate, up = self.gate_up(self.norm(x)).chunk(2, dim=-1)
-        return x + self.down(torch.nn.functional.silu(gate) * up)
+def bytes_to_host(tensors, mode):
+    """The share of the taps' bytes that an eager step and a replay send, on the CUDA double."""
+    with cuda.installed() as gpu:
+        gdebug.enable(mode=mode)
+        on_gpu = [tensor.cuda() for tensor in tensors]
+        with gdebug.capturing(mode):
+            replay = capture_graph(lambda: tap_all(on_gpu), on_gpu[0].device)
+        shares = []
+        for forward, key in ((lambda: tap_all(on_gpu), "eager"), (replay, mode)):
+            before = sum(gpu.copied_to_host.values())
+            with gdebug.step(key, rows=256):
+                forward()
+            sgl_otel.flush(120)
+            sent = sum(gpu.copied_to_host.values()) - before
+            shares.append(sent / sum(tensor.nbytes for tensor in tensors))
+        gdebug.disable()
+    return shares
 
 
 def gpu(folder, args):
-    """Replays back to back, so that the time includes each copy to the host. Needs 14 GB."""
+    """The measurement of `dump selftest`. It needs 14 GB."""
     if not torch.cuda.is_available():
         print("\nGPU replay: not measured, since torch sees no GPU.")
         return
-    with torch.device("cuda"):
-        model = torch.nn.Sequential(*(Layer().bfloat16() for _ in range(args.layers)))
-        static = torch.randn(ROWS, WIDTH).bfloat16()
-
-    def capture():
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            model(static)
-        return graph
-
-    def seconds_each(run, count=20):
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        for _ in range(count):
-            run()
-        torch.cuda.synchronize()
-        return (time.perf_counter() - start) / count
-
-    model(static)
-    plain = capture()
-    with gdebug.watch(model, "*", inputs=False), gdebug.capturing("gpu"):
-        tapped = capture()
-    pairs = []
-    for _ in range(args.rounds):
-        pairs.append((seconds_each(plain.replay), seconds_each(stepping(tapped.replay, "gpu"))))
-        assert settle(folder) == 20
-    without, with_taps = (
-        f"{statistics.median(side) * 1e3:.3f}" for side in zip(*pairs, strict=True)
-    )
-    ratio = statistics.median(b / a for a, b in pairs)
+    heads = "rows", "untapped, ms", "tapped, ms", "ratio", "dropped", "unchecked"
     table(
-        (torch.cuda.get_device_name(), "replay, ms", "with every layer tapped, ms", "ratio"),
-        (f"{args.layers} layers, {ROWS}×{WIDTH} bf16", without, with_taps, f"{ratio:.3f}"),
+        (torch.cuda.get_device_name(), *heads),
+        *(
+            (
+                each.mode,
+                str(each.rows),
+                *(f"{value:.3f}" for value in (each.untapped_ms, each.tapped_ms, each.ratio)),
+                *(f"{count} of {each.steps}" for count in (each.dropped, each.unchecked)),
+            )
+            for each in overhead.measure(max(3, args.rounds // 4))
+        ),
     )
 
 
 def main():
-    parts = {part.__name__: part for part in (blocked, memory, gpu)}
+    parts = {part.__name__: part for part in (blocked, memory, recorder, gpu)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help="default: all")
     parser.add_argument("--rounds", type=int, default=40)
     parser.add_argument("--steps", type=int, default=10_000)
-    parser.add_argument("--layers", type=int, default=32)
     args = parser.parse_args()
     if unknown := set(args.parts) - parts.keys():
         parser.error(f"no such part: {', '.join(unknown)}")

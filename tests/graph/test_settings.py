@@ -101,6 +101,7 @@ def test_shutdown_restores_torch(from_environment):
     assert dict(vars(torch.cuda.CUDAGraph)) == before
 
 
+@pytest.mark.slow
 def test_the_variable_and_taps_are_enough_for_plain_graphs(tmp_path):
     program = """
         import torch
@@ -134,6 +135,7 @@ def test_the_variable_and_taps_are_enough_for_plain_graphs(tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_without_torch_the_import_names_the_extra():
     done = script("import sys; sys.modules['torch'] = None; import sgl_otel.graph", check=False)
-    assert "pip install 'sgl-otel[graph]'" in done.stderr.splitlines()[-1]
+    assert "pip install '.[graph]' in a clone" in done.stderr.splitlines()[-1]

@@ -99,8 +99,8 @@ def test_a_full_disk_leaves_no_part_of_a_file_and_dumps_resume(tmp_path):
                 gdebug.capture_tensor("x", torch.zeros(100_000))
             sgl_otel.flush(60)
     """
-    script(program, env={"SGLANG_GRAPH_DEBUG": 1, "SGL_OTEL_DIR": tmp_path})
-    recorded = Recorded(tmp_path)
+    script(program, env={"SGLANG_GRAPH_DEBUG": 1, "SGL_OTEL_DIR": tmp_path / "data"})
+    recorded = Recorded(tmp_path / "data")
     assert "File too large" in recorded.spans()[0].error
     (path,) = recorded.files()
     assert sorted(os.listdir(path.parent)) == ["dropped", "step-000001.rank0.safetensors"]
@@ -133,6 +133,7 @@ def test_runs_in_one_folder_do_not_collide(recorded):
     assert sorted(int(dump["x"][0]) for dump in recorded.load()) == [0, 1, 2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", DEVICES)
 def test_two_ranks_dump_200_taps_in_three_buckets(tmp_path, device):
     program = f"""
@@ -183,6 +184,7 @@ def test_two_ranks_dump_200_taps_in_three_buckets(tmp_path, device):
     assert first.b.endswith("step-000002.rank1.safetensors")
 
 
+@pytest.mark.slow
 def test_a_worker_process_saves_its_pending_dumps_as_it_ends(tmp_path):
     program = """
         import multiprocessing, safetensors, time, torch

@@ -110,7 +110,10 @@ class Checker:
         step.copies.release_results()
         found, lost = self._detector.check(step, snapshot), snapshot.lost
         self.checked += 1
-        bad, error = next(iter(found), None), step.error and type(step.error).__name__
+        bad, error = (
+            next(iter(found), None),
+            None if step.error is None else type(step.error).__name__,
+        )
         is_repeat = mode != FULL and self._repeats.is_repeat(step, found, error)
         is_news = bool(bad or error) and not is_repeat
         spans = StepSpans(step, (bad or step.error) if is_news else None)

@@ -83,9 +83,9 @@ def _add_summary(result: Contents, summaries: list[Summary], data: TapData, toke
         return _PRIVATE
     else:
         count = int(np.prod(tap.shape[: info.row_dims(tap) or 1]))
-        bad = np.zeros(count, bool)
+        bad: Array = np.zeros(count, bool)
         if data.ranges is not None and data.ranges.size >= 2 * count:
-            bad = non_finite(data.ranges).reshape(count, -1).any(axis=1)
+            bad = np.asarray(non_finite(data.ranges).reshape(count, -1).any(axis=1))
         real = info.rows if info.row_dims(tap) and info.rows is not None else count
         if real < count and totals[1, 0]:
             padding = from_moments(totals[1:], _first(bad[real:], real))

@@ -45,7 +45,7 @@ class Detector:
         rows = flagged * count // len(values)
         is_exact = len(values) >= count and bool(tap.shape)
         if is_exact and info.row_dims(tap):
-            is_real = rows < info.rows
+            is_real = rows < (info.rows or 0)
             if (positions := snapshot.integers.get(POSITIONS)) is not None:
                 is_real[is_real] = np.asarray(positions)[rows[is_real]] >= 0
             flagged, rows = flagged[is_real], rows[is_real]

@@ -57,6 +57,7 @@ class Writer:
             path, size = self._write(checked)
         except OverBudget:
             self.drop(spans, "disk_budget", _OVER_BUDGET)
+            self.store.note_dropped(self.dropped)
         except (OSError, SafetensorError) as error:
             cause, setting = getattr(error, "strerror", error), variable("directory")
             message = f"cannot write dumps in {self.store.folder} ({cause}): fix that, or set"
@@ -75,8 +76,6 @@ class Writer:
         self.dropped += 1
         lose(f"dumps ({reason})", message)
         spans.drop(reason, message, self.dropped)
-        if self.dropped == 1:
-            self.worker.submit(lambda: self.store.note_dropped(self.dropped))
 
     def flush(self, deadline: float) -> int:
         pending = self.worker.wait(deadline - time.monotonic())

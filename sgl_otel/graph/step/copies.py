@@ -16,6 +16,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 import torch
 
+from sgl_otel._core.guard import reraise_interruption
 from sgl_otel._core.names.graph import MODE_COMPILED, MODE_EAGER, MODE_REPLAY
 from sgl_otel.dumps.dtypes import Array
 from sgl_otel.graph.capture.arena import Segment
@@ -114,6 +115,7 @@ class Copies:
             try:
                 copy = TapCopy(spec, place) if spec.skipped else self._tap(spec, tensor, place)
             except RuntimeError as error:
+                reraise_interruption(error)
                 copy = TapCopy(spec.skip(f"it could not be copied: {type(error).__name__}"), place)
             self.parts.append(copy)
 

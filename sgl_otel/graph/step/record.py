@@ -10,11 +10,11 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch.distributed
-from opentelemetry import context as contexts
 from opentelemetry.context import Context
 
 from sgl_otel.graph.options import Options
 from sgl_otel.graph.step.copies import Copies
+from sgl_otel.spans import contexts
 
 TOKEN_IDS, POSITIONS, SAMPLED = "token_ids", "positions", "sampled"
 """The keys of `Copies.integers`."""

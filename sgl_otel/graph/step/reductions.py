@@ -59,19 +59,20 @@ def row_moments(rows: torch.Tensor) -> torch.Tensor:
     if rows.ndim > 1 and rows.numel() > _CHUNK:
         if len(rows) == 1:
             return row_moments(rows[0])[None]
-        pieces = rows.split(max(1, _CHUNK * len(rows) // rows.numel()))
+        pieces = torch.split(rows, max(1, _CHUNK * len(rows) // rows.numel()))
         return torch.cat([row_moments(piece) for piece in pieces])
     if rows.is_complex():
         rows = rows.abs()
-    is_narrow = rows.is_floating_point() and rows.element_size() <= 4
+    is_narrow = rows.is_floating_point() and rows.element_size() <= 2
     values = rows.to(torch.float32 if is_narrow else torch.float64)
     work, inf = torch.empty_like(values), math.inf
     nans = torch.ne(values, values, out=work).sum(-1)
     low = torch.nan_to_num(values, inf, inf, inf, out=work).amin(-1)
     high = torch.nan_to_num(values, -inf, -inf, -inf, out=work).amax(-1)
     infs = torch.eq(work, -inf, out=work).sum(-1) - nans
-    # Scaled to at most 1, so that the squares of large garbage stay finite.
+    # Scaled by a power of 2, which rounds nothing, so that the squares of garbage stay finite.
     scale = torch.maximum(high, -low).clamp(min=torch.finfo(values.dtype).tiny)
+    scale = scale.log2().sub(0.5).floor().exp2()
     torch.nan_to_num(values, 0, 0, 0, out=work).div_(scale[..., None])
     total = work.sum(-1).double() * scale
     squares = work.square_().sum(-1).double() * scale * scale

@@ -92,7 +92,7 @@ def _rows_and_requests(
     if isinstance(ids, Mapping):
         sizes = [(str(name), _count(f"request_ids[{name!r}]", n)) for name, n in ids.items()]
     else:
-        listed = ids.tolist() if hasattr(ids, "tolist") else ids
+        listed = ids.tolist() if isinstance(ids, torch.Tensor | np.ndarray) else ids
         sizes = [(name, len(list(run))) for name, run in itertools.groupby(map(str, listed))]
     total = sum(size for _, size in sizes)
     if count is None or count == total:

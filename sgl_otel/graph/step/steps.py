@@ -22,6 +22,7 @@ class StepBlock:
     """A `with` block around one forward pass."""
 
     def __init__(self, step: Step | None) -> None:
+        self.outer: StepBlock | None = current()
         self.step = step
         """None for a step that is not selected, and once the block has ended."""
         self.replays = 0
@@ -32,9 +33,12 @@ _current: ContextVar[StepBlock | None] = ContextVar("sgl_otel.step", default=Non
 
 
 def current() -> StepBlock | None:
-    # A task that was started during a step keeps the block in its context after it has ended.
+    # An ended block stays in the context. Resetting the variable is not safe in a finalizer, and
+    # would not reach the tasks that were started during the step.
     block = _current.get()
-    return None if block is None or block.is_over else block
+    while block is not None and block.is_over:
+        block = block.outer
+    return block
 
 
 @contextmanager
@@ -79,7 +83,8 @@ def step(
 @contextmanager
 def opened(owner: Recorder, wanted: bool = True) -> Iterator[StepBlock]:
     block = StepBlock(_begin(owner) if wanted else None)
-    token, failure = _current.set(block), None
+    _current.set(block)
+    failure = None
     try:
         yield block
     except BaseException as error:
@@ -94,7 +99,6 @@ def opened(owner: Recorder, wanted: bool = True) -> Iterator[StepBlock]:
                 owner.submit(ended)
                 if isinstance(failure, Exception):  # the process may be killed for it
                     owner.flush(CRASH_SECONDS)
-            _current.reset(token)
 
 
 def replay(segment: Segment, launch: Callable[[], object]) -> object:

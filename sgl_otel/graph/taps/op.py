@@ -16,7 +16,7 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from sgl_otel._core.errors import SettingError
-from sgl_otel._core.guard import containing, lose, warn_once
+from sgl_otel._core.guard import contain, lose, warn_once
 from sgl_otel.graph import recorder
 from sgl_otel.graph.capture import captures
 from sgl_otel.graph.options import matches, within
@@ -111,9 +111,8 @@ def _record(
                 active.step.copies.add_tap(describe(name, layer, tensor), tensor, place, compiled)
         elif not recorder.engine_driven:
             owner.implicit.add_tap(describe(name, layer, tensor), tensor, place, compiled)
-    except Exception:
-        with containing("capture_tensor"):  # entered only on failure, to keep a tap cheap
-            raise
+    except Exception as error:
+        contain("capture_tensor", error)
 
 
 def _run_operator(tensor: torch.Tensor, name: str, layer: int, place: list[int]) -> None:
