@@ -12,7 +12,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import sgl_otel
 from sgl_otel.graph import gdebug
-from sgl_otel.graph import recorder as run
+from sgl_otel.graph import recorder as active
 from sgl_otel.graph.replayable import capture_graph
 from sgl_otel.graph.selftest import overhead
 from tests.support import cuda, cuda_graph
@@ -135,7 +135,7 @@ def recorder(folder, args):
             own += time.thread_time() - start
         settle(folder)
         background = time.process_time() - total - own
-        unchecked = steps - run.current.checker.checked
+        unchecked = steps - active.current.checker.checked
         rows.append(
             (
                 mode,

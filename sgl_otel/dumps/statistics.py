@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -61,7 +62,8 @@ def measure(values: Array, rows: Sequence[int] | None = None) -> Statistics:
     if not finite.size:
         return Statistics(values.size, nan, inf, bad_row=row)
     low, high = float(finite.min()), float(finite.max())
-    scale = max(-low, high) or 1.0  # keeps the squares of garbage finite
+    # A power of 2 rounds nothing, and keeps the squares of garbage finite.
+    scale = math.ldexp(0.5, math.frexp(max(-low, high))[1])
     finite /= scale
     mean, rms = scale * float(finite.mean()), scale * float(np.sqrt(np.square(finite).mean()))
     return Statistics(values.size, nan, inf, low, high, mean, rms, row)
