@@ -1,18 +1,24 @@
 """Regions: the named spans that turn recording on for everything inside them."""
 
+import threading
 from collections.abc import Mapping
-from typing import Any
+from time import time_ns
+from typing import Any, cast
 
 from opentelemetry.context import Context
+from opentelemetry.trace import INVALID_SPAN_CONTEXT
 
 from sgl_otel._core import names
 from sgl_otel._core.errors import SettingError
-from sgl_otel._core.guard import contain
-from sgl_otel._core.otel_private import SUPPRESS_KEY
+from sgl_otel._core.guard import contain, contained
+from sgl_otel._core.otel_private import SPAN_KEY, SUPPRESS_KEY
 from sgl_otel.spans import contexts, runtime
-from sgl_otel.spans.base import OFF, REGION_KEY, Span, span_in
+from sgl_otel.spans.base import OFF, OWN_SPAN_KEY, REGION_KEY, Span, span_in
 from sgl_otel.spans.span import RecordingSpan, start_span
 from sgl_otel.spans.text import values
+
+_LAZY_KEY = contexts.create_key("sgl_otel.lazy_region")
+_REGION_KEYS = (SPAN_KEY, OWN_SPAN_KEY, REGION_KEY)
 
 
 def region(name: str, attributes: Mapping[str, object] | None = None) -> Span:
@@ -44,6 +50,10 @@ def start_region(
     parent: Context | None = None,
     start_ns: int | None = None,
 ) -> Span:
+    if parent is None:
+        parent = contexts.get_current()
+    if _LAZY_KEY in parent:
+        parent = _open_lazy_region(parent)
     name = values.clean_name(name)
     span = start_span(name, parent=parent, start_ns=start_ns)
     span.carry(REGION_KEY, name)
@@ -81,6 +91,8 @@ def start_in_region(
         parent = contexts.get_current()
     if not (force or should_record(parent)):
         return OFF
+    if _LAZY_KEY in parent:
+        parent = _open_lazy_region(parent)
     named = region_name(parent)
     # A header can name a region without bringing a span for it.
     if named is not None and span_in(parent).get_span_context().is_valid:
@@ -95,3 +107,55 @@ def start_in_region(
     else:
         own.end()
     return span
+
+
+class LazyRegion(Span):
+    """A block that becomes a region when the first span starts in it, and else leaves no trace."""
+
+    def __init__(self, parent: Context) -> None:
+        super().__init__(INVALID_SPAN_CONTEXT, parent)
+        self._start_ns = time_ns()
+        self._lock = threading.RLock()
+        self._region: Span | None = None
+
+    @staticmethod
+    def of(context: Context) -> "LazyRegion | None":
+        return cast("LazyRegion | None", context.get(_LAZY_KEY))
+
+    def current_name(self) -> str:
+        raise NotImplementedError
+
+    @property
+    def context(self) -> Context:
+        return Context({**self.outer, OWN_SPAN_KEY: self, _LAZY_KEY: self})
+
+    def open(self, caller: Context) -> Context:
+        """The context in which to start the caller's span."""
+        with self._lock:
+            if self.has_ended:
+                return caller
+            if self._region is None:
+                parent = Context({key: v for key, v in caller.items() if key != _LAZY_KEY})
+                name = self.current_name()
+                self._region = start_region(name, parent=parent, start_ns=self._start_ns)
+        if caller.get(SPAN_KEY) is not self._region.outer.get(SPAN_KEY):
+            return caller  # It is inside another library's span, and stays there.
+        inside = self._region.context
+        return Context({**caller, **{key: inside[key] for key in _REGION_KEYS if key in inside}})
+
+    def fail(self, error: BaseException | str, error_type: str | None = None) -> None:
+        if self._region is not None:
+            self._region.fail(error, error_type)
+
+    @contained
+    def end(self, end_time: int | None = None) -> None:
+        with self._lock:
+            super().end()
+        if self._region is not None:
+            self._region.update_name(self.current_name())
+            self._region.end(end_time)
+
+
+def _open_lazy_region(context: Context) -> Context:
+    lazy = LazyRegion.of(context)
+    return context if lazy is None or REGION_KEY in context else lazy.open(context)
