@@ -12,7 +12,12 @@ _PACKAGE = "sgl_otel.integrations"
 
 INTEGRATIONS = {
     "sglang": f"{_PACKAGE}.sglang_frontend:INTEGRATION",
-    "openai": f"{_PACKAGE}.openai:INTEGRATION",
+    "httpx": f"{_PACKAGE}.clients.httpx:HTTPX",
+    "httpx2": f"{_PACKAGE}.clients.httpx:HTTPX2",
+    "requests": f"{_PACKAGE}.clients.requests:INTEGRATION",
+    "aiohttp": f"{_PACKAGE}.clients.aiohttp:INTEGRATION",
+    "openai": f"{_PACKAGE}.clients.sdks:OPENAI",
+    "anthropic": f"{_PACKAGE}.clients.sdks:ANTHROPIC",
     "transformers.generation.utils": f"{_PACKAGE}.transformers:INTEGRATION",
     "outlines.backends.outlines_core": f"{_PACKAGE}.grammar_engines.outlines:INTEGRATION",
     "xgrammar": f"{_PACKAGE}.grammar_engines.xgrammar:INTEGRATION",
@@ -25,7 +30,8 @@ _WHEN_OFF = {"sglang": f"{_PACKAGE}.sglang_frontend:DISABLED"}
 
 _WITH_PENDING_WORK = (
     f"{_PACKAGE}.sglang_frontend.pending",
-    f"{_PACKAGE}.openai.results",
+    f"{_PACKAGE}.clients.listeners",
+    f"{_PACKAGE}.serving.verdicts",
     "sgl_otel.graph.lifecycle",
 )
 """In flush order: a program makes model calls, and a model call makes dumps."""

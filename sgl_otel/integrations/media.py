@@ -2,6 +2,7 @@
 
 import binascii
 import hashlib
+import re
 from typing import Any
 
 _SIGNATURES = (
@@ -13,6 +14,7 @@ _SIGNATURES = (
     (0, b"ID3", "audio/mpeg"),
     (0, b"%PDF", "application/pdf"),
 )
+_INLINE = re.compile(r"data:|video:|[A-Za-z0-9+/=\s]{64,}\Z")
 _URL_KEYS = frozenset({"url", "image_url", "audio_url", "video_url", "file_data", "image"})
 # The key that holds bare base64, by the key or type of the object around it.
 _BASE64_KEYS = {
@@ -41,6 +43,16 @@ def describe(encoded: str) -> str:
     found = (kind for at, magic, kind in _SIGNATURES if data.startswith(magic, at))
     kind = next(found, declared or "application/octet-stream")
     return f"data:{kind};size={len(data)};sha256={hashlib.sha256(data).hexdigest()},"
+
+
+def describe_sources(value: Any) -> Any:
+    """For SGLang's `image_data` and its like: URLs, paths and base64, in lists for a batch."""
+    if isinstance(value, list | tuple):
+        return [describe_sources(item) for item in value]
+    if isinstance(value, dict) and "url" in value:
+        return {**value, "url": describe_sources(value["url"])}
+    is_inline = isinstance(value, str) and _INLINE.match(value)
+    return describe(value) if is_inline else value
 
 
 def without_media(messages: Any) -> list[Any]:

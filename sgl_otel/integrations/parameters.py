@@ -32,10 +32,12 @@ _ATTRIBUTES = {
     "frequency_penalty": genai.REQUEST_FREQUENCY_PENALTY,
     "presence_penalty": genai.REQUEST_PRESENCE_PENALTY,
     "seed": genai.REQUEST_SEED,
+    "sampling_seed": genai.REQUEST_SEED,
     "n": genai.REQUEST_CHOICE_COUNT,
     "num_return_sequences": genai.REQUEST_CHOICE_COUNT,
     "stream": genai.REQUEST_STREAM,
     "stop": genai.REQUEST_STOP_SEQUENCES,
+    "stop_sequences": genai.REQUEST_STOP_SEQUENCES,
     "stop_strings": genai.REQUEST_STOP_SEQUENCES,
     **{name: clients.REQUEST_PREFIX + name for name in _UNCONVENTIONAL},
 }

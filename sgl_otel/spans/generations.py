@@ -5,16 +5,15 @@ from time import time_ns
 from types import TracebackType
 from typing import Any, TypeAlias
 
-from opentelemetry import context as contexts
 from opentelemetry.context import Context
 from opentelemetry.trace import SpanKind
 
 from sgl_otel._core import names
 from sgl_otel._core.errors import SettingError
 from sgl_otel._core.guard import contained, containing
-from sgl_otel._core.names import genai
+from sgl_otel._core.names import clients, genai
 from sgl_otel.exporters.journal.encoding import STATUS_ERROR
-from sgl_otel.spans import metrics, runtime
+from sgl_otel.spans import contexts, metrics, runtime
 from sgl_otel.spans.base import OFF, Span
 from sgl_otel.spans.regions import start_in_region
 from sgl_otel.spans.span import RecordingSpan
@@ -29,6 +28,10 @@ _GENERATION_KEY = contexts.create_key("sgl_otel.generation")
 
 class Generation:
     """What `generation()` gives its block. This one records nothing."""
+
+    is_block = False
+    """Made by the user's `generation()`, and not by an integration."""
+    given_prompt: Prompt | None = None
 
     def __init__(self, span: Span) -> None:
         self.span = span
@@ -81,9 +84,9 @@ class Generation:
         error: BaseException | None,
         stack: TracebackType | None,
     ) -> None:
-        with containing("the end of a block"):
+        try:
             self.span.leave(error)
-        with containing("the end of a generation"):
+        finally:
             self.end()
 
     async def __aenter__(self) -> "Generation":
@@ -105,6 +108,7 @@ class _Recording(Generation):
         span.carry(_GENERATION_KEY, self)
 
     def prompt(self, prompt: Prompt) -> None:
+        self.given_prompt = prompt
         if self.span.wants_content:
             self._record_prompt(prompt)
         self.span.checkpoint()
@@ -134,24 +138,28 @@ class _Recording(Generation):
         except IndexError:
             return
         span, end = self.span, end_time or time_ns()
-        if self._pieces and 0 not in self.outputs:
-            self.outputs[0] = ("".join(map(values.describe, self._pieces)), None)
-        for hook in self.on_end:
-            with containing("a generation's end"):
-                hook(self)
-        self._record_result(end)
-        span.end(end)
-        span.carry(_GENERATION_KEY, None)  # A cycle would keep the text until the next collection.
+        try:
+            if self._pieces and 0 not in self.outputs:
+                self.outputs[0] = ("".join(map(values.describe, self._pieces)), None)
+            while self.on_end:
+                with containing("a generation's end"):
+                    self.on_end.pop(0)(self)
+            self._record_result(end)
+        finally:
+            span.end(end)
+            span.carry(_GENERATION_KEY, None)  # A cycle would keep the text until a collection.
 
     @contained
     def _record_prompt(self, prompt: Any) -> None:
-        body, now = self.span.body, self.span.start_ns
+        body, now, given = self.span.body, self.span.start_ns, prompt
         if isinstance(prompt, (list, tuple)):
             prompt = messages.redacted(prompt, body.redact) if body.redacts else list(prompt)
             text, form = values.to_json(prompt), names.FORMAT_MESSAGES
         else:
             prompt = text = body.redact(values.describe(prompt))
             form = names.FORMAT_TEXT
+        if body.redacts and prompt != values.plain(given):
+            body.attributes[clients.REQUEST_REDACTED] = True
         body.add_content(genai.PROMPT_EVENT, genai.PROMPT, text, now, form=form)
         self._set_messages(genai.INPUT_MESSAGES, messages.input_messages(prompt))
 
@@ -212,9 +220,11 @@ def generation(
         raise SettingError(
             f"prompt must be text or a list of messages, not {type(prompt).__name__}"
         )
-    return start_generation(
+    started = start_generation(
         name, prompt=prompt, model=model, provider=provider, user_attributes=attributes
     )
+    started.is_block = True
+    return started
 
 
 def start_generation(

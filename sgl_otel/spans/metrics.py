@@ -4,10 +4,10 @@ import functools
 from typing import NamedTuple
 
 from opentelemetry import metrics
-from opentelemetry.metrics import _internal
 
 from sgl_otel._core import names
 from sgl_otel._core.names import genai
+from sgl_otel._core.otel_private import meter_provider
 from sgl_otel._core.version import __version__
 from sgl_otel.exporters.journal.encoding import Attributes
 
@@ -44,8 +44,7 @@ def _instruments(provider: metrics.MeterProvider) -> _Instruments:
 
 
 def record(attributes: Attributes, seconds: float) -> None:
-    # `get_meter_provider()` reads the environment at each call for as long as none is set.
-    provider = _internal._METER_PROVIDER
+    provider = meter_provider()
     if provider is None:
         return
     instruments = _instruments(provider)

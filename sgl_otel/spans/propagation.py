@@ -6,12 +6,13 @@ from functools import lru_cache
 from urllib.parse import quote, unquote
 
 from opentelemetry import baggage
-from opentelemetry import context as contexts
 from opentelemetry.baggage.propagation import W3CBaggagePropagator
 from opentelemetry.context import Context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from sgl_otel._core import names
+from sgl_otel._core.environment import env
+from sgl_otel.spans import contexts
 from sgl_otel.spans.base import REGION_KEY, span_in
 from sgl_otel.spans.regions import region_name
 from sgl_otel.spans.text import values
@@ -33,6 +34,11 @@ def inject(context: Context | None = None) -> dict[str, str]:
     if name := region_name(context):
         headers["baggage"] = _baggage(name)
     return headers
+
+
+def outgoing_headers(context: Context) -> dict[str, str]:
+    """The headers for a request to a model server."""
+    return {} if (env("OTEL_PROPAGATORS") or "").lower() == "none" else inject(context)
 
 
 @lru_cache(maxsize=256)

@@ -7,6 +7,7 @@ import pkgutil
 import types
 
 import pytest
+import requests
 import sglang as sgl
 
 import sgl_otel
@@ -15,10 +16,13 @@ from tests.support.scripted import Failure
 pytestmark = pytest.mark.filterwarnings("ignore:Error in stream_ex", "ignore:The parameter max_")
 
 ASK = {"model": "m", "messages": [{"role": "user", "content": "Why?"}]}
-PACKAGES = ("sgl_otel.integrations.openai", "sgl_otel.integrations.sglang_frontend")
+PACKAGES = ("sgl_otel.integrations.clients", "sgl_otel.integrations.sglang_frontend")
 # These make the library's own call, or hold the guard, so they cannot be inside it.
 HOOKS = (
-    *("follow", "_listen", "_AsyncListen.", "_Body.__call__", "_View.", "_within", "_streamed"),
+    *("_request", "_send", "_iter_content", "_listen_to_content", "_close", "_follow", "listen"),
+    *("Proxy.", "AsyncListen.", "_RawBody.", "Attempt.__e", "_StreamListener._closing"),
+    *("ending_of", "attached.", "attach", "detach"),
+    *("_Body.__call__", "_View.", "_within", "_streamed"),
     *("_Recorder.generate", "_Recorder.s", "_Recorder.role_end", "state_of", "dry_run"),
     *("execute", "end_turn", "fork", "run_program", "run_batch", "send", "submit", "run_worker"),
     *("Span.__enter__", "Span.__exit__"),
@@ -46,7 +50,7 @@ def our_functions():
     """The functions and methods of the two integrations, and those they import from the rest."""
     found = set()
     for package in map(importlib.import_module, PACKAGES):
-        for module in pkgutil.iter_modules(package.__path__, f"{package.__name__}."):
+        for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
             for value in vars(importlib.import_module(module.name)).values():
                 members = vars(value).values() if inspect.isclass(value) else [value]
                 found |= {inspect.unwrap(f) for f in members if inspect.isfunction(f)}
@@ -92,6 +96,9 @@ def test_a_fault_in_any_one_function(
             seen.append(client.chat.completions.create(**ASK).to_dict())
             seen += [c.to_dict() for c in client.chat.completions.create(**ASK, stream=True)]
             client.chat.completions.create(**ASK, stream=True).close()
+            for stream in (False, True):
+                body = {"text": "Why?", "stream": stream}
+                seen.append(requests.post(f"{server.url}/generate", json=body, stream=True).text)
         return seen
 
     @sgl.function

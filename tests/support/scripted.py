@@ -32,6 +32,16 @@ class Failure:
     message: str
 
 
+@dataclass(frozen=True)
+class Raw:
+    """Any response. Each piece of the body is a chunk of its own."""
+
+    pieces: list
+    content_type: str = "text/event-stream"
+    status: int = 200
+    encoding: str | None = None
+
+
 class Events(list):
     """A server-sent stream. A float is a pause, and a `threading.Event` is waited for."""
 
@@ -64,6 +74,15 @@ def chat_stream(*pieces):
 
 def generated(text):
     return {"text": text, "meta_info": META_INFO}
+
+
+def sse(events, *, done=True):
+    """Events as a stream's bytes. Those with a `type` are named, as Anthropic and OpenAI do."""
+    blocks = [
+        (f"event: {e['type']}\n" if "type" in e else "") + f"data: {json.dumps(e)}\n\n"
+        for e in events
+    ]
+    return [block.encode() for block in blocks] + [b"data: [DONE]\n\n"] * done
 
 
 def _default_reply(request):
@@ -105,10 +124,13 @@ class _Handler(BaseHTTPRequestHandler):
     disable_nagle_algorithm = True
 
     def do_GET(self):
-        self._send(200, {"model_path": "scripted-model", "data": []})
+        if "/responses/" in self.path:
+            self.do_POST()
+        else:
+            self._send(200, {"model_path": "scripted-model", "data": []})
 
     def do_POST(self):
-        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"] or 0)) or "{}")
         request = Request(self.path, {k.lower(): v for k, v in self.headers.items()}, body)
         server = self.server
         server.requests.append(request)
@@ -117,6 +139,8 @@ class _Handler(BaseHTTPRequestHandler):
         if isinstance(reply, Failure):
             self._send(reply.status, {"error": {"message": reply.message}})
         elif isinstance(reply, Events):
+            self._stream(Raw([*reply, b"data: [DONE]\n\n"]))
+        elif isinstance(reply, Raw):
             self._stream(reply)
         else:
             self._send(200, reply)
@@ -126,15 +150,18 @@ class _Handler(BaseHTTPRequestHandler):
         self.send_response(status)
         self.send_header("Content-Type", "application/json")
         self.send_header("Content-Length", str(len(body)))
+        self.send_header("Retry-After-Ms", "1")
         self.end_headers()
         self.wfile.write(body)
 
-    def _stream(self, events):
-        self.send_response(200)
-        self.send_header("Content-Type", "text/event-stream")
+    def _stream(self, reply):
+        self.send_response(reply.status)
+        self.send_header("Content-Type", reply.content_type)
+        if reply.encoding:
+            self.send_header("Content-Encoding", reply.encoding)
         self.send_header("Transfer-Encoding", "chunked")
         self.end_headers()
-        for event in events:
+        for event in reply.pieces:
             if event is HANG_UP:
                 self.close_connection = True
                 return
@@ -143,12 +170,11 @@ class _Handler(BaseHTTPRequestHandler):
             elif isinstance(event, threading.Event):
                 event.wait(30)
             else:
-                self._chunk(f"data: {json.dumps(event)}\n\n")
-        self._chunk("data: [DONE]\n\n")
-        self._chunk("")
+                self._chunk(event if isinstance(event, bytes) else sse([event])[0])
+        self._chunk(b"")
 
-    def _chunk(self, text):
-        self.wfile.write(b"%x\r\n%s\r\n" % (len(text), text.encode()))
+    def _chunk(self, data):
+        self.wfile.write(b"%x\r\n%s\r\n" % (len(data), data))
 
     def log_message(self, *arguments):
         pass

@@ -7,14 +7,17 @@ the span has ended by the time the interpreter wakes whoever waits for the varia
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from opentelemetry import context as contexts
 from opentelemetry.context import Context
 
 from sgl_otel._core.guard import contained, containing
+from sgl_otel.integrations.clients.calls import HOST_KEY
+from sgl_otel.integrations.clients.protocols import GENERATE
+from sgl_otel.integrations.clients.request import ModelRequest
 from sgl_otel.integrations.sglang_frontend.call_span import CallSpan
 from sgl_otel.integrations.sglang_frontend.executors import DeferredGen, ExecutorState, state_of
-from sgl_otel.spans.propagation import inject
-from sgl_otel.spans.regions import region_name
+from sgl_otel.spans import contexts
+from sgl_otel.spans.propagation import outgoing_headers
+from sgl_otel.spans.regions import should_record
 
 Original = Callable[..., Any]
 
@@ -148,14 +151,12 @@ class _Recorder:
 
 
 def _within(span: CallSpan, function: Original, *args: Any) -> Any:
-    token = contexts.attach(span.context)
     try:
-        return function(*args)
+        with contexts.attached(span.context):
+            return function(*args)
     except BaseException as error:
         span.end(error)
         raise
-    finally:
-        contexts.detach(token)
 
 
 def _streamed(span: CallSpan, chunks: Iterator[Any]) -> Iterator[Any]:
@@ -184,15 +185,19 @@ def _view(executor: Any, expr: Any) -> Any:
     if state is None or state.executing is None:
         return None
     context = state.executing.context
-    if region_name(context) is None and not state.deferred:
+    if not (should_record(context) or state.deferred):
         return None
     return _Recorder(executor, state, context, getattr(expr, "name", None)).view()
 
 
 def send(original: Original, url: str, *args: Any, **kwargs: Any) -> Any:
-    """RuntimeEndpoint sends no header of ours, but the server also reads them from the body."""
+    """RuntimeEndpoint uses urllib, which has no hook. The server reads our headers in the body."""
     with containing("a request of RuntimeEndpoint"):
         body = kwargs.get("json")
-        if isinstance(body, dict) and url.endswith("/generate") and region_name() is not None:
-            kwargs["json"] = {"external_trace_header": inject(), **body}
+        context = contexts.get_current()
+        if isinstance(body, dict) and url.endswith("/generate") and should_record(context):
+            if isinstance(span := context.get(HOST_KEY), CallSpan):
+                span.sending(ModelRequest(GENERATE, body, "/generate"))
+            if headers := outgoing_headers(context):
+                kwargs["json"] = {"external_trace_header": headers, **body}
     return original(url, *args, **kwargs)

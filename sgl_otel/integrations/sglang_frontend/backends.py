@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlsplit
 
+from sgl_otel._core.guard import ignoring
 from sgl_otel._core.names import genai
 from sgl_otel.spans.generations import Prompt
 
@@ -35,10 +36,9 @@ def kind_of(backend: Any) -> BackendKind:
 
 
 def model_of(backend: Any) -> str | None:
-    try:
+    name = None
+    with ignoring(Exception):  # The base class raises, and a user's backend may lack the method.
         name = getattr(backend, "model_name", None) or backend.get_model_name()
-    except Exception:  # The base class raises, and a user's backend need not have the method.
-        return None
     return name if isinstance(name, str) else None
 
 

@@ -3,18 +3,21 @@
 from collections.abc import Mapping
 from typing import Any
 
-from opentelemetry import context as contexts
 from opentelemetry.context import Context
 
 from sgl_otel._core.guard import contained, warn_once
 from sgl_otel._core.names import clients, genai
 from sgl_otel.grammar.schema.validate import record_validity
 from sgl_otel.integrations import media
-from sgl_otel.integrations.openai import requests
-from sgl_otel.integrations.openai.calls import HOST_KEY, Call, record_reply
+from sgl_otel.integrations.clients.calls import HOST_KEY, Call
+from sgl_otel.integrations.clients.listeners import Ending
+from sgl_otel.integrations.clients.outcomes import record_reply
+from sgl_otel.integrations.clients.protocols import GENERATE
+from sgl_otel.integrations.clients.request import ModelRequest, record_body, record_request
 from sgl_otel.integrations.parameters import record_parameters, record_requested_schema
 from sgl_otel.integrations.sglang_frontend import backends, forwarding
 from sgl_otel.integrations.sglang_frontend.executors import ExecutorState
+from sgl_otel.spans import contexts
 from sgl_otel.spans.generations import start_generation
 from sgl_otel.spans.text import values
 
@@ -30,6 +33,7 @@ class CallSpan:
         backend = executor.backend
         self._prompt = backends.prompt_of(executor)
         self._is_select = verb == "select"
+        self._keeps_prompt = backends.kind_of(backend) is not backends.OPENAI
         self._api_key = getattr(backend, "api_key", None)
         self._schema: object = None
         self._calls: list[Call] = []
@@ -76,14 +80,15 @@ class CallSpan:
 
     def adopt(self, call: Call) -> None:
         self._calls.append(call)
-        if self._is_select or len(self._calls) > 1:  # A select sends token ids, one by one.
+        # A select sends token ids, one by one, and RuntimeEndpoint's body comes through `sending`.
+        if self._is_select or len(self._calls) > 1 or call.request.protocol is GENERATE:
             return
-        requests.record_request(self.span, call.body, call.schema)
+        record_request(self.generation, call.request, call.schema, keep_prompt=self._keeps_prompt)
         self._schema = self._schema if call.schema is None else call.schema
-        if call.body.get("messages", call.body.get("prompt")) != self._prompt:
-            sent = requests.read_prompt(self.span, call.body)
-            if sent is not None:
-                self.generation.prompt(sent)
+
+    def sending(self, request: ModelRequest) -> None:
+        if self.span.recording and not self._is_select:
+            record_body(self.generation, request, keep_prompt=True)
 
     @contained
     def chunk(self, result: Any) -> None:
@@ -120,6 +125,8 @@ class CallSpan:
     @contained
     def end(self, error: BaseException | None = None) -> None:
         try:
+            for call in self._calls:
+                call.finish(Ending(error, is_early=True))
             if self.span.recording:
                 if error is not None:
                     self._fail(error)
@@ -155,8 +162,9 @@ class CallSpan:
     def _fail(self, error: BaseException) -> None:
         values.conceal(str(self._api_key or ""))
         self.span.fail(error)
-        if (reported := _error_in_stream(error)) is not None:
-            self.span.fail(f"The server ended the stream: {reported}", "RuntimeError")
+        # RuntimeEndpoint raises KeyError('text') at an error event.
+        if isinstance(error, KeyError) and self._calls and (said := self._calls[-1].reply.error):
+            self.span.fail(f"The server ended the stream: {said.get('message')}", "RuntimeError")
 
     def _record_result(self, *, is_whole: bool) -> None:
         generation = self.generation
@@ -175,11 +183,11 @@ class CallSpan:
 
     def _record_calls(self) -> None:
         """The last reply, and the tokens of all: a select, a retry and speculation make several."""
-        record_reply(self.generation, self._calls[-1].reply)
-        counts = zip(*(call.reply.usage()[:3] for call in self._calls), strict=True)
+        record_reply(self._calls[-1])
+        counts = zip(*(call.usage()[:3] for call in self._calls), strict=True)
         known = ([count for count in kind if count is not None] for kind in counts)
         self.generation.usage(*(sum(kind) if kind else None for kind in known))
-        self.span.set({clients.REQUEST_COUNT: len(self._calls)})
+        self.span.set({clients.REQUEST_COUNT: sum(call.attempts or 1 for call in self._calls)})
 
     def _record_meta_info(self) -> str | None:
         info = self._meta_info
@@ -195,16 +203,3 @@ class CallSpan:
                 self.span.fail(str(reason.get("message") or "The server aborted it."), "abort")
             reason = reason.get("type")
         return reason if isinstance(reason, str) else None
-
-
-def _error_in_stream(error: BaseException) -> object:
-    """RuntimeEndpoint raises KeyError('text') at an error event, which only its frame still has."""
-    traceback = error.__traceback__
-    while traceback is not None and traceback.tb_next is not None:
-        traceback = traceback.tb_next
-    if not isinstance(error, KeyError) or traceback is None:
-        return None
-    frame = traceback.tb_frame
-    event = frame.f_locals.get("data") if frame.f_code.co_name == "generate_stream" else None
-    reported = event.get("error") if isinstance(event, Mapping) else None
-    return reported.get("message", reported) if isinstance(reported, Mapping) else reported

@@ -9,10 +9,10 @@ from collections.abc import Iterator, Mapping
 from time import time_ns
 from typing import cast
 
-from opentelemetry import context as contexts
 from opentelemetry import trace
 from opentelemetry.context import Context
 
+from sgl_otel.spans import contexts
 from sgl_otel.spans.regions import start_region
 from sgl_otel.spans.span import RecordingSpan, Span
 

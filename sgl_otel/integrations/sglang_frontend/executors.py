@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from opentelemetry import context as contexts
 from opentelemetry import trace
 from opentelemetry.context import Context
 
@@ -13,8 +12,8 @@ from sgl_otel._core.guard import contained, warn_once
 from sgl_otel._core.names import clients
 from sgl_otel.integrations.sglang_frontend.debug_regions import DebugRegion, innermost
 from sgl_otel.integrations.sglang_frontend.pending import PendingWork
-from sgl_otel.spans import runtime
-from sgl_otel.spans.regions import region_name
+from sgl_otel.spans import contexts
+from sgl_otel.spans.regions import region_name, should_record
 
 _STATE = "_sgl_otel_state"
 
@@ -161,8 +160,8 @@ class ExecutorState:
         region.close()
 
     def _in_own_region(self, context: Context) -> Context:
-        run, current = self.run, runtime.current
-        if current is None or not current.settings.trace_all or not run.is_running:
+        run = self.run
+        if not (run.is_running and should_record(context)):
             return context
         if run.own_region is None:
             run.own_region = DebugRegion(run.name, None, context, run)

@@ -7,7 +7,7 @@ from typing import Any
 
 from sgl_otel._core import patcher
 from sgl_otel._core.errors import Error, SettingError
-from sgl_otel._core.guard import warn_once
+from sgl_otel._core.guard import reraise_interruption, warn_once
 from sgl_otel._core.patcher import Integration, Wrap
 from sgl_otel.grammar.schema.parse import read_schema
 from sgl_otel.integrations.sglang_frontend import backends
@@ -118,7 +118,8 @@ def _serves_llama_cpp(backend: Any) -> bool:
             _is_llama_cpp[backend] = any(model.owned_by == "llamacpp" for model in models)
         except openai.APIConnectionError:
             return False  # The request that follows reports the connection error.
-        except Exception:
+        except Exception as error:
+            reraise_interruption(error)
             _is_llama_cpp[backend] = False
     return _is_llama_cpp[backend]
 

@@ -7,12 +7,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from opentelemetry import context as contexts
 from opentelemetry.context import Context
 
 from sgl_otel._core.guard import contained, containing
+from sgl_otel._core.otel_private import SUPPRESS_KEY
 from sgl_otel.integrations.sglang_frontend.executors import ExecutorState, Run, state_of
 from sgl_otel.integrations.sglang_frontend.pending import PendingBody, PendingWork
+from sgl_otel.spans import contexts
 from sgl_otel.spans.base import is_failure
 
 Original = Callable[..., Any]
@@ -111,11 +112,8 @@ def run_batch(
 
 def dry_run(original: Original, *args: Any, **kwargs: Any) -> Any:
     """SGLang runs a body on dummy arguments to find its prefix. Its regions are not real."""
-    token = contexts.attach(contexts.set_value(contexts._SUPPRESS_INSTRUMENTATION_KEY, True))
-    try:
+    with contexts.attached(contexts.set_value(SUPPRESS_KEY, True, contexts.get_current())):
         return original(*args, **kwargs)
-    finally:
-        contexts.detach(token)
 
 
 def submit(original: Original, executor: Any, expr: Any) -> Any:

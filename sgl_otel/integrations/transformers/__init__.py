@@ -5,7 +5,6 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from opentelemetry import context as contexts
 from opentelemetry import trace
 from opentelemetry.context import Context
 
@@ -13,9 +12,9 @@ from sgl_otel._core.guard import contained, containing
 from sgl_otel._core.patcher import Integration, Wrap
 from sgl_otel.integrations.transformers.generate_call import GenerateCall
 from sgl_otel.integrations.transformers.tokenizers import note_encoding
-from sgl_otel.spans import runtime
+from sgl_otel.spans import contexts
 from sgl_otel.spans.generations import BATCH_KEY
-from sgl_otel.spans.regions import region_name
+from sgl_otel.spans.regions import region_name, should_record
 
 __all__ = ["INTEGRATION"]
 
@@ -26,9 +25,9 @@ def _generate(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any
         return original(*args, **kwargs)
     if kwargs.get("streamer") is not None:
         kwargs["streamer"] = _TimedStreamer(kwargs["streamer"], call)
-    token = contexts.attach(call.context)
     try:
-        output = original(*args, **kwargs)
+        with contexts.attached(call.context):
+            output = original(*args, **kwargs)
     except BaseException as error:
         call.fail(error)
         raise
@@ -36,22 +35,19 @@ def _generate(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any
         call.complete(output)
         return output
     finally:
-        contexts.detach(token)
         call.end()
 
 
 @contained
 def _start(original: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> GenerateCall | None:
-    current, context = runtime.current, contexts.get_current()
+    context = contexts.get_current()
     # A draft model's calls are part of the one that asked for them.
-    if current is None or context.get(BATCH_KEY):
+    if context.get(BATCH_KEY):
         return None
     given = {**dict(zip(inspect.signature(original).parameters, args, strict=False)), **kwargs}
     if region_name(context) is None:
         context = _streamers_context(given.get("streamer")) or context
-    if region_name(context) is None and not current.settings.trace_all:
-        return None
-    return GenerateCall(args[0], given, context)
+    return GenerateCall(args[0], given, context) if should_record(context) else None
 
 
 def _new_streamer(

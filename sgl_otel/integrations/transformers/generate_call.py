@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-from opentelemetry import context as contexts
 from opentelemetry.context import Context
 from opentelemetry.trace import SpanKind
 
@@ -11,6 +10,7 @@ from sgl_otel._core.guard import contained, warn_once
 from sgl_otel._core.names import clients, genai
 from sgl_otel.integrations.parameters import record_parameters, token_ids_as_text
 from sgl_otel.integrations.transformers.tokenizers import find_tokenizer
+from sgl_otel.spans import contexts
 from sgl_otel.spans.generations import BATCH_KEY, Generation, start_generation
 from sgl_otel.spans.regions import region_name, start_region
 from sgl_otel.spans.span import OFF

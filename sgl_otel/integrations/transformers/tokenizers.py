@@ -2,10 +2,9 @@
 
 import weakref
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
-from sgl_otel._core.guard import contained
+from sgl_otel._core.guard import contained, ignoring
 
 _first_rows: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
 """Each tokenizer in use, with the first row of the ids that it last made."""
@@ -48,7 +47,7 @@ def _load(name: str) -> Any:
 
     if not name:
         return None
-    with suppress(Exception):
+    with ignoring(Exception):
         tokenizer = AutoTokenizer.from_pretrained(
             name, local_files_only=True, trust_remote_code=False
         )

@@ -1,0 +1,137 @@
+"""One HTTP request of a model call, as each library's hook reports it."""
+
+from collections.abc import Mapping
+from time import time_ns
+from types import TracebackType
+from typing import Any
+from urllib.parse import parse_qsl, urlsplit
+
+from sgl_otel._core.guard import contained, containing, ignoring
+from sgl_otel.integrations.clients import background
+from sgl_otel.integrations.clients.calls import CALL_KEY, Call, Poll, start_call
+from sgl_otel.integrations.clients.listeners import Ending, Listener, ending_of
+from sgl_otel.integrations.clients.protocols import RESPONSES, Protocol, protocol_at
+from sgl_otel.integrations.clients.protocols.decoder import parse_json
+from sgl_otel.integrations.clients.request import ModelRequest
+from sgl_otel.spans import contexts
+from sgl_otel.spans.propagation import outgoing_headers
+from sgl_otel.spans.regions import should_record
+from sgl_otel.spans.text import values
+
+_CREDENTIAL_WORDS = ("auth", "key", "token", "secret", "sig")
+
+
+def find_protocol(method: str | None, path: str) -> Protocol | None:
+    """A cheap first test, made for every request: most are no model calls."""
+    if background.pending and background.polled_at(path):
+        return RESPONSES
+    return protocol_at(path) if method == "POST" else None
+
+
+class Attempt(Listener):
+    """Enter it around the library's send. Then tell it the response, and feed it the body."""
+
+    def __init__(self, call: Call, url: Any, headers: Mapping[str, str], sent: object) -> None:
+        self.call = call
+        self.sent = sent
+        self.is_sending = False
+        self._url = url
+        self._headers = headers
+        self._token: Any = None
+        self._has_begun = False
+        self.decoder = call.begin_attempt(self)
+
+    def trace_headers(self, given: Mapping[str, str]) -> dict[str, str]:
+        """The headers to set. The caller's `traceparent` stands, and its `baggage` is extended."""
+        ours = outgoing_headers(self.call.context) if self.call.sends_context else {}
+        if "traceparent" in given:
+            ours = {name: value for name, value in ours.items() if name == "baggage"}
+        elif "tracestate" in given:
+            ours.pop("tracestate", None)
+        if "baggage" in ours and (theirs := given.get("baggage")):
+            ours["baggage"] = f"{theirs},{ours['baggage']}"
+        return ours
+
+    @contained
+    def add_headers(self, request: Any, given: Mapping[str, str]) -> None:
+        """A request object can be sent again, so the headers that it first had are kept on it."""
+        first = vars(request).setdefault("_sgl_otel_headers", given)
+        for name, value in self.trace_headers(first).items():
+            request.headers[name] = value
+
+    def __enter__(self) -> None:
+        self.is_sending = True
+        if not self.call.is_held:
+            self._token = contexts.attach(self.call.context)
+
+    def __exit__(
+        self, kind: object, error: BaseException | None, stack: TracebackType | None
+    ) -> None:
+        self.is_sending = False
+        contexts.detach(self._token)
+        if error is not None:
+            with containing("a failed request"):
+                # aiohttp's `raise_for_status` option raises in place of returning the response.
+                if isinstance(status := getattr(error, "status", None), int):
+                    self.call.note_status(status)
+                self.on_end(ending_of(error))
+
+    def respond(self, status: int, body: bytes | None = None) -> bool:
+        """Takes the body too if the library has read it. Returns whether it is still to be fed."""
+        self.call.note_status(status)
+        if body is None and self.call.wants_reply:
+            return True
+        if body is not None and self.call.wants_reply:
+            self.decoder.feed(body)
+        self.on_end(Ending())
+        return False
+
+    @contained
+    def take(self, item: bytes) -> None:
+        self.last_ns = time_ns()
+        # Comments that keep the connection alive have no JSON, and are not the first chunk.
+        if not self._has_begun and (b"{" in item or self.decoder.decompress):
+            self._has_begun = True
+            self.call.note_first_chunk()
+        if self.call.is_running:
+            self.decoder.feed(item)
+
+    def on_end(self, ending: Ending) -> None:
+        self.call.end_attempt(self, ending)
+
+    @contained
+    def conceal_credentials(self) -> None:
+        """Error messages can echo them: a refusal quotes the key, a connection error the URL."""
+        query = parse_qsl(urlsplit(str(self._url)).query)
+        for name, value in (*self._headers.items(), *query):
+            if any(word in str(name).lower() for word in _CREDENTIAL_WORDS):
+                text = value.decode("latin-1") if isinstance(value, bytes) else str(value)
+                values.conceal(text.rpartition(" ")[2])
+
+
+def start_attempt(
+    protocol: Protocol, url: Any, headers: Mapping[str, str], sent: object
+) -> Attempt | None:
+    """None for a request that is not recorded. `sent` is its body: JSON, parsed or not."""
+    context = contexts.get_current()
+    call: Any = context.get(CALL_KEY)
+    if call is not None and call.attempt is not None and call.attempt.is_sending:
+        # The same request one layer down: a redirect, or httpx with aiohttp as its transport.
+        if sent == call.attempt.sent:
+            return None
+    elif call is not None and call.is_held and call.request.protocol is protocol:
+        return Attempt(call, url, headers, sent)
+
+    if background.pending and (polled := background.polled_at(urlsplit(str(url)).path)):
+        return Attempt(Poll(polled, context), url, headers, sent)
+    if not should_record(context):
+        return None
+    body, parts = sent, urlsplit(str(url))
+    if isinstance(sent, bytes | str):
+        with ignoring(ValueError, RecursionError):
+            body = parse_json(sent)
+    if not isinstance(body, dict) or not protocol.accepts(parts.path.rstrip("/"), body):
+        return None
+    port = parts.port or (443 if parts.scheme == "https" else 80)
+    call = start_call(ModelRequest(protocol, body, parts.path), parts.hostname, port, context)
+    return None if call is None else Attempt(call, url, headers, sent)

@@ -1,0 +1,241 @@
+"""One model call, from its request through its attempts to the end of its span."""
+
+from __future__ import annotations
+
+from time import time_ns
+from typing import TYPE_CHECKING, Any, Protocol
+
+from opentelemetry.context import Context
+
+from sgl_otel._core import names
+from sgl_otel._core.guard import contained, containing
+from sgl_otel._core.names import clients, genai
+from sgl_otel.integrations.clients import background, outcomes
+from sgl_otel.integrations.clients.listeners import Ending
+from sgl_otel.integrations.clients.protocols.decoder import Decoder
+from sgl_otel.integrations.clients.protocols.reply import ModelReply, Usage
+from sgl_otel.integrations.clients.request import ModelRequest, record_request, requested_schema
+from sgl_otel.spans import contexts
+from sgl_otel.spans.base import OFF, span_in
+from sgl_otel.spans.generations import Generation, current_generation, start_generation
+from sgl_otel.spans.span import RecordingSpan
+
+if TYPE_CHECKING:
+    from sgl_otel.integrations.clients.attempts import Attempt
+
+CALL_KEY = contexts.create_key("sgl_otel.call")
+HOST_KEY = contexts.create_key("sgl_otel.call.host")
+
+
+class Host(Protocol):
+    """Put under HOST_KEY by a caller that records the calls it makes on a span of its own."""
+
+    generation: Generation
+
+    def adopt(self, call: Call) -> None: ...
+
+
+class Call:
+    is_held = False
+    """A client's hook is in charge: it may retry, and it says when the call has ended."""
+    is_hosted = False
+    sends_context = True
+    attempt: Attempt | None = None
+    attempts = 0
+    status: int | None = None
+    """The last attempt's HTTP status."""
+    schema: object = None
+    events_read: int | None = None
+    """How many of a stream's events the caller has been given, where a client's hook knows."""
+
+    def __init__(self, generation: Generation, request: ModelRequest, parent: Context) -> None:
+        self.generation = generation
+        self.request = request
+        self.context = Context({**parent, CALL_KEY: self})
+        self.is_streamed = bool(request.body.get("stream"))
+        self.wants_reply = generation.span.recording
+        self.decoder = Decoder(request.protocol.reply())
+        self.is_running = [True]
+        self._ending: Ending | None = None
+        if self.wants_reply:
+            self.schema = requested_schema(request)
+
+    @property
+    def reply(self) -> ModelReply:
+        return self.decoder.reply
+
+    def usage(self) -> Usage:
+        choices = self.request.parameters.get("n")
+        return self.reply.usage(choices if isinstance(choices, int) and choices > 0 else 1)
+
+    def begin_attempt(self, attempt: Attempt) -> Decoder:
+        if self.attempt is not None:
+            self.attempt.stop()
+            self.decoder = Decoder(self.request.protocol.reply())
+        self.attempt, self.status, self._ending = attempt, None, None
+        self.attempts += 1
+        return self.decoder
+
+    def note_status(self, status: int) -> None:
+        self.status = status
+        if status >= 300:
+            self.note_failed_attempt(str(status))
+
+    def note_retry(self, status: int | None, error: Exception | None) -> None:
+        """Count a failed attempt that the library made out of our sight."""
+        self.status = status
+        self.note_failed_attempt(type(error).__name__ if status is None else str(status))
+        self.attempts += 1
+
+    def note_first_chunk(self) -> None:
+        if self.is_streamed and (self.status or 200) < 300:
+            self.generation.chunk("")
+
+    def note_failed_attempt(self, error_type: str) -> None:
+        fields = {clients.ATTEMPT: self.attempts, clients.HTTP_STATUS: self.status}
+        self.generation.span.add_event(clients.ATTEMPT, {**fields, names.ERROR_TYPE: error_type})
+
+    def end_attempt(self, attempt: Attempt, ending: Ending) -> None:
+        if attempt is not self.attempt:
+            return
+        if isinstance(ending.error, Exception) and (self.status or 200) < 300:
+            self.note_failed_attempt(type(ending.error).__name__)
+        if self.is_held:
+            self._ending = ending
+        else:
+            self.finish(ending)
+
+    @contained
+    def release(self) -> None:
+        """The client has handed its caller a raw response, so the call ends with its body."""
+        self.is_held = False
+        if self._ending is not None or self.attempt is None:
+            self.finish(self._ending or Ending())
+
+    @contained
+    def finish(self, ending: Ending) -> None:
+        try:
+            self.is_running.pop()  # Atomic, so of two threads only one ends the call.
+        except IndexError:
+            return
+        # These refer back to the call, and a cycle would keep its text until the next collection.
+        attempt, self.attempt, self._ending, self.context = self.attempt, None, None, Context()
+        self.is_held = False
+        try:
+            if attempt is not None:
+                attempt.stop()
+            if self.wants_reply:
+                with containing("a model's reply"):
+                    is_cut_short = ending.is_early or ending.error is not None
+                    self.decoder.finish(self.events_read if is_cut_short else None)
+                if attempt is not None and (ending.error or outcomes.find_failure(self, ending)):
+                    attempt.conceal_credentials()
+                if not self.is_hosted:
+                    self.record(ending)
+        finally:
+            if not self.is_hosted:
+                self.generation.end(ending.time_ns)
+
+    def record(self, ending: Ending) -> None:
+        outcomes.record_outcome(self, ending)
+        if self.request.body.get("background"):
+            background.note_response(self.generation, self.request, self.schema, self.reply)
+
+
+class Poll(Call):
+    """A request for a background response. It is recorded only if it brings the result."""
+
+    sends_context = False
+
+    def __init__(self, response: background.PendingResponse, context: Context) -> None:
+        super().__init__(Generation(OFF), response.request, context)
+        self.wants_reply, self.schema = True, response.schema
+        self._response, self._parent, self._start_ns = response, context, time_ns()
+
+    def record(self, ending: Ending) -> None:
+        if self.reply.status is None or self.reply.status in background.RUNNING:
+            return
+        if generation := background.start_result(self._response, self._parent, self._start_ns):
+            self.generation = generation
+            generation.span.set({clients.RESPONSE_STATUS: self.reply.status})
+            outcomes.record_outcome(self, ending)
+
+
+def start_call(
+    request: ModelRequest,
+    address: str | None,
+    port: int,
+    context: Context,
+    provider: str | None = None,
+    *,
+    joins_block: bool = True,
+) -> Call | None:
+    """With `joins_block`, a call made directly in a `generation()` block is that block's."""
+    server = {genai.SERVER_ADDRESS: address, genai.SERVER_PORT: port}
+    host: Any = context.get(HOST_KEY)
+    if host is None and joins_block and request.protocol.operation != genai.EMBEDDINGS:
+        host = _Block.around(context, server)
+    if host is not None and host.generation.span.recording:
+        call = Call(host.generation, request, context)
+        call.is_hosted = True
+        with containing("the start of a model call"):
+            host.adopt(call)
+        return call
+
+    model = request.body.get("model")
+    if provider is None:
+        is_azure = (address or "").endswith(".openai.azure.com")
+        provider = "azure.ai.openai" if is_azure else request.protocol.provider
+    generation = start_generation(
+        None,
+        model=model if isinstance(model, str) else None,
+        provider=provider,
+        operation=request.protocol.operation,
+        attributes=server,
+        parent=context,
+        durable=False,
+    )
+    if generation.span is OFF:
+        return None
+    call = Call(generation, request, generation.span.context)
+    if call.wants_reply:
+        record_request(generation, request, call.schema)
+    return call
+
+
+class _Block:
+    """A `generation()` block around a call. The wire fills in what the block does not record."""
+
+    def __init__(self, generation: Generation, server: dict[str, Any]) -> None:
+        self.generation = generation
+        self._server = server
+        self._calls: list[Call] = []
+
+    @classmethod
+    def around(cls, context: Context, server: dict[str, Any]) -> _Block | None:
+        """A block takes one call, and its retries. Further calls get generations of their own."""
+        generation = current_generation(context)
+        if generation is None or not generation.is_block or generation.span is not span_in(context):
+            return None
+        block = next((hook for hook in generation.on_end if isinstance(hook, cls)), None)
+        if block is None:
+            generation.on_end.insert(0, block := cls(generation, server))
+        failed = (not call.is_running and not call.reply.is_whole for call in block._calls)
+        return block if all(failed) else None
+
+    def adopt(self, call: Call) -> None:
+        call.attempts = self._calls[-1].attempts if self._calls else 0
+        self._calls.append(call)
+
+    def __call__(self, generation: Generation) -> None:
+        call, span = self._calls[-1], generation.span
+        assert isinstance(span, RecordingSpan)
+        call.finish(Ending(is_early=True))
+        given, outputs = dict(span.body.attributes), dict(generation.outputs)
+        record_request(generation, call.request, call.schema, keep_prompt=True)
+        outcomes.record_reply(call)
+        span.set({**self._server, genai.REQUEST_MODEL: call.request.body.get("model")})
+        span.body.attributes.update(given)
+        generation.outputs.update(outputs)
+        if call.reply.is_whole:
+            outcomes.record_verdict(call)

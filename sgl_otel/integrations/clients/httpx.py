@@ -1,0 +1,104 @@
+"""The hook for `httpx`, and for its fork `httpx2`.
+
+It wraps the method below `send`, whose response is always unread. `send` itself is left alone:
+the openai client changes how it retries when it finds that method wrapped.
+"""
+
+import functools
+import sys
+from collections.abc import AsyncIterator, Callable, Iterator
+from typing import Any
+
+from sgl_otel._core.guard import contained, ignoring
+from sgl_otel._core.patcher import Integration, Wrap
+from sgl_otel.integrations.clients.attempts import Attempt, find_protocol, start_attempt
+from sgl_otel.integrations.clients.listeners import AsyncListen, Proxy, listen
+
+_TRACE_HEADERS = (b"traceparent", b"tracestate", b"baggage")
+
+
+def _send(
+    original: Callable[..., Any], client: Any, request: Any, *args: Any, **kwargs: Any
+) -> Any:
+    if (attempt := _start(request)) is None:
+        return original(client, request, *args, **kwargs)
+    with attempt:
+        response = original(client, request, *args, **kwargs)
+    _follow(attempt, response)
+    return response
+
+
+async def _send_async(
+    original: Callable[..., Any], client: Any, request: Any, *args: Any, **kwargs: Any
+) -> Any:
+    if (attempt := _start(request)) is None:
+        return await original(client, request, *args, **kwargs)
+    with attempt:
+        response = await original(client, request, *args, **kwargs)
+    _follow(attempt, response)
+    return response
+
+
+@contained
+def _start(request: Any) -> Attempt | None:
+    if (protocol := find_protocol(request.method, request.url.path)) is None:
+        return None
+    # A body that is streamed from an iterator has no `_content`, and is not ours to read.
+    attempt = start_attempt(protocol, request.url, request.headers, vars(request).get("_content"))
+    if attempt is not None:
+        names = (name.decode() for name, _ in request.headers.raw if name.lower() in _TRACE_HEADERS)
+        attempt.add_headers(request, {name.lower(): request.headers[name] for name in names})
+    return attempt
+
+
+@contained
+def _follow(attempt: Attempt, response: Any) -> None:
+    # A mock transport or an event hook may have read the body already.
+    if attempt.respond(response.status_code, vars(response).get("_content")):
+        if encoding := response.headers.get("content-encoding"):
+            attempt.decoder.decompress = functools.partial(_decompress, type(response), encoding)
+        response.stream = _RawBody(response.stream, attempt)
+        attempt.watch(response.stream)
+
+
+def _decompress(response_class: Any, encoding: str, body: bytes) -> bytes:
+    """With the library's own decoders. A body that was cut short gives what it has."""
+    library = sys.modules[response_class.__module__.partition(".")[0]]
+    response = response_class(200, headers={"content-encoding": encoding}, content=iter([body]))
+    pieces = []
+    with ignoring(library.DecodingError):
+        for piece in response.iter_bytes():
+            pieces.append(piece)
+    return b"".join(pieces)
+
+
+class _RawBody(Proxy):
+    """`response.stream`, from which every way of reading a response draws."""
+
+    def __iter__(self) -> Iterator[bytes]:
+        return listen(self._wrapped, self._listener)
+
+    def __aiter__(self) -> AsyncIterator[bytes]:
+        return AsyncListen(self._wrapped.__aiter__(), self._listener)
+
+    def close(self) -> None:
+        self._listener.closed()
+        self._wrapped.close()
+
+    async def aclose(self) -> None:
+        self._listener.closed()
+        await self._wrapped.aclose()
+
+
+def _integration(library: str) -> Integration:
+    return Integration(
+        library,
+        [
+            Wrap(library, "Client._send_handling_auth", _send),
+            Wrap(library, "AsyncClient._send_handling_auth", _send_async),
+        ],
+    )
+
+
+HTTPX = _integration("httpx")
+HTTPX2 = _integration("httpx2")

@@ -1,0 +1,98 @@
+"""Turns a response's bytes, one JSON document or server-sent events, into a `ModelReply`."""
+
+import codecs
+import json
+import re
+from collections.abc import Callable
+from typing import Any
+
+import orjson
+
+from sgl_otel._core.guard import ignoring, reraise_interruption
+from sgl_otel.integrations.clients.protocols.reply import ModelReply
+
+MAX_BUFFERED_BYTES = 1 << 20
+"""A stream is parsed at its end, or whenever this much has arrived. SGLang repeats all the text
+in each event, so the bytes of a long completion grow with the square of its length."""
+
+_EVENT_STREAM = re.compile(rb"(\xef\xbb\xbf)?\s*(data|event|id|retry|):")
+
+
+def parse_json(data: bytes | str) -> Any:
+    try:
+        return orjson.loads(data)
+    except orjson.JSONDecodeError:  # Clients accept NaN, lone surrogates and bad UTF-8.
+        return json.loads(data if isinstance(data, str) else data.decode("utf-8-sig", "replace"))
+
+
+class Decoder:
+    is_stream = False
+    is_malformed = False
+    """Some JSON had the wrong shape for the protocol."""
+    document = b""
+    """After `finish`, the body, unless it was a stream."""
+    decompress: Callable[[bytes], bytes] | None = None
+
+    def __init__(self, reply: ModelReply) -> None:
+        self.reply = reply
+        self._chunks: list[bytes] = []
+        self._room = MAX_BUFFERED_BYTES
+        self._data = b""
+        self._events = 0
+
+    def feed(self, chunk: bytes) -> None:
+        # Before the new chunk is added: the caller has by now read every earlier event.
+        if self._room < 0 and self.decompress is None:
+            self._room = MAX_BUFFERED_BYTES
+            if self.is_stream or _EVENT_STREAM.match(b"".join(self._chunks[:64])):
+                lines, newline, rest = b"".join(self._chunks).rpartition(b"\n")
+                self._chunks = [rest]
+                if newline:
+                    self._read_events(lines + newline, None)
+        self._chunks.append(chunk)
+        self._room -= len(chunk)
+
+    def finish(self, events_read: int | None = None) -> None:
+        """With `events_read`, an unfinished reply stops at the events that the caller has seen."""
+        body, self._chunks = b"".join(self._chunks), []
+        if self.decompress is not None:
+            body = self.decompress(body)
+        if self.is_stream or _EVENT_STREAM.match(body):
+            self._read_events(body, events_read)
+            return
+        self.document = body
+        with ignoring(ValueError, RecursionError):
+            self.take(parse_json(body))
+
+    def take(self, event: object) -> None:
+        if isinstance(event, dict | list):
+            try:
+                self.reply.take(event)
+            except (AttributeError, LookupError, TypeError, ValueError) as error:
+                reraise_interruption(error)
+                self.is_malformed = True
+
+    def _read_events(self, lines: bytes, limit: int | None) -> None:
+        if not self.is_stream:
+            self.is_stream, lines = True, lines.removeprefix(codecs.BOM_UTF8)
+        reply = self.reply
+        for line in lines.splitlines():
+            if not line:
+                self._data = b""
+            elif line.startswith(b"data:"):
+                if limit is not None and self._events - reply.pings >= limit:
+                    if not reply.is_whole:
+                        return
+                    limit = None
+                data, self._data = self._data + line[5:], b""
+                if data.startswith((b" [DONE]", b"[DONE]")):
+                    reply.is_done = True
+                    continue
+                try:
+                    event = parse_json(data)
+                except (ValueError, RecursionError) as error:
+                    reraise_interruption(error)
+                    self._data = data + b"\n"  # An event's data can go on in the next line.
+                    continue
+                self._events += 1
+                self.take(event)

@@ -1,0 +1,140 @@
+"""What the wire cannot know about a call of the `openai` or `anthropic` client.
+
+Only the client knows that several requests are the attempts of one call, which exception its
+caller got, and how many of a stream's events the caller has read.
+"""
+
+import sys
+from collections.abc import Callable
+from functools import partial
+from time import time_ns
+from typing import Any
+
+from sgl_otel._core.guard import contained, containing
+from sgl_otel._core.patcher import Integration, Wrap
+from sgl_otel.integrations.clients.calls import Call, start_call
+from sgl_otel.integrations.clients.listeners import (
+    AsyncListen,
+    Ending,
+    Listener,
+    ending_of,
+    listen,
+)
+from sgl_otel.integrations.clients.protocols import protocol_at
+from sgl_otel.integrations.clients.request import ModelRequest
+from sgl_otel.spans import contexts
+from sgl_otel.spans.regions import should_record
+
+# Other routes end in the same words, such as `/threads/ID/messages`.
+_ROUTES = {
+    "openai": ("/chat/completions", "/completions", "/responses", "/embeddings"),
+    "anthropic": ("/v1/messages",),
+}
+
+
+def _request(library: str, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    call = _start(library, *args, **kwargs)
+    if call is None:
+        return original(*args, **kwargs)
+    try:
+        with contexts.attached(call.context):
+            result = original(*args, **kwargs)
+    except BaseException as error:
+        call.finish(ending_of(error))
+        raise
+    _follow(library, call, result)
+    return result
+
+
+async def _request_async(
+    library: str, original: Callable[..., Any], *args: Any, **kwargs: Any
+) -> Any:
+    call = _start(library, *args, **kwargs)
+    if call is None:
+        return await original(*args, **kwargs)
+    try:
+        with contexts.attached(call.context):
+            result = await original(*args, **kwargs)
+    except BaseException as error:
+        call.finish(ending_of(error))
+        raise
+    _follow(library, call, result)
+    return result
+
+
+@contained
+def _start(library: str, client: Any, cast_to: Any, options: Any, **_: Any) -> Call | None:
+    route, context = options.url.partition("?")[0], contexts.get_current()
+    if route not in _ROUTES[library] or options.method.lower() != "post":
+        return None
+    if not should_record(context) or (protocol := protocol_at(route)) is None:
+        return None
+    body = options.json_data if isinstance(options.json_data, dict) else {}
+    if options.extra_json:
+        omit = sys.modules[library].Omit
+        body = {k: v for k, v in {**body, **options.extra_json}.items() if not isinstance(v, omit)}
+    url = client.base_url
+    call = start_call(
+        ModelRequest(protocol, body, url.path.rstrip("/") + route),
+        url.host,
+        url.port or (443 if url.scheme == "https" else 80),
+        context,
+        "azure.ai.openai" if hasattr(client, "_azure_ad_token") else None,
+        joins_block=library != "openai",
+    )
+    if call is not None:
+        call.is_held = True
+    return call
+
+
+def _follow(library: str, call: Call, result: Any) -> None:
+    with containing("a client's result"):
+        module = sys.modules[library]
+        if call.wants_reply and isinstance(result, module.Stream | module.AsyncStream):
+            _StreamListener(call, result, is_async=isinstance(result, module.AsyncStream))
+            return
+        if call.attempt is None and hasattr(result, "to_dict"):  # A test has mocked out `send`.
+            call.decoder.take(result.to_dict(warnings=False))
+    call.release()
+
+
+class _StreamListener(Listener):
+    """Counts the events that the caller is given. The caller keeps the client's own `Stream`."""
+
+    def __init__(self, call: Call, stream: Any, *, is_async: bool) -> None:
+        self._call, self._response = call, stream.response
+        self._close = "aclose" if is_async else "close"
+        call.events_read = 0
+        if call.attempt is None:  # A test has mocked out `send`.
+            call.decoder.feed(vars(self._response).get("_content", b""))
+        stream._iterator = (AsyncListen if is_async else listen)(stream._iterator, self)
+        self.watch(stream._iterator)
+        # The client's stream helpers close the response, and not the stream.
+        close = getattr(self._response, self._close)
+        setattr(self._response, self._close, partial(self._closing, close))
+
+    @contained
+    def take(self, item: Any) -> None:
+        self._call.events_read += 1  # type: ignore[operator]
+        self.last_ns = time_ns()
+
+    def on_end(self, ending: Ending) -> None:
+        vars(self._response).pop(self._close, None)
+        self._call.finish(ending)
+
+    def _closing(self, close: Callable[[], Any]) -> Any:
+        self.closed()
+        return close()
+
+
+def _integration(library: str, client: str, versions: str) -> Integration:
+    # Not the base class, where the method is defined: OpenInference's patch here would hide ours.
+    targets = [
+        Wrap(library, f"{client}.request", partial(_request, library)),
+        Wrap(library, f"Async{client}.request", partial(_request_async, library)),
+    ]
+    return Integration(library, targets, distribution=library, versions=versions)
+
+
+OPENAI = _integration("openai", "OpenAI", ">=2,<4")
+ANTHROPIC = _integration("anthropic", "Anthropic", ">=0.50,<3")
