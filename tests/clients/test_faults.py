@@ -25,7 +25,7 @@ HOOKS = (
     *("_Body.__call__", "_View.", "_within", "_streamed"),
     *("_Recorder.generate", "_Recorder.s", "_Recorder.role_end", "state_of", "dry_run"),
     *("execute", "end_turn", "fork", "run_program", "run_batch", "send", "submit", "run_worker"),
-    *("Span.__enter__", "Span.__exit__"),
+    *("Span.__enter__", "Span.__exit__", "Span.leave", "RecordingSpan.end"),
 )
 
 
