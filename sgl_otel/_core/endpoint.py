@@ -1,8 +1,13 @@
 """The OTLP receiver's address, from whatever form it was typed in."""
 
-from dataclasses import dataclass
+import hashlib
+import re
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal
 from urllib.parse import urlsplit
+
+from opentelemetry.util.re import parse_env_headers
 
 from sgl_otel._core.environment import env, env_flag, unquote
 from sgl_otel._core.errors import SettingError
@@ -12,12 +17,43 @@ Protocol = Literal["grpc", "http/protobuf"]
 
 GRPC_PORT, HTTP_PORT, JAEGER_UI_PORT = 4317, 4318, 16686
 TRACES_PATH = "/v1/traces"
+NAMED_TENANT = "named:"
+
+_TENANT_HEADER = re.compile(r"tenant|org-?id")
+_SECRET_HEADER = re.compile(r"auth|key|token|secret|password")
 
 
 @dataclass(frozen=True)
 class Endpoint:
     url: str
     protocol: Protocol
+    headers: tuple[tuple[str, str], ...] = field(default=(), repr=False)
+    client_certificate: str | None = None
+
+    @cached_property
+    def tenant(self) -> str:
+        """A digest of whatever tells the receiver whose spans these are. Empty if nothing does.
+
+        Where a header names the tenant, such as X-Scope-OrgID, keys are left out, so that they can
+        be rotated. Otherwise a new key cannot be told from another tenant's.
+        """
+        parts = urlsplit(self.url)
+        is_named = any(_TENANT_HEADER.search(name) for name, _ in self.headers)
+        if is_named:
+            public = [
+                (name, value)
+                for name, value in self.headers
+                if _TENANT_HEADER.search(name) or not _SECRET_HEADER.search(name)
+            ]
+            identity = [sorted(public), parts.username, parts.query]
+        else:
+            user = parts.netloc.rpartition("@")[0]
+            identity = [sorted(self.headers), user, parts.query, self.client_certificate]
+        if not any(identity):
+            return ""
+        # A slow hash, since the digest is stored and a password may be weak.
+        digest = hashlib.pbkdf2_hmac("sha256", ascii(identity).encode(), b"sgl-otel", 10_000, 8)
+        return (NAMED_TENANT if is_named else "") + digest.hex()
 
     def __str__(self) -> str:
         """The address without a password or query, fit for messages and the journal."""
@@ -37,9 +73,17 @@ def find_endpoint(given: str | None = None) -> Endpoint | None:
         return _parse("endpoint", unquote(given)) if unquote(given) else None
     setting = otlp_variable("ENDPOINT")
     text = env(setting)
-    if text is None or (env("OTEL_TRACES_EXPORTER") or "").lower() == "none":
-        return None
-    return _parse(setting, text)
+    return _parse(setting, text) if _exports_otlp() and text else None
+
+
+def _exports_otlp() -> bool:
+    chosen = [name.strip() for name in (env("OTEL_TRACES_EXPORTER") or "otlp").lower().split(",")]
+    is_otlp = any(name.startswith("otlp") for name in chosen)
+    if others := [name for name in chosen if name not in ("none", "") and name[:4] != "otlp"]:
+        outcome = "spans go out over OTLP only" if is_otlp else "spans stay in the journal"
+        message = f"OTEL_TRACES_EXPORTER={','.join(others)} is not supported, so {outcome}"
+        warn_once("OTEL_TRACES_EXPORTER", message)
+    return is_otlp
 
 
 def _parse(setting: str, text: str) -> Endpoint:
@@ -66,13 +110,21 @@ def _parse(setting: str, text: str) -> Endpoint:
     host = parts.netloc
     if port is None and not parts.scheme.startswith("http"):
         host += f":{GRPC_PORT if protocol == 'grpc' else HTTP_PORT}"
-    if protocol == "grpc":
-        return Endpoint(f"{scheme}://{host}", protocol)
+    path = "" if protocol == "grpc" else _path(setting, parts.path)
+    query = f"?{parts.query}" if path and parts.query else ""
+    return Endpoint(
+        f"{scheme}://{host}{path}{query}",
+        protocol,
+        tuple(parse_env_headers(env(otlp_variable("HEADERS")) or "", liberal=True).items()),
+        env(otlp_variable("CLIENT_CERTIFICATE")),
+    )
 
-    path = parts.path.rstrip("/")
-    is_whole = path.endswith(TRACES_PATH) or (path and "_TRACES_" in setting)
-    query = f"?{parts.query}" if parts.query else ""
-    return Endpoint(f"{scheme}://{host}{path}{'' if is_whole else TRACES_PATH}{query}", protocol)
+
+def _path(setting: str, given: str) -> str:
+    path = given.rstrip("/")
+    if path.endswith(TRACES_PATH):
+        return path
+    return given if path and "_TRACES_" in setting else path + TRACES_PATH
 
 
 def _scheme(port: int | None) -> str:

@@ -145,11 +145,18 @@ def _backlog(settings: Settings) -> Iterator[Check]:
     directory = settings.directory
     used, allowed = budget.used_bytes(directory) / 2**20, settings.journal_bytes / 2**20
     yield Check("backlog", "disk", f"{used:,.1f} of {allowed:,.0f} MiB")
-    for endpoint, count in backlog.pending_by_endpoint(directory).items():
-        if endpoint is None:
+    endpoint = settings.endpoint
+    for header, count in backlog.pending_by_destination(directory).items():
+        if header.endpoint is None:
             yield Check("backlog", "local spans", f"{count:,}, recorded with no endpoint")
+        elif endpoint and header.endpoint == str(endpoint) and header.tenant != endpoint.tenant:
+            detail = (
+                f"{count:,} for {endpoint}, recorded with other headers or credentials: "
+                "if only the key has changed, `sgl-otel push` sends them"
+            )
+            yield Check("backlog", "held back", detail, False)
         else:
-            detail = f"{count:,} for {endpoint}: `sgl-otel push` sends them"
+            detail = f"{count:,} for {header.endpoint}: `sgl-otel push` sends them"
             yield Check("backlog", "pending", detail)
     if count := len(unfinished.unfinished_lines(directory)):
         detail = f"{count:,} left by dead processes: `sgl-otel search --status unfinished`"

@@ -3,17 +3,19 @@
 import argparse
 import sys
 import time
+from contextlib import suppress
+from pathlib import Path
 
 from sgl_otel._core import guard
-from sgl_otel._core.endpoint import Endpoint, find_endpoint
+from sgl_otel._core.endpoint import NAMED_TENANT, Endpoint, find_endpoint
 from sgl_otel._core.errors import Error
 from sgl_otel._core.settings import data_directory
 from sgl_otel.cli.render.terminal import print_json, safe
 from sgl_otel.exporters.journal import segments, unfinished
+from sgl_otel.exporters.journal.cursors import Cursor
 from sgl_otel.exporters.journal.losses import LossLog
-from sgl_otel.exporters.otlp.backlog import Backlog, Cursor
-from sgl_otel.exporters.otlp.sender import DeliveryError, Sender
-from sgl_otel.exporters.otlp.transport import connect
+from sgl_otel.exporters.otlp.backlog import Backlog
+from sgl_otel.exporters.otlp.sender import DeliveryError, Sender, connect
 
 _ATTEMPTS = 4
 _MAX_WAIT_SECONDS = 30.0
@@ -25,6 +27,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--endpoint", metavar="URL", help="OTLP receiver (default: OTEL_EXPORTER_OTLP_ENDPOINT)"
     )
     parser.add_argument("--all", action="store_true", help="also what it has already been sent")
+    parser.add_argument(
+        "--any-tenant", action="store_true", help="also what was recorded for another tenant of it"
+    )
     parser.add_argument("--json", action="store_true", help="print the counts as JSON")
 
 
@@ -37,16 +42,24 @@ def run(args: argparse.Namespace) -> int:
         raise Error(f"{directory} has no journal: name the data folder with --source")
 
     unfinished.recover(directory)
+    backlog = Backlog(directory, endpoint)
+    sizes, foreign = _segment_sizes(directory, endpoint, any_tenant=args.any_tenant)
     if args.all:
-        for segment in segments.journal_files(directory):
+        for segment in sizes:
             Cursor(segment, str(endpoint)).rewind()
     losses = LossLog(directory)
     guard.on_loss = losses.note
     try:
-        sent, pending = _send(Backlog(directory, str(endpoint), everything=True), endpoint)
+        sent, pending = _send(backlog, sizes, endpoint)
     finally:
         losses.save()
 
+    if held := backlog.count(foreign):
+        print(
+            f"sgl-otel: {held} spans were recorded for another tenant, and were not sent. "
+            "Run push with that tenant's OTEL_EXPORTER_OTLP_HEADERS, or with --any-tenant.",
+            file=sys.stderr,
+        )
     dropped = guard.losses.total()
     if args.json:
         print_json({"sent": sent, "pending": pending, "dropped": dropped})
@@ -55,9 +68,26 @@ def run(args: argparse.Namespace) -> int:
     return 1 if pending else 0
 
 
-def _send(waiting: Backlog, endpoint: Endpoint) -> tuple[int, int]:
+def _segment_sizes(
+    directory: Path, endpoint: Endpoint, *, any_tenant: bool
+) -> tuple[dict[Path, int], dict[Path, int]]:
+    """The segments to send, and those whose headers named another tenant of this endpoint."""
+    own: dict[Path, int] = {}
+    foreign: dict[Path, int] = {}
+    for path in segments.journal_files(directory):
+        with suppress(FileNotFoundError):
+            header = segments.read_header(path)
+            is_foreign = (
+                header.endpoint == str(endpoint)
+                and header.tenant.startswith(NAMED_TENANT)
+                and header.tenant != endpoint.tenant
+            )
+            (foreign if is_foreign and not any_tenant else own)[path] = path.stat().st_size
+    return own, foreign
+
+
+def _send(waiting: Backlog, sizes: dict[Path, int], endpoint: Endpoint) -> tuple[int, int]:
     """Returns the spans sent and pending. Gives up after a few attempts that get nowhere."""
-    sizes = waiting.sizes()
     total = waiting.count(sizes)
 
     def progress() -> None:
@@ -66,7 +96,7 @@ def _send(waiting: Backlog, endpoint: Endpoint) -> tuple[int, int]:
 
     sender = Sender(waiting, connect(endpoint), progress)
     failures = 0
-    while not waiting.is_sent(sizes) and failures < _ATTEMPTS:
+    while (sizes := waiting.unsent(sizes)) and failures < _ATTEMPTS:
         before, delay = sender.sent, 0.25 * 2**failures
         try:
             sender.send(sizes)
@@ -75,6 +105,6 @@ def _send(waiting: Backlog, endpoint: Endpoint) -> tuple[int, int]:
                 raise Error(f"{error}. {waiting.count(sizes)} spans are pending") from None
             delay = max(delay, min(error.retry_after, _MAX_WAIT_SECONDS))
         failures = failures + 1 if sender.sent == before else 0
-        if not waiting.is_sent(sizes):
+        if waiting.unsent(sizes):
             time.sleep(delay)
     return sender.sent, waiting.count(sizes)

@@ -1,7 +1,6 @@
 """Where ended spans go: the journal, and the shipper if there is an endpoint."""
 
 import shlex
-from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from sgl_otel._core import guard
@@ -33,14 +32,14 @@ class Outbox:
         return self._shipper.sent if self._shipper else 0
 
     def open(self) -> None:
-        with suppress(OSError):  # The first span that cannot be written says why.
+        with guard.ignoring(OSError):  # The first span that cannot be written says why.
             private_directory(self._directory)
         guard.on_loss = self._losses.note
         if self._shipper is not None:
             self._shipper.start()
 
-    def append(self, span_id: str, line: bytes) -> None:
-        self.journal.append(span_id, line)
+    def append(self, span_id: str, line: bytes, written: list[int] | None = None) -> None:
+        self.journal.append(span_id, line, written)
         if self._needs_shipper:
             self._ship_from_child()
 
@@ -69,7 +68,6 @@ class Outbox:
 
     def after_fork(self) -> None:
         """A forked child gets its own shipper only once it has something to send."""
-        self.journal.after_fork()
         self._losses.reset()
         _inherited.append(self._shipper)
         self._shipper, self._needs_shipper = None, self.endpoint is not None

@@ -89,6 +89,24 @@ def test_a_long_conversation_keeps_valid_message_json(tracing):
     assert call.attributes["sgl.messages.cut"] is True
 
 
+def test_a_long_lived_span_gets_back_the_room_of_replaced_text(tracing):
+    with region("R") as span:
+        for number in range(400):
+            span.set_attribute("progress", f"{number} " + "x" * (20_000, 70_000)[number % 2])
+        span.set_attributes({"progress": "done", "summary": "y" * 50_000})
+    found = recorded(tracing)
+    assert (found.attributes["progress"], found.attributes["summary"]) == ("done", "y" * 50_000)
+    assert len(everything_in(tracing)) < 60_000
+
+
+def test_short_events_on_a_full_span_make_no_files(tracing):
+    with region("R") as span:
+        for number in range(1_000):
+            span.add_event("step", {"text": f"{number} " + "x" * 4_000})
+    assert len(recorded(tracing).events) == 1_000
+    assert not (tracing / "content").exists()
+
+
 def test_no_value_costs_a_span(tmp_path):
     loop = []
     loop.append(loop)

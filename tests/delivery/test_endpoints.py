@@ -50,6 +50,28 @@ def test_the_argument_wins_then_the_variable_for_traces(monkeypatch):
     assert find_endpoint("") is None
 
 
+def test_the_path_in_the_variable_for_traces_is_used_as_it_is(monkeypatch):
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", "http://traces:2/ingest/")
+    assert find_endpoint().url == "http://traces:2/ingest/"
+
+
+@pytest.mark.parametrize(
+    ("chosen", "sends", "warns"),
+    [("none", False, 0), ("console", False, 1), ("zipkin", False, 1), ("console, OTLP", True, 1)],
+)
+def test_spans_are_sent_only_if_otlp_is_among_the_exporters(
+    chosen, sends, warns, tmp_path, monkeypatch, caplog
+):
+    sgl_otel.configure(directory=tmp_path)
+    with Receiver() as receiver:
+        monkeypatch.setenv(ENDPOINT, receiver.url)
+        monkeypatch.setenv("OTEL_TRACES_EXPORTER", chosen)
+        sgl_otel.configure(directory=tmp_path)
+        sgl_otel.region("R").end()
+        assert sgl_otel.flush(30).sent == sends
+    assert caplog.text.count("is not supported") == warns
+
+
 def test_a_password_in_the_address_is_never_shown():
     assert str(find_endpoint("https://me:pw@host/x?key=pw")) == "https://host/x/v1/traces"
 

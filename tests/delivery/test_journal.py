@@ -4,7 +4,6 @@ import shutil
 import signal
 import stat
 import subprocess
-import time
 
 import pytest
 from hypothesis import given, settings
@@ -130,7 +129,6 @@ def test_a_folder_that_cannot_be_written_costs_a_counted_warning(tmp_path, caplo
 def test_recording_goes_on_after_the_folder_is_deleted(tracing):
     region("deleted").end()
     shutil.rmtree(tracing)
-    time.sleep(1.1)
     region("after").end()
     assert names_in(tracing) == ["after"]
 

@@ -1,8 +1,13 @@
 import json
+import os
 import threading
+import time
+from email.utils import formatdate
 
 import pytest
 import trustme
+from google.rpc.error_details_pb2 import RetryInfo
+from google.rpc.status_pb2 import Status
 
 import sgl_otel
 from tests.support.programs import cli, script
@@ -142,13 +147,93 @@ def test_the_wrong_port_of_a_real_jaeger_is_named(jaeger, tmp_path, address, pro
     assert hint in line
 
 
+def retry_info(seconds):
+    status = Status(code=8)
+    status.details.add().Pack(RetryInfo(retry_delay={"seconds": seconds}))
+    return {"grpc-status-details-bin": status.SerializeToString()}
+
+
 @pytest.mark.slow
-def test_retry_after_is_obeyed(send_to):
-    with Receiver("http", lambda spans, size: Answer(429, headers={"Retry-After": 30})) as receiver:
+@pytest.mark.parametrize("form", ["seconds", "date", "RetryInfo"])
+def test_a_request_to_retry_later_is_obeyed(form, send_to):
+    protocol, answer = {
+        "seconds": ("http", Answer(429, headers={"Retry-After": 30})),
+        "date": ("http", Answer(503, headers={"Retry-After": formatdate(time.time() + 30)})),
+        "RetryInfo": ("grpc", Answer(413, b"rate limited", retry_info(30))),
+    }[form]
+    with Receiver(protocol, lambda spans, size: answer) as receiver:
         send_to(receiver)
         record("R")
         assert counts(timeout=1.5) == (0, 1, 0)
     assert len(receiver.sizes) == 1
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        b'{"error":"invalid api key"}',
+        b'{"errors":[{"message":"invalid api key"}]}',
+        b'{"code":401,"msg":"invalid api key"}',
+        b'{"success":false,"why":"invalid api key"}',
+        b'{"detail":"invalid api key"}',
+        b"invalid api key",
+        Status(code=16, message="invalid api key").SerializeToString(),
+    ],
+)
+def test_an_error_in_a_200_keeps_the_spans_until_it_is_mended(body, send_to, caplog):
+    answers = [Answer(200, body)]
+    with Receiver("http", lambda spans, size: answers.pop() if answers else None) as receiver:
+        send_to(receiver)
+        record("R")
+        assert counts() == (1, 0, 0)
+    assert receiver.names() == ["R"]
+    assert "invalid api key" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("body", "expected", "said"),
+    [
+        (b"{}", (1, 0, 0), ""),
+        (b'{"partialSuccess":{}}', (1, 0, 0), ""),
+        (b'{"partialSuccess":{"rejectedSpans":"9","errorMessage":"old"}}', (0, 0, 1), "rejected 1"),
+        (b'{"status":"queued","error":null}', (1, 0, 0), "not an OTLP response"),
+        (b"OK", (1, 0, 0), "not an OTLP response"),
+    ],
+)
+def test_a_200_in_json_or_text_is_read(body, expected, said, send_to, caplog):
+    with Receiver("http", lambda spans, size: Answer(200, body)) as receiver:
+        send_to(receiver)
+        record("R")
+        assert counts() == expected
+    assert said in caplog.text if said else not caplog.text
+
+
+@both_protocols
+@pytest.mark.parametrize("kind", ["events", "attributes"])
+def test_a_span_past_the_receivers_limit_arrives_with_its_ends(protocol, kind, send_to, tmp_path):
+    def small_only(spans, size):
+        return Answer(413, b"message larger than max") if size > 50_000 else None
+
+    with Receiver(protocol, small_only) as receiver:
+        send_to(receiver)
+        with sgl_otel.region("R") as span:
+            for name in (f"item {number:020}" for number in range(4_000)):
+                span.add_event(name) if kind == "events" else span.set_attribute(name, 1)
+        sent, _, dropped = counts()
+    (arrived,), (kept,) = receiver.spans, sgl_otel.search("R", tmp_path)
+    assert (sent, getattr(arrived, f"dropped_{kind}_count")) == (1, dropped)
+    assert len(getattr(arrived, kind)) + dropped == len(getattr(kept, kind)) >= 4_000
+    assert f"item {3_999:020}" in str(getattr(arrived, kind)[-1])
+
+
+@both_protocols
+@pytest.mark.parametrize(("compression", "warnings"), [("none", 0), ("zstd", 1)])
+def test_an_unknown_compression_is_ignored(protocol, compression, warnings, send_to, caplog):
+    with Receiver(protocol) as receiver:
+        send_to(receiver, OTEL_EXPORTER_OTLP_COMPRESSION=compression)
+        record("R")
+        assert counts() == (1, 0, 0)
+    assert caplog.text.count("COMPRESSION") == warnings
 
 
 @both_protocols
@@ -185,6 +270,7 @@ def test_tls_headers_and_compression(protocol, send_to, tmp_path, caplog):
     assert receiver.headers[0]["authorization"] == "Bearer s3cret"
     assert receiver.headers[0]["x-team"] == "a"
     assert "s3cret" not in caplog.text
+    assert os.environ["OTEL_EXPORTER_OTLP_HEADERS"].startswith('"')
     assert not any(b"s3cret" in path.read_bytes() for path in tmp_path.glob("journal/*"))
 
 

@@ -33,11 +33,12 @@ class Answer:
 class Receiver:
     """`script(spans, size)` may return an `Answer`, in place of accepting a request."""
 
-    def __init__(self, protocol="http", script=None, tls=None, port=None):
+    def __init__(self, protocol="http", script=None, tls=None, port=None, keep_alive=False):
         self.protocol = protocol
         self.script = script or (lambda spans, size: None)
         self.spans, self.sizes, self.headers, self.paths = [], [], [], []
         self._tls = tls
+        self._keep_alive = keep_alive
         self.port = port or free_ports(1)[0]
         self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.port}"
         self.environment = {
@@ -88,6 +89,7 @@ class Receiver:
             def Export(self, request, context):
                 answer, response = receiver._take(request, context.invocation_metadata())
                 if answer.status != 200:
+                    context.set_trailing_metadata(list(answer.headers.items()))
                     context.abort(_GRPC_CODES[answer.status], answer.body.decode())
                 return response
 
@@ -106,6 +108,8 @@ class Receiver:
         receiver = self
 
         class Handler(BaseHTTPRequestHandler):
+            protocol_version = "HTTP/1.1" if receiver._keep_alive else "HTTP/1.0"
+
             def do_POST(self):
                 body = self.rfile.read(int(self.headers["Content-Length"]))
                 if self.headers["Content-Encoding"] == "gzip":

@@ -6,22 +6,27 @@ import re
 from pathlib import Path
 
 from sgl_otel._core.files import private_directory, write_atomically
-from sgl_otel.exporters.journal import budget
-from sgl_otel.exporters.journal.writer import Journal
 
-_LINK = re.compile(rf"file://.*/{budget.CONTENT_FOLDER}/([0-9a-f]{{64}})\.txt")
+FOLDER = "content"
+LINK = re.compile(rf"file://[^\"]*/{FOLDER}/([0-9a-f]{{64}})\.txt")
 
 
-def store(journal: Journal, data: bytes) -> str:
-    """Write UTF-8 text, unless it is there already, and return its URI."""
-    folder = private_directory(private_directory(journal.directory) / budget.CONTENT_FOLDER)
-    path = folder / f"{hashlib.sha256(data).hexdigest()}.txt"
+def path_for(directory: Path, data: bytes) -> Path:
+    return directory / FOLDER / f"{hashlib.sha256(data).hexdigest()}.txt"
+
+
+def touch(path: Path) -> bool:
+    """Mark a file as in use again, so that the budget deletes it last. False if it is missing."""
     try:
-        os.utime(path)  # In use again, so the budget should take it last.
+        os.utime(path)
     except FileNotFoundError:
-        budget.enforce(journal.directory, journal.budget_bytes - len(data))
-        write_atomically(path, data)
-    return path.as_uri()
+        return False
+    return True
+
+
+def write(path: Path, data: bytes) -> None:
+    private_directory(private_directory(path.parents[1]) / FOLDER)
+    write_atomically(path, data)
 
 
 def load(directory: Path, uri: str) -> bytes | None:
@@ -30,10 +35,10 @@ def load(directory: Path, uri: str) -> bytes | None:
     A span can come from anyone, so only the hash in its link is used: the file is looked for in
     our own folder, and must match. That also finds it after the folder was moved.
     """
-    link = _LINK.fullmatch(uri)
+    link = LINK.fullmatch(uri)
     if link is None:
         return None
-    path = directory / budget.CONTENT_FOLDER / f"{link[1]}.txt"
+    path = directory / FOLDER / f"{link[1]}.txt"
     try:
         if not path.resolve().is_relative_to(directory.resolve()):
             return None

@@ -36,9 +36,6 @@ class SpanRecord(NamedTuple):
     message: str = ""
 
 
-Fields: TypeAlias = Any
-
-
 class Encoder:
     """Encodes the spans of one resource and scope, whose part of the line is made once."""
 
@@ -53,10 +50,17 @@ class Encoder:
 
     def draft(self, span: SpanRecord) -> bytes:
         """A line with the span as a bare array, in a third of the time. See `from_draft`."""
-        bare = orjson.dumps(tuple(span))
-        if b"null" in bare:  # It may stand for a NaN or an infinity.
-            return self.line(span)
-        return b"".join((self._start, bare, _END))
+        for attributes in (span.attributes, *(each[2] for each in (*span.events, *span.links))):
+            for value in attributes.values():
+                if type(value) is not str and not _is_finite(value):  # JSON would make it null.
+                    return self.line(span)
+        return b"".join((self._start, orjson.dumps(tuple(span)), _END))
+
+
+def _is_finite(value: Value) -> bool:
+    if type(value) is list:
+        return all(map(_is_finite, value))
+    return type(value) is not float or math.isfinite(value)
 
 
 def from_draft(draft: bytes) -> bytes:

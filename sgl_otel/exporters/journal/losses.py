@@ -2,8 +2,8 @@
 
 import fcntl
 import os
-import threading
 import time
+from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,10 +11,14 @@ from pathlib import Path
 import orjson
 
 from sgl_otel._core.files import private_directory
+from sgl_otel._core.guard import reraise_interruption
+from sgl_otel.exporters.journal.owned import OwnedFile
+from sgl_otel.exporters.journal.trylock import TryLock
 
 FILE = "losses.json"
 FORMAT = 1
-_SAVE_SECONDS = 5.0
+_SAVES_PER_SECOND = 50
+_LOCK_ATTEMPTS = 50
 
 
 @dataclass(frozen=True)
@@ -27,52 +31,66 @@ class Loss:
 
 
 class LossLog:
-    """Saves the first loss of a kind at once, and further ones every few seconds."""
+    """Saves each loss at once, since a worker may end without notice. A flood is batched."""
 
     def __init__(self, directory: Path) -> None:
         self._directory = directory
         self.reset()
 
     def reset(self) -> None:
-        self._lock = threading.RLock()
+        self._lock = TryLock()
+        self._noted: deque[Loss] = deque()
         self._unsaved: dict[str, Loss] = {}
-        self._seen: set[str] = set()
-        self._save_at = 0.0
+        self._saves_left = 0
+        self._refill_at = 0.0
 
     def note(self, kind: str, message: str, count: int) -> None:
-        with self._lock:
-            _add(self._unsaved, Loss(kind, count, ascii(message)[1:-1], time.time()))
-            if kind not in self._seen or time.monotonic() > self._save_at:
-                self._seen.add(kind)
-                self.save()
+        self._noted.append(Loss(kind, count, ascii(message)[1:-1], time.time()))
+        if time.monotonic() > self._refill_at:
+            self._saves_left, self._refill_at = _SAVES_PER_SECOND, time.monotonic() + 1
+        self._saves_left -= 1
+        self._lock.run(self._save if self._saves_left >= 0 else self._collect)
 
     def save(self) -> None:
-        with self._lock, suppress(OSError):  # The loss may be that nothing can be written.
-            self._save_at = time.monotonic() + _SAVE_SECONDS
-            if not self._unsaved:
-                return
-            path = private_directory(self._directory) / FILE
-            with open(os.open(path, os.O_RDWR | os.O_CREAT, 0o600), "r+b", buffering=0) as file:
-                fcntl.flock(file, fcntl.LOCK_EX)
-                try:
-                    totals = _parse(file.read())
-                    for loss in self._unsaved.values():
-                        _add(totals, loss)
-                    file.seek(0)
-                    file.write(orjson.dumps({"format": FORMAT, "losses": list(totals.values())}))
-                    file.truncate()
-                finally:
-                    fcntl.flock(file, fcntl.LOCK_UN)
-            self._unsaved.clear()
+        self._lock.run(self._save)
+
+    def _collect(self) -> None:
+        while self._noted:
+            _add(self._unsaved, self._noted.popleft())
+
+    def _save(self) -> None:
+        self._collect()
+        if not self._unsaved:
+            return
+        try:
+            file = OwnedFile(private_directory(self._directory) / FILE, 0)
+            try:
+                _lock_briefly(file.descriptor, fcntl.LOCK_EX)
+                totals = _parse(os.pread(file.descriptor, os.fstat(file.descriptor).st_size, 0))
+                for loss in self._unsaved.values():
+                    _add(totals, loss)
+                data = orjson.dumps({"format": FORMAT, "losses": list(totals.values())})
+                os.ftruncate(file.descriptor, os.pwrite(file.descriptor, data, 0))
+                self._unsaved.clear()
+            finally:
+                file.close()
+        except OSError as error:  # The loss may be that nothing can be written.
+            reraise_interruption(error)
 
 
-Ledger = LossLog
+def _lock_briefly(descriptor: int, mode: int) -> None:
+    """Raises BlockingIOError in the end: the holder may be stopped, or our own interrupted code."""
+    for _ in range(_LOCK_ATTEMPTS):
+        with suppress(BlockingIOError):
+            return fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
+        time.sleep(0.002)
+    fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
 
 
 def read_losses(directory: Path) -> list[Loss]:
     try:
         with open(directory / FILE, "rb") as file:
-            fcntl.flock(file, fcntl.LOCK_SH)
+            _lock_briefly(file.fileno(), fcntl.LOCK_SH)
             return list(_parse(file.read()).values())
     except OSError:
         return []

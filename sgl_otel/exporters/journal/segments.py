@@ -2,13 +2,13 @@
 
     journal/WRITER.NNNNNN.jsonl            a header line, then one OTLP JSON request per span
     journal/WRITER.open                    spans that have not ended (see `unfinished`)
-    journal/WRITER.NNNNNN.jsonl.KEY.sent   how far one endpoint has got (see `backlog`)
+    journal/WRITER.NNNNNN.jsonl.KEY.sent   how far one endpoint has got (see `cursors`)
 
 WRITER is `milliseconds-pid-random`, so names sort by the time their process first wrote.
 """
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,6 +19,10 @@ from sgl_otel._core.errors import Error
 FORMAT = 1
 FOLDER = "journal"
 SUFFIX = ".jsonl"
+RECOVERED = 999_999
+"""The number of the segment that holds a dead writer's unfinished spans."""
+PRUNED = b'{"resourceSpans":[]}'
+"""Overwrites a pruned span, padded with spaces, so that no other line's offset changes."""
 _HEADER_KEY = "sglOtel"
 
 
@@ -30,13 +34,17 @@ class JournalError(Error):
 class SegmentHeader:
     endpoint: str | None
     """Where the process that recorded these spans was told to send them."""
-    size: int
+    tenant: str = ""
+    """`Endpoint.tenant`: a digest of the headers that they were to be sent with."""
+    size: int = 0
 
-
-def header_line(endpoint: str | None) -> bytes:
-    """An empty OTLP request with one extra field, so that other OTLP readers pass over it."""
-    header = {"resourceSpans": [], _HEADER_KEY: {"format": FORMAT, "endpoint": endpoint}}
-    return orjson.dumps(header, option=orjson.OPT_APPEND_NEWLINE)
+    def line(self) -> bytes:
+        """An empty OTLP request with one extra field, which other OTLP readers ignore."""
+        fields = {"format": FORMAT, "endpoint": self.endpoint}
+        if self.tenant:
+            fields["tenant"] = self.tenant
+        header = {"resourceSpans": [], _HEADER_KEY: fields}
+        return orjson.dumps(header, option=orjson.OPT_APPEND_NEWLINE)
 
 
 def read_header(path: Path) -> SegmentHeader:
@@ -47,13 +55,13 @@ def read_header(path: Path) -> SegmentHeader:
         fields = orjson.loads(line)[_HEADER_KEY]
         version, endpoint = int(fields["format"]), fields.get("endpoint")
     except (ValueError, KeyError, TypeError):
-        return SegmentHeader(None, 0)
+        return SegmentHeader(None)
     if version > FORMAT:
         raise JournalError(
             f"{path} has journal format {version}, and this release reads up to {FORMAT}: "
             "upgrade sgl-otel"
         )
-    return SegmentHeader(endpoint, len(line))
+    return SegmentHeader(endpoint, str(fields.get("tenant", "")), len(line))
 
 
 def segment_path(directory: Path, writer: str, number: int) -> Path:
@@ -64,14 +72,38 @@ def writer_of(path: Path) -> str:
     return path.name.partition(".")[0]
 
 
+def file_names(directory: Path, folder: str = FOLDER) -> list[str]:
+    """Sorted, and without temporary files."""
+    try:
+        return sorted(name for name in os.listdir(directory / folder) if name[0] != ".")
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
 def journal_files(directory: Path, suffix: str = SUFFIX) -> list[Path]:
     """The segments of a data folder, or its files with another suffix, oldest first."""
     folder = directory / FOLDER
-    try:
-        names = os.listdir(folder)
-    except (FileNotFoundError, NotADirectoryError):
-        return []
-    return [folder / name for name in sorted(names) if name.endswith(suffix) and name[0] != "."]
+    return [folder / name for name in file_names(directory) if name.endswith(suffix)]
+
+
+def writers(names: Iterable[str], suffix: str) -> list[str]:
+    return [name.partition(".")[0] for name in names if name.endswith(suffix)]
+
+
+def newest_by_writer(names: Iterable[str]) -> dict[str, str]:
+    """Of sorted file names, the segment that each writer appended to last."""
+    own = (n for n in names if n.endswith(SUFFIX) and not n.endswith(f".{RECOVERED}{SUFFIX}"))
+    return {name.partition(".")[0]: name for name in own}
+
+
+def count_spans(descriptor: int, start: int, end: int | None = None) -> int:
+    """The whole lines between two offsets, less those that were pruned."""
+    end = os.fstat(descriptor).st_size if end is None else end
+    count, overlap = 0, b""
+    while start < end and (block := os.pread(descriptor, min(1 << 20, end - start), start)):
+        count += block.count(b"\n") - (overlap + block).count(PRUNED)
+        start, overlap = start + len(block), block[1 - len(PRUNED) :]
+    return count
 
 
 def read_lines(path: Path, start: int = 0) -> Iterator[bytes]:

@@ -10,85 +10,99 @@ a `-` line or is in its writer's newest segment.
 
 import fcntl
 import os
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
 from sgl_otel._core.files import write_atomically
 from sgl_otel.exporters.journal import segments
 from sgl_otel.exporters.journal.encoding import from_draft
+from sgl_otel.exporters.journal.owned import OwnedFile
 
 SUFFIX = ".open"
-RECOVERED_SEGMENT = 999_999
-_COMPACT_BYTES = 1 << 20
 
 
 class OpenSpans:
-    """The writing side. The journal's lock covers every call."""
+    """The writing side. Only `rewrite` and `discard` need the journal's lock."""
 
-    def __init__(self, directory: Path, writer: str, header: bytes) -> None:
-        self._path = directory / segments.FOLDER / f"{writer}{SUFFIX}"
+    def __init__(self, header: bytes) -> None:
+        self.records: dict[str, bytes] = {}
+        self.file: OwnedFile | None = None
+        self.room = 0
+        """Bytes that may be appended before the file is due for a `rewrite`."""
         self._header = header
-        self._records: dict[str, bytes] = {}
         self._ended: list[bytes] = []
-        self._descriptor: int | None = None
-        self._room = 0
-
-    def __len__(self) -> int:
-        return len(self._records)
 
     def add(self, span_id: str, line: bytes) -> None:
-        record = self._records[span_id] = b"+%b %b" % (span_id.encode(), line)
-        data = b"".join((*self._ended, record))
-        self._ended.clear()
-        room, self._room = self._room - len(data), 0  # After a failed write, start afresh.
-        if self._descriptor is None or room < 0 or os.write(self._descriptor, data) < len(data):
-            self.rewrite()
-        else:
-            self._room = room
+        record = self.records[span_id] = b"+%b %b" % (span_id.encode(), line)
+        self.write(record)
 
     def remove(self, span_id: str) -> None:
-        if self._records.pop(span_id, None) is not None:
-            self._ended.append(b"-%b\n" % span_id.encode())
+        if self.records.pop(span_id, None) is not None:
+            marker = b"-%b\n" % span_id.encode()
+            self._ended.append(marker)
 
-    def rewrite(self) -> None:
-        """Replace the file by one with just the open spans, locked before it is visible."""
-        data = b"".join((self._header, *list(self._records.values())))
-        temporary = self._path.with_name(f".{self._path.name}.tmp")
-        descriptor = os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
+    def write(self, record: bytes = b"") -> None:
+        """Append the waiting `-` lines and a record. A failure makes a `rewrite` due."""
+        file = self.file
+        if self._ended:
+            ended, self._ended = self._ended, []
+            record = b"".join((*ended, record))
+        complete = False
         try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-            with open(descriptor, "wb", closefd=False) as file:
-                file.write(data)
-            os.replace(temporary, self._path)
+            if file is not None and file.is_ours():
+                complete = os.write(file.descriptor, record) == len(record)
+        finally:
+            self.room = self.room - len(record) if complete else 0
+
+    def rewrite(self, path: Path, room: int) -> None:
+        """Replace the file by one with just the open spans, locked before it is visible."""
+        self._ended.clear()
+        records = self.records.copy()
+        data = b"".join((self._header, *records.values()))
+        temporary = path.with_name(f".{path.name}.tmp")
+        file = OwnedFile(temporary, os.O_APPEND | os.O_TRUNC)
+        try:
+            fcntl.flock(file.descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if (written := os.write(file.descriptor, data)) < len(data):
+                raise file.undo_short_write(written)
+            file.path = str(path)
+            try:
+                os.replace(temporary, path)
+            finally:  # Also if a signal handler raises just as the rename returns.
+                if file.is_in_place():
+                    self.file, self.room = file, room + len(data)
         except BaseException:
-            os.close(descriptor)
             temporary.unlink(missing_ok=True)
             raise
-        self.release()
-        self._descriptor, self._room = descriptor, _COMPACT_BYTES + len(data)
-        self._ended.clear()
+        # Meanwhile, other threads and signal handlers were writing to the old file.
+        now = self.records.copy()
+        late = [record for span_id, record in now.items() if records.get(span_id) is not record]
+        late += [b"-%b\n" % span_id.encode() for span_id in records.keys() - now.keys()]
+        if late:
+            self.write(b"".join(late))
 
-    def release(self) -> None:
-        descriptor, self._descriptor = self._descriptor, None
-        if descriptor is not None:
-            os.close(descriptor)
-
-    def delete(self) -> None:
-        self._path.unlink(missing_ok=True)
-        self.release()
+    def discard(self) -> None:
+        """Give the file up, leaving nothing that a reader would take for a dead process's."""
+        file, self.file, self.room = self.file, None, 0
+        if file is not None:
+            with suppress(FileNotFoundError, NotADirectoryError):
+                os.unlink(file.path)
+            if file.is_ours():
+                os.ftruncate(file.descriptor, 0)  # In case its folder was moved.
 
 
 def is_running(directory: Path, writer: str) -> bool:
     """Whether the process behind a writer's files may still add to them."""
-    path = directory / segments.FOLDER / f"{writer}{SUFFIX}"
+    path = f"{directory}/{segments.FOLDER}/{writer}{SUFFIX}"
     try:
-        with open(path, "rb") as file:
+        with open(path, "rb", buffering=0) as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
             # Its owner may have replaced the file since we opened it.
-            return os.fstat(file.fileno()).st_ino != path.stat().st_ino
+            return os.fstat(file.fileno()).st_ino != os.stat(path).st_ino
     except FileNotFoundError:
         return False
-    except OSError:
+    except (BlockingIOError, PermissionError):
         return True
 
 
@@ -97,45 +111,56 @@ def unfinished_lines(directory: Path) -> list[bytes]:
 
     Call this before listing segments, since `recover` may move these lines into one.
     """
-    return [line for path in _abandoned(directory) for line in _left_open(directory, path)]
+    return [line for path, newest in _abandoned(directory) for line in _left_open(path, newest)]
 
 
 def recover(directory: Path) -> None:
     """Move what dead processes left open into segments, from which it is shipped."""
-    for path in _abandoned(directory):
-        with suppress(OSError, segments.JournalError):
-            header = segments.header_line(segments.read_header(path).endpoint)
-            writer = segments.writer_of(path)
-            if lines := _left_open(directory, path):
-                target = segments.segment_path(directory, writer, RECOVERED_SEGMENT)
+    for _ in recovery_steps(directory):
+        pass
+
+
+def recovery_steps(directory: Path) -> Iterator[None]:
+    """`recover`, one process at a time, for callers with a deadline."""
+    for path, newest in _abandoned(directory):
+        with suppress(FileNotFoundError, PermissionError, segments.JournalError):
+            header = segments.read_header(path).line()
+            if lines := _left_open(path, newest):
+                writer = segments.writer_of(path)
+                target = segments.segment_path(directory, writer, segments.RECOVERED)
                 write_atomically(target, b"".join((header, *lines)))
             path.unlink()
+        yield
 
 
-def _abandoned(directory: Path) -> list[Path]:
-    paths = segments.journal_files(directory, SUFFIX)
-    return [path for path in paths if not is_running(directory, segments.writer_of(path))]
+def _abandoned(directory: Path) -> Iterator[tuple[Path, Path | None]]:
+    """Each dead writer's list of open spans, and its newest segment."""
+    writers = segments.writers(segments.file_names(directory), SUFFIX)
+    dead = [writer for writer in writers if not is_running(directory, writer)]
+    # Listed again, since a writer may have started a segment just before it died.
+    newest = segments.newest_by_writer(segments.file_names(directory)) if dead else {}
+    folder = directory / segments.FOLDER
+    for writer in dead:
+        yield folder / f"{writer}{SUFFIX}", folder / newest[writer] if writer in newest else None
 
 
-def _left_open(directory: Path, path: Path) -> list[bytes]:
+def _left_open(path: Path, newest: Path | None) -> list[bytes]:
     lines: dict[bytes, bytes] = {}
+    ended, damaged = set(), []
     with suppress(FileNotFoundError):
         for record in segments.read_lines(path, segments.read_header(path).size):
             span_id, _, line = record[1:].rstrip(b"\n").partition(b" ")
             if record.startswith(b"-"):
+                ended.add(span_id)
                 lines.pop(span_id, None)
-            elif segments.is_whole(line):
+            elif not segments.is_whole(line):
+                if record.endswith(b"\n"):  # Readers and the shipper count it as damaged.
+                    damaged.append(b"damaged\n")
+            elif span_id not in ended:
                 lines[span_id] = line
-    if lines:
-        _drop_ended(directory, segments.writer_of(path), lines)
-    return list(map(from_draft, lines.values()))
-
-
-def _drop_ended(directory: Path, writer: str, lines: dict[bytes, bytes]) -> None:
-    recovered = segments.segment_path(directory, writer, RECOVERED_SEGMENT)
-    own = sorted(set(recovered.parent.glob(f"{writer}.*{segments.SUFFIX}")) - {recovered})
     with suppress(FileNotFoundError):
-        for line in segments.read_lines(own[-1]) if own else ():
+        for line in segments.read_lines(newest) if lines and newest else ():
             span_id = line.partition(b'"spanId":"')[2][:16]
             if span_id in lines and segments.is_whole(line):
                 del lines[span_id]
+    return [*map(from_draft, lines.values()), *damaged]

@@ -1,122 +1,253 @@
 """Appends spans to this process's segment, on the calling thread.
 
-Once `write` has returned, the kernel holds the line, and no death of the process can lose it.
+Once `append` has returned, the kernel holds the line, and no death of the process can lose it.
+
+A finalizer or signal handler can end a span at any point, even inside this module. So a line is
+one `write` to a file in append mode, which needs no lock, and housekeeping (rotation, compaction,
+the disk budget) is done by whichever caller finds nobody else doing it.
 """
 
-import errno
+import itertools
+import math
 import os
-import threading
 import time
+import weakref
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+from sgl_otel._core.endpoint import Endpoint
 from sgl_otel._core.files import private_directory
-from sgl_otel._core.guard import lose
-from sgl_otel.exporters.journal import budget, segments
-from sgl_otel.exporters.journal.unfinished import OpenSpans
+from sgl_otel._core.guard import lose, reraise_interruption, warn_once
+from sgl_otel.exporters.journal import content_files, cursors, segments, unfinished
+from sgl_otel.exporters.journal.budget import Budget
+from sgl_otel.exporters.journal.owned import OwnedFile
+from sgl_otel.exporters.journal.trylock import TryLock
 
-MAX_SEGMENT_BYTES = 16 << 20
-_CHECK_SECONDS = 1.0
+_RECOUNT_SECONDS = 1.0
+_journals: "weakref.WeakSet[Journal]" = weakref.WeakSet()
 
 
 class Journal:
-    def __init__(self, directory: Path, endpoint: object, budget_bytes: int) -> None:
+    def __init__(self, directory: Path, endpoint: Endpoint | None, budget_bytes: int) -> None:
         self.directory = directory
-        self.budget_bytes = budget_bytes
-        self._header = segments.header_line(str(endpoint) if endpoint else None)
-        self._segment_bytes = min(MAX_SEGMENT_BYTES, budget_bytes // 8)
+        self._budget_bytes = budget_bytes
+        self._endpoint = str(endpoint) if endpoint else None
+        tenant = endpoint.tenant if endpoint else ""
+        self._header = segments.SegmentHeader(self._endpoint, tenant).line()
         self._closed = False
-        self._become_new_writer()
+        self._reset()
+        _journals.add(self)
 
-    def _become_new_writer(self) -> None:
-        # Reentrant, since a finalizer or a signal handler can end a span in the middle of a write.
-        self._lock = threading.RLock()
-        self._writer = f"{time.time_ns() // 10**6}-{os.getpid()}-{os.urandom(3).hex()}"
-        self._open = OpenSpans(self.directory, self._writer, self._header)
-        self._descriptor: int | None = None
-        self._number = self._size = 0
-        self._check_at = 0.0
+    def _reset(self) -> None:
+        """Start with no files. In a forked child, `owned` has closed the parent's."""
+        self._lock = TryLock()
+        self._budget = Budget(self.directory, self._budget_bytes)
+        self._open = unfinished.OpenSpans(self._header)
+        self._writer = _new_writer_name()
+        self._numbers = itertools.count(1)
+        self._segment: OwnedFile | None = None
+        self._room = 0
+        self._unsent = _UnsentSpans(self._endpoint, len(self._header))
 
     def opened(self, span_id: str, line: bytes) -> None:
         """Note a span that is to come back as unfinished if the process dies before it ends."""
-        with self._lock:
-            try:
-                self._segment()
-                self._open.add(span_id, line)
-            except OSError as error:
-                self._failed(error, count=0)
+        try:
+            self._open.add(span_id, line)
+        except OSError as error:  # The rewrite below reports it, unless that succeeds.
+            reraise_interruption(error)
+        if self._open.room <= 0:
+            self._run_exclusive(self._housekeep)
 
-    def append(self, span_id: str, line: bytes) -> None:
-        with self._lock:
-            try:
-                self._write(self._segment(), line)
-            except OSError as error:
-                self._failed(error, count=1)
+    def append(self, span_id: str, line: bytes, written: list[int] | None = None) -> None:
+        """If a signal handler raises, the line is still written, once, and the error propagates.
+
+        A caller that may be interrupted on its way here passes an empty list as `written`, and
+        after an interruption calls again with the same list.
+        """
+        written = [] if written is None else written
+        try:
+            self._write(span_id, line, written)
             self._open.remove(span_id)
-            if self._closed:
-                self.close()
+        except BaseException:
+            self._write(span_id, line, written)
+            self._open.remove(span_id)
+            raise
+        if self._closed:
+            self.close()
+        elif self._room <= 0 or self._budget.is_sweeping or self._unsent.earlier:
+            self._run_exclusive(self._housekeep)
+
+    def store(self, data: bytes) -> str:
+        """Write UTF-8 text to a content file, unless it is there already, and return its URI."""
+        path = content_files.path_for(self.directory, data)
+        if not content_files.touch(path):
+            self._room -= len(data)
+            if self._room <= 0:
+                self._budget.start_sweep(incoming=len(data))
+                self._run_exclusive(self._housekeep)
+            content_files.write(path, data)
+        return path.as_uri()
 
     def check(self) -> None:
-        self._check_at = 0.0
+        """Count what a moved or deleted folder took with it, without waiting for the next span."""
+        self._run_exclusive(self._check_folder)
 
     def close(self) -> None:
         """Let go of the files. Spans that are still open may end later, and are still written."""
-        with self._lock, suppress(OSError):
-            self._closed = True
-            if not self._open:
-                self._close_segment()
-                self._open.delete()
+        self._closed = True
+        self._run_exclusive(self._release)
 
-    def after_fork(self) -> None:
-        """In the child: leave the parent's files, and its lock, to the parent."""
-        self._close_segment()
-        self._open.release()
-        self._become_new_writer()
-
-    def _segment(self) -> int:
-        descriptor = self._descriptor
-        if descriptor is None or self._size >= self._segment_bytes:
-            return self._rotate()
-        if (now := time.monotonic()) > self._check_at:
-            self._check_at = now + _CHECK_SECONDS
-            if os.fstat(descriptor).st_nlink == 0:  # Someone has deleted the data folder.
-                return self._rotate()
-        return descriptor
-
-    def _rotate(self) -> int:
-        self._close_segment()
-        private_directory(self.directory)
-        private_directory(self.directory / segments.FOLDER)
-        budget.enforce(self.directory, self.budget_bytes - self._segment_bytes)
-        self._open.rewrite()
-        self._number += 1
-        path = segments.segment_path(self.directory, self._writer, self._number)
-        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND, 0o600)
-        self._size = 0
+    def _write(self, span_id: str, line: bytes, written: list[int]) -> None:
+        if written:
+            return
         try:
-            self._write(descriptor, self._header)
-        except OSError:
-            os.close(descriptor)
-            path.unlink()
+            segment = self._segment
+            if segment is None or not segment.is_ours() or not os.access(segment.path, os.F_OK):
+                segment = self._replace_segment()
+            # Python runs no signal handler between the write and the storing of its result.
+            written.extend(map(os.write, (segment.descriptor,), (line,)))
+            if written[0] < len(line):
+                raise segment.undo_short_write(written[0])
+            self._room -= len(line)
+            if segment is not self._segment:  # It was rotated meanwhile: see `unfinished`.
+                self._open.remove(span_id)
+                self._open.write()
+        except OSError as error:
+            reraise_interruption(error)
+            written.append(0)
+            self._failed(error, count=int(written[0] < len(line)))
+
+    def _replace_segment(self) -> OwnedFile:
+        self._lock.run(self._housekeep)
+        segment = self._segment
+        if segment is not None and segment.is_ours() and segment.is_in_place():
+            return segment
+        return self._start_segment()  # The caller that has the lock has not got that far.
+
+    def _run_exclusive(self, work: Callable[[], None]) -> None:
+        try:
+            self._lock.run(work)
+        except OSError as error:
+            self._failed(error, count=0)
+
+    def _housekeep(self) -> None:
+        self._check_folder()
+        open_file, segment = self._open.file, self._segment
+        if open_file is None or not open_file.is_ours() or not open_file.is_in_place():
+            # Without that file's lock, other processes take this writer for dead.
+            self._open.discard()
+            self._writer, self._room = _new_writer_name(), 0
+            private_directory(private_directory(self.directory) / segments.FOLDER)
+        if self._open.room <= 0:
+            path = self.directory / segments.FOLDER / f"{self._writer}{unfinished.SUFFIX}"
+            self._open.rewrite(path, self._budget.segment_bytes // 4)
+        if segment is None or not segment.is_ours() or self._room <= 0:
+            self._open.write()
+            self._start_segment()
+            self._open.write()
+            self._budget.start_sweep()
+        share = self._budget.segment_bytes
+        self._budget.advance()
+        if self._budget.segment_bytes < share:  # More writers have started.
+            self._room = min(self._room, self._budget.segment_bytes)
+            self._open.room = min(self._open.room, self._budget.segment_bytes // 4)
+
+    def _start_segment(self) -> OwnedFile:
+        path = segments.segment_path(self.directory, self._writer, next(self._numbers))
+        private_directory(private_directory(self.directory) / segments.FOLDER)
+        segment = OwnedFile(path, os.O_APPEND | os.O_EXCL)
+        try:
+            if (written := os.write(segment.descriptor, self._header)) < len(self._header):
+                raise segment.undo_short_write(written)
+            self._unsent.follow(segment)
+        except BaseException:
+            path.unlink(missing_ok=True)
             raise
-        self._descriptor = descriptor
-        return descriptor
+        self._segment, self._room = segment, self._budget.segment_bytes
+        return segment
 
-    def _write(self, descriptor: int, line: bytes) -> None:
-        if os.write(descriptor, line) < len(line):
-            os.ftruncate(descriptor, self._size)  # Half a line would spoil the next one too.
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        self._size += len(line)
+    def _check_folder(self) -> None:
+        segment = self._segment
+        if segment is None or segment.is_in_place():
+            self._unsent.recount()
+            return
+        self._segment = None
+        gone = f"the journal in {self.directory} was moved or deleted"
+        if count := self._unsent.take():
+            advice = "If it was moved, `sgl-otel push --source NEW_PLACE` sends them"
+            lose("journal gone", f"{gone}, with up to {count} unsent spans. {advice}", count)
+        elif not self._closed:
+            warn_once("journal moved", f"{gone}: later spans go to a new one there")
 
-    def _close_segment(self) -> None:
-        descriptor, self._descriptor = self._descriptor, None
-        if descriptor is not None:
-            os.close(descriptor)
+    def _release(self) -> None:
+        self._check_folder()
+        self._budget.advance(math.inf)
+        if not self._open.records:
+            self._open.discard()
+            self._segment = None
+            self._unsent = _UnsentSpans(self._endpoint, len(self._header))
 
     def _failed(self, error: OSError, count: int) -> None:
+        reraise_interruption(error)
         lose(
             "spans not written",
             f"cannot write spans to {self.directory}: {error.strerror or error}. "
             "Free some space, or set SGL_OTEL_DIR to a writable folder",
             count,
         )
+
+
+class _UnsentSpans:
+    """Knows how many of this writer's spans are unsent, even after their folder has gone.
+
+    The current segment and its cursor are kept open, so their count is exact. Earlier segments
+    with unsent spans are counted when they are rotated out, and forgotten once they are sent.
+    """
+
+    def __init__(self, endpoint: str | None, header_bytes: int) -> None:
+        self.earlier: dict[Path, int] = {}
+        self._endpoint = endpoint
+        self._header_bytes = header_bytes
+        self._current: tuple[OwnedFile, OwnedFile] | None = None
+        self._recount_at = 0.0
+
+    def follow(self, segment: OwnedFile) -> None:
+        if self._endpoint is not None:
+            cursor = OwnedFile(cursors.Cursor(Path(segment.path), self._endpoint).path, 0)
+            if (previous := self._current) and (count := self._count(*previous)):
+                self.earlier[Path(previous[0].path)] = count
+            self._current = (segment, cursor)
+
+    def recount(self) -> None:
+        if self._endpoint is None or time.monotonic() < self._recount_at:
+            return
+        self._recount_at = time.monotonic() + _RECOUNT_SECONDS
+        for path in list(self.earlier):
+            with suppress(FileNotFoundError):
+                if cursors.Cursor(path, self._endpoint).position() < path.stat().st_size:
+                    break  # Segments are sent in order.
+            self.earlier.pop(path, None)
+
+    def take(self) -> int:
+        current, earlier, self._current, self.earlier = self._current, self.earlier, None, {}
+        return sum(earlier.values()) + (self._count(*current) if current else 0)
+
+    def _count(self, segment: OwnedFile, cursor: OwnedFile) -> int:
+        if not (segment.is_ours() and cursor.is_ours()):
+            return 0
+        position = os.pread(cursor.descriptor, 20, 0)
+        start = int(position) if position.isdigit() else self._header_bytes
+        return segments.count_spans(segment.descriptor, start)
+
+
+def _reset_in_child() -> None:
+    for journal in list(_journals):
+        journal._reset()
+
+
+os.register_at_fork(after_in_child=_reset_in_child)
+
+
+def _new_writer_name() -> str:
+    return f"{time.time_ns() // 10**6}-{os.getpid()}-{os.urandom(3).hex()}"

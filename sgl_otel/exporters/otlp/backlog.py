@@ -1,135 +1,98 @@
 """Which of the journal's spans an endpoint has yet to accept."""
 
-import fcntl
-import hashlib
-import os
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+import math
+import shlex
+import time
+from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 
-from sgl_otel.exporters.journal import segments, unfinished
-
-_SUFFIX = ".sent"
-
-
-class Cursor:
-    """The offset up to which one endpoint has a segment. Processes share it through a file."""
-
-    def __init__(self, segment: Path, endpoint: str) -> None:
-        self.segment = segment
-        key = hashlib.sha256(endpoint.encode()).hexdigest()[:12]
-        self._path = segment.with_name(f"{segment.name}.{key}{_SUFFIX}")
-        self._descriptor = -1
-
-    def position(self) -> int:
-        try:
-            return int(self._path.read_bytes())
-        except (OSError, ValueError):
-            return segments.read_header(self.segment).size
-
-    @contextmanager
-    def claim(self) -> Iterator[bool]:
-        """Yields False if another process is sending this segment."""
-        self._descriptor = os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o600)
-        try:
-            try:
-                fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                claimed = True
-            except BlockingIOError:
-                claimed = False
-            yield claimed
-        finally:
-            # Closing is not enough: a child forked meanwhile would keep the lock.
-            fcntl.flock(self._descriptor, fcntl.LOCK_UN)
-            os.close(self._descriptor)
-
-    def move(self, offset: int) -> None:
-        os.pwrite(self._descriptor, b"%020d" % offset, 0)
-
-    def rewind(self) -> None:
-        self._path.unlink(missing_ok=True)
+from sgl_otel._core.endpoint import Endpoint
+from sgl_otel._core.guard import warn_once
+from sgl_otel.exporters.journal import cursors, segments, unfinished
+from sgl_otel.exporters.journal.cursors import Cursor
+from sgl_otel.exporters.journal.segments import SegmentHeader
 
 
 class Backlog:
-    """The segments to send to an endpoint: those recorded for it or, for `push`, all of them."""
+    """The segments that were recorded for an endpoint and its tenant."""
 
-    def __init__(self, directory: Path, endpoint: str, *, everything: bool = False) -> None:
+    def __init__(self, directory: Path, endpoint: Endpoint) -> None:
         self.directory = directory
-        self.endpoint = endpoint
-        self._everything = everything
-        self._settled: set[Path] = set()
+        self.endpoint = str(endpoint)
+        self._tenant = endpoint.tenant
+        self._settled: set[str] = set()
+        """Segments that have stopped growing, and hold nothing for us. They are not read again."""
 
-    def sizes(self) -> dict[Path, int]:
-        """The present size of each segment that holds something unsent, oldest first."""
-        paths = segments.journal_files(self.directory)
-        self._settled = settled = self._settled.intersection(paths)
-        paths = [path for path in paths if path not in settled]
-        still_growing = growing(self.directory, paths)
-        sizes = {}
-        for path in paths:
-            try:
-                header = segments.read_header(path)
-                size = path.stat().st_size
-                is_ours = self._everything or header.endpoint == self.endpoint
-                if is_ours and Cursor(path, self.endpoint).position() < size:
-                    sizes[path] = size
-                elif path not in still_growing or (header.size and not is_ours):
-                    settled.add(path)
-            except FileNotFoundError:
+    def sizes(self, deadline: float = math.inf) -> dict[Path, int]:
+        """The present size of each segment that holds something unsent, oldest first.
+
+        After the deadline, only segments of running writers and of the newest one are looked at.
+        """
+        names = segments.file_names(self.directory)
+        running = set(segments.writers(names, unfinished.SUFFIX))
+        self._settled = settled = self._settled.intersection(names)
+        sizes: dict[Path, int] = {}
+        for name in reversed(names):
+            if name in settled or not name.endswith(segments.SUFFIX):
                 continue
-            except (OSError, segments.JournalError):
-                if self._everything:
-                    raise
-                settled.add(path)  # Another user's, or a newer release's, which sends it.
-        return sizes
+            is_final = name.partition(".")[0] not in running
+            if is_final and time.monotonic() > deadline and (sizes or settled):
+                continue
+            path = self.directory / segments.FOLDER / name
+            with suppress(FileNotFoundError):
+                if size := self._size_if_unsent(path, is_final):
+                    sizes[path] = size
+                elif is_final:
+                    settled.add(name)
+        return dict(reversed(sizes.items()))
 
-    def is_sent(self, sizes: dict[Path, int]) -> bool:
-        return not any(start < sizes[path] for path, start in self._positions(sizes))
+    def unsent(self, sizes: dict[Path, int]) -> dict[Path, int]:
+        """These sizes from the first segment on that still holds something unsent."""
+        left = dict(sizes)
+        for path, size in sizes.items():
+            with suppress(FileNotFoundError):
+                if Cursor(path, self.endpoint).position() < size and path.exists():
+                    break
+            del left[path]
+        return left
 
     def count(self, sizes: dict[Path, int]) -> int:
         """How many of the spans within these sizes are still unsent."""
-        return sum(count_spans(path, start, sizes[path]) for path, start in self._positions(sizes))
-
-    def _positions(self, sizes: dict[Path, int]) -> Iterator[tuple[Path, int]]:
-        for path in sizes:
+        count = 0
+        for path, size in sizes.items():
             with suppress(FileNotFoundError):
-                yield path, Cursor(path, self.endpoint).position()
+                count += cursors.count_unsent(path, self.endpoint, size)
+        return count
+
+    def _size_if_unsent(self, path: Path, is_final: bool) -> int:
+        try:
+            header = segments.read_header(path)
+        except (PermissionError, segments.JournalError):
+            return 0  # Another user's, or a newer release's, which sends it.
+        size = self._size_past_cursor(path) if header.endpoint == self.endpoint else 0
+        if header.tenant == self._tenant:
+            return size
+        if size and is_final:
+            warn_once(
+                "tenant",
+                f"spans for {self.endpoint} that were recorded with other headers or credentials "
+                "are not sent, since they may be another tenant's. If only the key has changed, "
+                f"`sgl-otel push --source {shlex.quote(str(self.directory))}` sends them",
+            )
+        return 0
+
+    def _size_past_cursor(self, path: Path) -> int:
+        size = path.stat().st_size
+        return size if Cursor(path, self.endpoint).position() < size else 0
 
 
-def pending_by_endpoint(directory: Path) -> dict[str | None, int]:
-    """Spans that the endpoint they were recorded for lacks. Under None: recorded for none."""
-    pending: dict[str | None, int] = {}
+def pending_by_destination(directory: Path) -> Counter[SegmentHeader]:
+    """Spans that have not reached the endpoint they were recorded for, which may be None."""
+    pending: Counter[SegmentHeader] = Counter()
     for path in segments.journal_files(directory):
         with suppress(FileNotFoundError):
-            endpoint, count = unsent_in(path)
-            if count:
-                pending[endpoint] = pending.get(endpoint, 0) + count
-    return pending
-
-
-def unsent_in(segment: Path) -> tuple[str | None, int]:
-    """The endpoint that a segment was recorded for, and how many of its spans that one lacks."""
-    endpoint = segments.read_header(segment).endpoint
-    return endpoint, count_spans(segment, Cursor(segment, endpoint or "").position())
-
-
-def growing(directory: Path, paths: list[Path]) -> set[Path]:
-    """Of sorted segments, those that a running process may still append to."""
-    newest = {segments.writer_of(path): path for path in paths}
-    return {path for writer, path in newest.items() if unfinished.is_running(directory, writer)}
-
-
-def count_spans(segment: Path, start: int, end: int | None = None) -> int:
-    count = 0
-    with suppress(FileNotFoundError), open(segment, "rb") as file:
-        end = os.fstat(file.fileno()).st_size if end is None else end
-        file.seek(start)
-        while start < end and (block := file.read(min(1 << 20, end - start))):
-            count += block.count(b"\n")
-            start += len(block)
-    return count
-
-
-def forget(segment: Path) -> None:
-    for path in segment.parent.glob(f"{segment.name}.*{_SUFFIX}"):
-        path.unlink(missing_ok=True)
+            header = segments.read_header(path)
+            destination = SegmentHeader(header.endpoint, header.tenant)
+            pending[destination] += cursors.count_unsent(path, header.endpoint)
+    return +pending

@@ -11,6 +11,8 @@ import orjson
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from opentelemetry.proto.trace.v1.trace_pb2 import Span
 
+_SMALL_SPAN_BYTES = 16 << 10
+
 
 @dataclass(frozen=True)
 class ParsedSpan:
@@ -43,6 +45,21 @@ def request(records: Iterable[ParsedSpan]) -> ExportTraceServiceRequest:
             scoped.scope.version = record.scope.get("version", "")
         scoped.spans.append(record.span)
     return message
+
+
+def halve(span: Span) -> int:
+    """Drop the middle half of a span's largest list, and return how many items that was.
+
+    The ends matter most: content is in the first events, and an exception in the last.
+    """
+    lists = {name: getattr(span, name) for name in ("events", "links", "attributes")}
+    name = max(lists, key=lambda name: sum(item.ByteSize() for item in lists[name]))
+    items = lists[name]
+    count = len(items) // 2 if span.ByteSize() > _SMALL_SPAN_BYTES else 0
+    start = (len(items) - count + 1) // 2
+    del items[start : start + count]
+    setattr(span, f"dropped_{name}_count", getattr(span, f"dropped_{name}_count") + count)
+    return count
 
 
 def _span(fields: dict[str, Any]) -> Span:

@@ -5,11 +5,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from sgl_otel._core.endpoint import Endpoint
 from sgl_otel._core.errors import Error
 from sgl_otel._core.guard import lose
-from sgl_otel.exporters.journal import segments
-from sgl_otel.exporters.otlp import backlog, protobuf
-from sgl_otel.exporters.otlp.backlog import Backlog, Cursor
+from sgl_otel.exporters.journal import segments, unfinished
+from sgl_otel.exporters.journal.cursors import Cursor
+from sgl_otel.exporters.otlp import protobuf
+from sgl_otel.exporters.otlp.backlog import Backlog
 from sgl_otel.exporters.otlp.transport import ExportResult, ExportStatus, Transport
 
 BATCH_BYTES = 1 << 20
@@ -27,9 +29,10 @@ class DeliveryError(Error):
 
 class _Entry(NamedTuple):
     record: protobuf.ParsedSpan | None
-    """None for a damaged line."""
+    """None for a line that is damaged or was pruned."""
     size: int
     end: int
+    is_pruned: bool
 
 
 class _Suspect(NamedTuple):
@@ -37,6 +40,17 @@ class _Suspect(NamedTuple):
 
     record: protobuf.ParsedSpan
     result: ExportResult
+
+
+def connect(endpoint: Endpoint) -> Transport:
+    # Imported late, since each library takes a tenth of a second.
+    if endpoint.protocol == "grpc":
+        from sgl_otel.exporters.otlp.grpc import GrpcTransport
+
+        return GrpcTransport(endpoint)
+    from sgl_otel.exporters.otlp.http import HttpTransport
+
+    return HttpTransport(endpoint)
 
 
 class Sender:
@@ -84,13 +98,13 @@ class Sender:
             if not line.endswith(b"\n") and not self._is_final(cursor.segment, end + len(line)):
                 break
             end += len(line)
-            batch.append(_Entry(protobuf.parse(line), len(line), end))
+            is_pruned = line.startswith(segments.PRUNED)
+            batch.append(_Entry(protobuf.parse(line), len(line), end, is_pruned))
         return batch
 
     def _is_final(self, segment: Path, size: int) -> bool:
-        directory = self._backlog.directory
-        growing = backlog.growing(directory, segments.journal_files(directory))
-        return segment not in growing and segment.stat().st_size == size
+        is_running = unfinished.is_running(self._backlog.directory, segments.writer_of(segment))
+        return not is_running and segment.stat().st_size == size
 
     def _deliver(self, cursor: Cursor, batch: list[_Entry]) -> list[_Suspect]:
         """Halve whatever is refused until single spans remain. Returns the undecided ones.
@@ -111,9 +125,7 @@ class Sender:
             result = self._request(records)
             blames_data = result.status in (ExportStatus.INVALID, ExportStatus.TOO_LARGE)
             if blames_data and not is_healthy:
-                is_healthy = (
-                    self.transport.send(protobuf.request([])).status is ExportStatus.ACCEPTED
-                )
+                is_healthy = self._accepts_empty_request()
             if result.status is not ExportStatus.ACCEPTED and len(piece) > 1:
                 if result.status is ExportStatus.TOO_LARGE:
                     half = sum(entry.size for entry in piece) // 2
@@ -130,24 +142,42 @@ class Sender:
             suspects.clear()
         return suspects
 
+    def _accepts_empty_request(self) -> bool:
+        return self.transport.send(protobuf.request([])).status is ExportStatus.ACCEPTED
+
     def _request(self, records: list[protobuf.ParsedSpan]) -> ExportResult:
         result = self.transport.send(protobuf.request(records))
         if result.status is ExportStatus.UNAVAILABLE:
             raise DeliveryError(self._backlog.endpoint, result)
         if result.status is ExportStatus.ACCEPTED:
-            self.sent += len(records) - result.rejected
-            if result.rejected:
-                self._rejected(result, result.rejected)
+            rejected = min(max(result.rejected, 0), len(records))
+            self.sent += len(records) - rejected
+            if rejected:
+                self._rejected(result, rejected)
         return result
 
     def _advance(self, cursor: Cursor, piece: list[_Entry], suspects: list[_Suspect]) -> None:
         for suspect in suspects:  # The receiver may have recovered only since it refused them.
-            if (result := self._request([suspect.record])).status is not ExportStatus.ACCEPTED:
-                self._rejected(result, 1)
-        if damaged := sum(entry.record is None for entry in piece):
+            self._send_or_drop(suspect.record)
+        if damaged := sum(entry.record is None and not entry.is_pruned for entry in piece):
             lose("damaged lines", f"{cursor.segment} has a torn or damaged line", damaged)
         cursor.move(piece[-1].end)
         self._progress()
+
+    def _send_or_drop(self, record: protobuf.ParsedSpan) -> None:
+        """A span that is too large for the receiver is sent with fewer events."""
+        result, omitted = self._request([record]), 0
+        while result.status is ExportStatus.TOO_LARGE and (count := protobuf.halve(record.span)):
+            result, omitted = self._request([record]), omitted + count
+        if result.status is not ExportStatus.ACCEPTED:
+            self._rejected(result, 1)
+        elif omitted:
+            lose(
+                "events not sent",
+                f"a span was too large for {self._backlog.endpoint}, so it was sent without "
+                f"{omitted:,} of its events, links or attributes, which the journal still has",
+                omitted,
+            )
 
     def _rejected(self, result: ExportResult, count: int) -> None:
         lose(

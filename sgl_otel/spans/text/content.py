@@ -7,46 +7,36 @@ from collections.abc import Callable, Iterator, Mapping
 from itertools import chain
 
 from sgl_otel._core import names
-from sgl_otel._core.guard import lose
-from sgl_otel.exporters.journal import content_files
+from sgl_otel._core.guard import lose, reraise_interruption
 from sgl_otel.exporters.journal.encoding import Attributes, Event, Value
 from sgl_otel.exporters.journal.writer import Journal
 from sgl_otel.spans.text import values
+from sgl_otel.spans.text.redaction import Redactor
 from sgl_otel.spans.text.values import MAX_VALUE_BYTES
+
+__all__ = ["Body", "Redactor"]
 
 MAX_INLINE_BYTES = 1 << 20
 MAX_CONTENT_BYTES = 64 << 20
 MAX_SPAN_BYTES = 3 << 20
 """What one span may carry inline, which keeps it under gRPC's limit of 4 MiB a request."""
-WITHHELD = "[withheld: redact raised]"
 
 _EXCERPT_BYTES = 4_000
 _SMALL_BYTES = 256
+_MIN_FILE_BYTES = 2 * _EXCERPT_BYTES
+"""Shorter text stays inline even on a full span, or each further event would make a file."""
 _NUMBERS = (int, float, bool)
-
-
-class Redactor:
-    """The user's `redact` callback, wrapped so that a failure withholds the text."""
-
-    def __init__(self, redact: Callable[[str], str]) -> None:
-        self._redact = redact
-
-    def __call__(self, text: str) -> str:
-        try:
-            result = self._redact(text)
-            if isinstance(result, str):
-                return values.describe(result)
-            problem = f"returned {type(result).__name__}, not str"
-        except Exception as error:
-            problem = f"raised {type(error).__name__}"
-        lose("text withheld", f"the redact callback {problem}, so the text was withheld")
-        return WITHHELD
+_Slot = tuple[str, str, int]
+"""A text's event name, key and index."""
 
 
 class Body:
     """A span's attributes and events, each within the limits of the wire."""
 
-    __slots__ = ("_contents", "_events", "_journal", "_room", "attributes", "redact", "redacts")
+    __slots__ = (
+        *("_contents", "_events", "_journal", "_room", "_sizes"),
+        *("attributes", "redact", "redacts"),
+    )
 
     def __init__(self, journal: Journal, redact: Callable[[str], str]) -> None:
         self.attributes: Attributes = {}
@@ -54,8 +44,10 @@ class Body:
         self.redacts = isinstance(redact, Redactor)
         self._journal = journal
         self._events: list[Event] = []
-        self._contents: dict[tuple[str, str, int], list[Event]] = {}
+        self._contents: dict[_Slot, list[Event]] = {}
         self._room = MAX_SPAN_BYTES
+        self._sizes: dict[_Slot, int] = {}
+        """The room that each text takes, which is given back when it is replaced."""
 
     def events(self) -> list[Event]:
         return [*chain(*self._contents.values()), *self._events]
@@ -93,12 +85,14 @@ class Body:
         self, event: str, key: str, text: str, now: int, *, form: str = "text", index: int = 0
     ) -> None:
         """Redacted text of any size. It replaces earlier text of the same event, key and index."""
+        slot = (event, key, index)
+        self._room += self._sizes.pop(slot, 0)
         marks: Attributes = {names.CONTENT_FORMAT: form}
         if index:
             marks[names.CONTENT_INDEX] = index
         if values.fits(text, self._limit(MAX_VALUE_BYTES)):
-            self._room -= _size(text)
-            self._contents[event, key, index] = [(event, now, {key: text, **marks})]
+            self._take(slot, _size(text))
+            self._contents[slot] = [(event, now, {key: text, **marks})]
             return
 
         try:
@@ -107,26 +101,35 @@ class Body:
             data = values.escape(text)
             marks[names.CONTENT_ESCAPED] = True
         if len(data) <= self._limit(MAX_INLINE_BYTES):
-            self._room -= len(data)
             parts = list(_split(data))
         else:
             parts = [self._store(data, marks)]
+        self._take(slot, sum(map(_size, parts)))
         if len(parts) > 1:
             marks[names.CONTENT_PARTS] = len(parts)
-        self._contents[event, key, index] = [
+        self._contents[slot] = [
             (event, now, {key: part, **marks, names.CONTENT_PART: number})
             for number, part in enumerate(parts)
         ]
 
     def _fit(self, key: str, value: Value, now: int, index: int = 0) -> Value:
+        slot = (names.ATTRIBUTE_EVENT, key, index)
+        if slot in self._sizes:
+            self._room += self._sizes.pop(slot)
+            self._contents.pop(slot, None)
         if not isinstance(value, str):
             return value
         if values.fits(value, self._limit(MAX_VALUE_BYTES)):
-            self._room -= _size(value)
-            self._contents.pop((names.ATTRIBUTE_EVENT, key, index), None)
+            self._take(slot, _size(value))
             return value
         self.add_content(names.ATTRIBUTE_EVENT, key, value, now, index=index)
-        return values.clip(value, self._excerpt_bytes())
+        start = values.clip(value, self._excerpt_bytes())
+        self._take(slot, _size(start))
+        return start
+
+    def _take(self, slot: _Slot, size: int) -> None:
+        self._room -= size
+        self._sizes[slot] = self._sizes.get(slot, 0) + size
 
     def _store(self, data: bytes, marks: Attributes) -> str:
         """Write a content file, and return the head and tail that stand in for it."""
@@ -139,19 +142,18 @@ class Body:
             lose("text cut", f"a text of {len(data):,} bytes was cut to the limit of 64 MiB")
             data = data[:MAX_CONTENT_BYTES].decode(errors="ignore").encode()
         try:
-            marks[names.CONTENT_URI] = content_files.store(self._journal, data)
+            marks[names.CONTENT_URI] = self._journal.store(data)
         except OSError as error:
+            reraise_interruption(error)
             marks[names.CONTENT_CUT] = True
             lose("text not written", f"a long text keeps only its head and tail: {error}")
         return excerpt
 
     def _limit(self, most: int) -> int:
-        return most if self._room >= most else max(self._room, _SMALL_BYTES)
+        return most if self._room >= most else max(self._room, _MIN_FILE_BYTES)
 
     def _excerpt_bytes(self) -> int:
-        size = _EXCERPT_BYTES if self._room > 2 * _EXCERPT_BYTES else _SMALL_BYTES
-        self._room -= 2 * size
-        return size
+        return _EXCERPT_BYTES if self._room > 2 * _EXCERPT_BYTES else _SMALL_BYTES
 
 
 def _size(text: str) -> int:

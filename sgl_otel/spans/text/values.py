@@ -9,6 +9,7 @@ from typing import Any
 
 import orjson
 
+from sgl_otel._core.guard import reraise_interruption
 from sgl_otel.exporters.journal.encoding import Scalar, Value
 
 MAX_VALUE_BYTES = 60_000
@@ -67,7 +68,8 @@ def unescape(text: str) -> str:
 def describe(value: object) -> str:
     try:
         return str.__str__(value if isinstance(value, str) else str(value))
-    except Exception:
+    except Exception as error:
+        reraise_interruption(error)
         if isinstance(value, int):  # Python refuses to print thousands of decimal digits.
             return hex(value)
         return f"<unprintable {type(value).__name__}>"
@@ -123,7 +125,8 @@ def to_value(value: object, text: Callable[[str], str] = describe) -> Value:
         if isinstance(copy, list) and fits(encoded, MAX_VALUE_BYTES // 6) and _is_uniform(copy):
             return [_scalar(item, describe) for item in copy]
         return encoded
-    except Exception:
+    except Exception as error:
+        reraise_interruption(error)
         return f"<unprintable {type(value).__name__}>"
 
 
@@ -135,7 +138,7 @@ def _scalar(value: object, text: Callable[[str], str]) -> Scalar:
     if isinstance(value, bool):
         return value
     if isinstance(value, numbers.Integral):
-        return int(value) if -(2**63) <= int(value) < 2**63 else describe(value)
+        return int(value) if -(2**63) <= int(value) < 2**63 else text(describe(value))
     if isinstance(value, numbers.Real):
         return float(value)
     return text(describe(value))
