@@ -1,4 +1,4 @@
-"""OpenAI-style messages as the GenAI conventions' JSON, kept valid within the size of a value."""
+"""OpenAI's and Anthropic's messages in the shape of the GenAI conventions."""
 
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -7,25 +7,33 @@ from typing import Any
 import orjson
 
 from sgl_otel.spans.text import values
+from sgl_otel.spans.text.shortening import Message, bounded_json
 
-Message = dict[str, Any]
+__all__ = ["Message", "bounded_json", "input_messages", "output_message", "redacted"]
 
 _SPEAKERS = ("user", "assistant", "system")
 _TEXT_TYPES = ("text", "input_text", "output_text")
 _FINISH_REASONS = {"tool_calls": "tool_call", "function_call": "tool_call"}
 _STRUCTURE = ("role", "type", "finish_reason")
+_PROTOCOL_WORDS = {
+    *(*_SPEAKERS, "developer", "tool", "function", "stop", "length", *_FINISH_REASONS),
+    *(*_TEXT_TYPES, "message", "refusal", "reasoning", "reasoning_text", "summary_text"),
+    *("image", "image_url", "input_image", "input_audio", "audio_url", "video_url", "document"),
+    *("file", "input_file", "function_call_output", "tool_use", "tool_result", "thinking"),
+}
 _FIELDS = {
     *(*_STRUCTURE, "content", "text", "name", "refusal", "reasoning", "reasoning_content"),
     *("tool_calls", "tool_call_id", "call_id", "id", "function", "arguments", "output"),
     *("image_url", "url", "file", "file_id", "file_data", "summary", "description", "parameters"),
+    *("input", "tool_use_id", "thinking", "source", "data", "media_type"),
 }
 
 
 def redacted(messages: Iterable[object], redact: Callable[[str], str]) -> list[Any]:
-    """A copy in JSON's types. Roles, part types and the usual field names are left alone."""
+    """A copy in JSON's types. The protocols' own roles, part types and field names are kept."""
 
     def entry(key: str, value: Any, depth: int) -> tuple[str, Any]:
-        if key in _STRUCTURE and depth <= 1 and _is_word(value):
+        if key in _STRUCTURE and depth <= 1 and isinstance(value, str) and value in _PROTOCOL_WORDS:
             return key, value
         return key if key in _FIELDS else redact(key), copy(value, depth + 1)
 
@@ -39,14 +47,18 @@ def redacted(messages: Iterable[object], redact: Callable[[str], str]) -> list[A
     return [copy(values.plain(message), 0) for message in messages]
 
 
-def _is_word(value: object) -> bool:
-    return isinstance(value, str) and value.isidentifier() and len(value) <= 24
-
-
 def input_messages(prompt: str | list[Any]) -> list[Message]:
     if isinstance(prompt, str):
         return [{"role": "user", "parts": [{"type": "text", "content": prompt}]}]
-    return [_message(message, "user") for message in prompt]
+    return [
+        {"role": role, "parts": [{"type": "text", "content": content}]}
+        if type(message) is dict
+        and len(message) == 2
+        and type(content := message.get("content")) is str
+        and (role := message.get("role")) in _SPEAKERS
+        else _message(message, "user")
+        for message in prompt
+    ]
 
 
 def output_message(text: str, message: object, finish_reason: str) -> Message:
@@ -55,41 +67,12 @@ def output_message(text: str, message: object, finish_reason: str) -> Message:
     return converted
 
 
-def bounded_json(messages: list[Message]) -> tuple[str, bool]:
-    """The JSON, and whether it had to be shortened: long strings first, then middle messages."""
-    text = values.to_json(messages)
-    if values.fits(text):
-        return text, False
-    longest = values.MAX_VALUE_BYTES - 1000
-    while True:
-        text = values.to_json(_shortened(messages, longest))
-        if values.fits(text):
-            return text, True
-        if longest > 200:
-            longest //= 2
-        elif len(messages) > 2:
-            messages = [messages[0], *messages[len(messages) // 2 + 1 :]]
-        elif any(message["parts"] for message in messages):
-            messages = [{**m, "parts": m["parts"][: len(m["parts"]) // 2]} for m in messages]
-        else:
-            return "[]", True
-
-
-def _shortened(messages: list[Message], longest: int) -> Any:
-    def shorten(text: str) -> str:
-        return values.clip(text, longest) + ("…" if not values.fits(text, longest) else "")
-
-    return values.plain(messages, shorten)
-
-
 def _message(message: object, default_role: str) -> Message:
     if not isinstance(message, dict):
         message = values.plain(message)
     if not isinstance(message, dict):
         return {"role": default_role, "parts": [_part(message)]}
     role, content = message.get("role") or default_role, message.get("content")
-    if type(content) is str and role in _SPEAKERS and len(message) == 1 + ("role" in message):
-        return {"role": role, "parts": [{"type": "text", "content": content}]}
     parts: list[Message] = []
     if reasoning := message.get("reasoning_content") or message.get("reasoning"):
         parts.append({"type": "reasoning", "content": values.describe(reasoning)})
@@ -129,6 +112,14 @@ def _part(part: object) -> Message:
         return {"type": "text", "content": part if isinstance(part, str) else values.to_json(part)}
     if part["type"] in _TEXT_TYPES:
         return {"type": "text", "content": values.describe(part.get("text", part.get("content")))}
+    if part["type"] == "tool_use":
+        function = {"name": part.get("name"), "arguments": part.get("input")}
+        return _tool_call({"id": part.get("id"), "function": function})
+    if part["type"] == "tool_result":
+        call_id, response = part.get("tool_use_id"), part.get("content")
+        return {"type": "tool_call_response", "id": call_id, "response": response}
+    if part["type"] == "thinking":
+        return {"type": "reasoning", "content": values.describe(part.get("thinking", ""))}
     image = part.get("image_url")
     if isinstance(url := image.get("url") if isinstance(image, dict) else image, str):
         return {"type": "uri", "modality": "image", "uri": url}
