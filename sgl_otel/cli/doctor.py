@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import importlib
+import importlib.metadata
 import logging
 import os
 import sys
 import tempfile
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager, redirect_stdout, suppress
 from dataclasses import asdict, dataclass, replace
 from importlib.util import find_spec
 from logging.handlers import BufferingHandler
@@ -35,6 +36,18 @@ from sgl_otel.query.source import SourceError
 from sgl_otel.spans import runtime
 
 _VARIABLES = ("OTEL_", "SGL_OTEL", "SGLANG_GRAPH_DEBUG")
+_UNSEEN_CLIENTS = {
+    **dict.fromkeys(
+        ("google-genai", "google-generativeai", "google-cloud-aiplatform"), "uses Gemini's own API"
+    ),
+    "langchain-aws": "uses Bedrock's own API",
+    "cohere": "uses Cohere's own API",
+    "ollama": "uses Ollama's own API (its /v1, called through openai, is recorded)",
+    "replicate": "uses Replicate's own API",
+    **dict.fromkeys(("xai-sdk", "tritonclient"), "uses gRPC"),
+    **dict.fromkeys(("llama-cpp-python", "mlx-lm"), "runs the model in this process"),
+}
+"""LLM clients whose calls no integration records, by distribution, and why."""
 _MARKS = {True: ("✓", "green"), False: ("✗", "bold red"), None: (" ", "")}
 
 
@@ -103,6 +116,7 @@ def _checks(settings: Settings, source: str | None, timeout: float) -> Iterator[
     trial = replace(settings, directory=Path(scratch.name), capture_content=True)
     with scratch, _tracing(trial) as warnings:
         yield from _integrations()
+        yield from _unseen_clients()
         warnings.clear()
         yield from _canary(trial, source, timeout, warnings)
 
@@ -197,6 +211,14 @@ def _integrations() -> Iterator[Check]:
                 listed.add(status.name)
                 detail = "applied" if status.applied else f"not applied: {status.reason}"
                 yield Check("integrations", status.name, detail, status.applied)
+
+
+def _unseen_clients() -> Iterator[Check]:
+    for name, reason in _UNSEEN_CLIENTS.items():
+        with suppress(importlib.metadata.PackageNotFoundError):
+            version = importlib.metadata.version(name)
+            detail = f"{version} {reason}: wrap its calls in sgl_otel.generation()"
+            yield Check("clients that are not recorded", name, detail)
 
 
 def _canary(

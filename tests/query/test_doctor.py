@@ -43,7 +43,7 @@ def closed_port():
 @pytest.mark.slow
 def test_with_the_real_libraries_every_integration_is_applied_and_nothing_is_left(tmp_path):
     done = programs.cli("doctor", cwd=tmp_path)
-    integrations = done.stdout.partition("Integrations\n")[2].partition("Canary\n")[0]
+    integrations = done.stdout.partition("Integrations\n")[2].partition("\nC")[0]
     assert integrations.count("✓") == integrations.count("applied") == len(_setup.INTEGRATIONS)
     assert "came back whole from the journal" in done.stdout
     assert list(tmp_path.iterdir()) == []
@@ -116,6 +116,15 @@ def test_the_backlog_and_the_reason_for_it_are_reported(doctor, tmp_path, closed
     assert closed_port in checks["delivery"][1]
     assert checks["pending"][1].startswith(f"1 for {closed_port}")
     assert checks["unfinished"][1].startswith("1 ")
+
+
+def test_an_installed_client_that_is_not_recorded_is_named(doctor, tmp_path, monkeypatch):
+    (folder := tmp_path / "google_genai-1.2.dist-info").mkdir()
+    (folder / "METADATA").write_text("Name: google-genai\nVersion: 1.2")
+    monkeypatch.syspath_prepend(tmp_path)
+    status, checks = doctor()
+    assert (status, "cohere" in checks) == (0, False)
+    assert "sgl_otel.generation()" in checks["google-genai"][1]
 
 
 def test_losses_of_earlier_runs_are_reported(doctor):
