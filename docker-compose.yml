@@ -9,12 +9,14 @@ services:
     command: [--config, /etc/jaeger/jaeger.yaml]
     environment:
       JAEGER_LISTEN_HOST: 0.0.0.0
+      JAEGER_UI_CONFIG: /etc/jaeger/jaeger-ui.json
     ports:
       - 127.0.0.1:${JAEGER_OTLP_GRPC_PORT:-4317}:4317
       - 127.0.0.1:${JAEGER_OTLP_HTTP_PORT:-4318}:4318
       - 127.0.0.1:${JAEGER_QUERY_HTTP_PORT:-16686}:16686
     volumes:
       - ./deploy/jaeger.yaml:/etc/jaeger/jaeger.yaml:ro
+      - ./deploy/jaeger-ui.json:/etc/jaeger/jaeger-ui.json:ro
       - jaeger-data:/data
     healthcheck:
       test: [CMD, wget, -q, -O, /dev/null, "http://127.0.0.1:13133/status"]
@@ -37,7 +39,7 @@ services:
 
   tempo:
     profiles: [tempo]
-    image: grafana/tempo:3.0.0
+    image: grafana/tempo:3.0.3
     command: [-target=all, -config.file=/etc/tempo.yaml]
     # Jaeger has the standard OTLP ports, and the two can run side by side.
     ports:
@@ -54,7 +56,7 @@ services:
     image: grafana/grafana:13.0.1
     environment:
       GF_AUTH_ANONYMOUS_ENABLED: "true"
-      GF_AUTH_ANONYMOUS_ORG_ROLE: Editor  # the least role that may use Explore
+      GF_AUTH_ANONYMOUS_ORG_ROLE: Admin  # Viewer cannot use Explore, and Editor is deprecated
       GF_AUTH_DISABLE_LOGIN_FORM: "true"
       GF_ANALYTICS_REPORTING_ENABLED: "false"
     ports:

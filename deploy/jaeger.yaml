@@ -40,6 +40,8 @@ extensions:
     storage:
       traces: disk
     enable_tracing: false
+    ui:
+      config_file: "${env:JAEGER_UI_CONFIG:-}"  # the path of jaeger-ui.json
     http:
       endpoint: ${env:JAEGER_LISTEN_HOST:-127.0.0.1}:${env:JAEGER_QUERY_HTTP_PORT:-16686}
     grpc:

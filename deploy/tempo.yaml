@@ -6,6 +6,16 @@ server:
   grpc_server_max_recv_msg_size: 104857600
   grpc_server_max_send_msg_size: 104857600
 
+query_frontend:
+  query_end_cutoff: 0s  # by default a search leaves out the last 30 s
+
+live_store:
+  fail_on_high_lag: false  # it needs that cutoff, and one process has no queue to lag behind
+  wal:
+    # By default, a span that arrives over 2 minutes late, as after an outage or from
+    # `sgl-otel push`, is missed by a search whose range ends before it arrived.
+    ingestion_time_range_slack: 336h
+
 querier:
   frontend_worker:
     grpc_client_config:

@@ -2,6 +2,7 @@
 
 import socket
 import time
+import urllib.request
 
 import pytest
 from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
@@ -146,6 +147,33 @@ def test_tempo_with_a_short_max_duration_is_asked_in_shorter_ranges(tmp_path):
     with Tempo(max_duration=24 * 3600) as tempo:
         trace_id = send(tempo.url, tmp_path, "R")
         assert [each.trace_id for each in sgl_otel.search("R", tempo.url)] == [trace_id]
+
+
+def test_spans_within_tempos_cutoff_are_not_missed_in_silence(tmp_path):
+    with Tempo() as tempo:
+        send(tempo.url, tmp_path, "R")
+        assert sgl_otel.search("R", tempo.url, since="1h").complete
+        tempo.cutoff = 30
+        for since in ("10s", "1h"):
+            found = sgl_otel.search("R", tempo.url, since=since)
+            assert (len(found), "query_end_cutoff" in found.notes[0]) == (0, True)
+
+
+@pytest.mark.parametrize("until", [None, "10m"])
+def test_spans_that_reached_tempo_late_are_found(until, tmp_path):
+    with Tempo() as tempo:
+        tempo.slack = 120
+        sgl_otel.configure(directory=tmp_path, endpoint=tempo.url)
+        for seconds in range(3600, 3700):  # More than a page, so that the range is split.
+            start = time.time_ns() - seconds * 10**9
+            spans.start_span("R", {"sgl.kind": "region"}, start_ns=start).end(start + 1)
+        sgl_otel.flush(30)
+        assert len(sgl_otel.search("R", tempo.url, None, since="2h", until=until)) == 100
+
+
+def test_jaeger_serves_the_pages_configuration(jaeger):
+    page = urllib.request.urlopen(jaeger.query_url).read().decode()
+    assert "Invalid outputs" in page
 
 
 def test_tempos_ids_without_leading_zeros_still_find_the_trace(tmp_path, monkeypatch, cli):

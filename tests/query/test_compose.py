@@ -87,6 +87,12 @@ def test_jaeger_runs_the_tested_configuration_and_keeps_its_data_in_a_volume(ser
     assert jaeger["healthcheck"]["test"][-1].endswith(":13133/status")
 
 
+def test_jaegers_page_gets_its_configuration(services):
+    target, page = mounted(services["jaeger"], "deploy/jaeger-ui.json")
+    assert services["jaeger"]["environment"]["JAEGER_UI_CONFIG"] == target
+    assert page["search"]["maxLookback"]["value"] == "2w"  # As long as Jaeger keeps spans.
+
+
 def test_tempo_is_set_not_to_cut_prompts_and_grafana_points_at_it(services):
     target, tempo = mounted(services["tempo"], "deploy/tempo.yaml")
     _, grafana = mounted(services["grafana"], "deploy/grafana-datasources.yaml")
@@ -94,5 +100,7 @@ def test_tempo_is_set_not_to_cut_prompts_and_grafana_points_at_it(services):
     assert f"-config.file={target}" in services["tempo"]["command"]
     assert tempo["distributor"]["max_attribute_bytes"] == 0
     assert tempo["overrides"]["defaults"]["global"]["max_bytes_per_trace"] == 0
+    assert tempo["query_frontend"]["query_end_cutoff"] == "0s"
+    assert tempo["live_store"]["wal"]["ingestion_time_range_slack"] == "336h"
     assert not {"ingester", "compactor"} & tempo.keys()  # Tempo 3 refuses both
     assert grafana["datasources"][0]["url"] == f"http://tempo:{tempo['server']['http_listen_port']}"

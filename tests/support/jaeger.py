@@ -82,6 +82,7 @@ class Jaeger:
             **{key: value for key, value in os.environ.items() if not key.startswith("OTEL_")},
             **{f"JAEGER_{name}_PORT": str(port) for name, port in self._ports.items()},
             "JAEGER_LISTEN_HOST": "127.0.0.1",
+            "JAEGER_UI_CONFIG": str(CONFIGURATION.with_name("jaeger-ui.json")),
             "JAEGER_DATA_DIR": str(self._folder),
         }
 

@@ -1,7 +1,8 @@
 """A stand-in for Tempo, scripted from its API documentation, with its awkward parts kept.
 
 Search results come in no order and stop at the limit, ids lose their leading zeros, traces use
-base64 ids and named enums, and a range over `max_duration` is refused.
+base64 ids and named enums, and a range over `max_duration` is refused. With `cutoff` the newest
+spans are left out of a search, and with `slack` late spans are filed under their arrival.
 """
 
 import ast
@@ -12,6 +13,7 @@ import operator
 import random
 import re
 import threading
+import time
 from collections import defaultdict
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qsl, urlsplit
@@ -39,6 +41,9 @@ class Tempo(ThreadingHTTPServer):
         self.tenant = tenant
         self.drops_spans = False
         self.partial = False
+        self.cutoff = 0
+        self.slack = None
+        self.arrivals: dict[str, float] = {}
         self.traces: dict[str, list[tuple[dict, dict]]] = defaultdict(list)
 
     def __enter__(self) -> "Tempo":
@@ -60,6 +65,7 @@ class Tempo(ThreadingHTTPServer):
                             value["stringValue"] = kept.decode(errors="replace")
                 trace_id = base64.b64decode(span["traceId"]).hex()
                 self.traces[trace_id].append((batch["resource"], span))
+                self.arrivals[trace_id] = time.time()
 
     def answer(self, path: str, query: dict[str, str]) -> tuple[int, object]:
         if path == "/api/echo":
@@ -83,6 +89,7 @@ class Tempo(ThreadingHTTPServer):
         body = query.removeprefix("{ ").removesuffix(" }")
         if TERM.sub("", body):
             return 400, f"invalid TraceQL query: parse error in {query}"
+        end = min(end, int(time.time()) - self.cutoff) if self.cutoff else end
         if not 0 < start < end:
             return 400, "http parameter start must be before end"
         if end - start > self.max_duration:
@@ -90,6 +97,8 @@ class Tempo(ThreadingHTTPServer):
         terms = [(key, OPERATORS[op], _literal(value)) for key, op, value in TERM.findall(body)]
         hits = []
         for trace_id, trace in list(self.traces.items()):
+            if self.slack is not None and end < self.arrivals[trace_id] - self.slack:
+                continue
             spans = [span for _, span in trace]
             first = min(int(span["startTimeUnixNano"]) for span in spans)
             last = max(int(span["endTimeUnixNano"]) for span in spans)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterator
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,11 @@ _WIDEST_RANGE_NS = 7 * DAY_NS - 2 * _SECOND_NS
 """Tempo's default `max_duration`, less the rounding to whole seconds."""
 _NARROWEST_RANGE_NS = 600 * _SECOND_NS
 _DEFAULT_CUT_BYTES = 2048
+_MAX_CUTOFF_NS = 300 * _SECOND_NS
+"""Tempo leaves the newest spans out of a search: those of the last 30 s, by default."""
+_LATE_HITS = 1000
+
+_Hit = dict[str, Any]
 
 
 class _RangeTooWide(Exception):
@@ -43,8 +48,12 @@ class Tempo(RemoteSource):
     def candidates(self, wanted: Filter) -> Iterator[Candidate]:
         high = min(wanted.until_ns, time.time_ns() + CLOCK_SLACK_NS)
         oldest = wanted.since_ns or max(high - CLOCK_SLACK_NS - _RETENTION_DAYS * DAY_NS, 0)
+        query, now = traceql(wanted), time.time_ns()
+        if high > now - _MAX_CUTOFF_NS:  # A range that is all within the cutoff is refused.
+            self._search(query, now - _SECOND_NS, now, 1)
         # A trace that touches two windows is in the answers for both.
-        ask = partial(self._page, traceql(wanted), lru_cache(maxsize=16)(self.trace))
+        fetch = lru_cache(maxsize=16)(self.trace)
+        ask = partial(self._page, query, fetch, cache(partial(self._up_to_now, query, oldest)))
         while high >= oldest:
             low = max(oldest, high - self._range_ns)
             try:
@@ -80,23 +89,44 @@ class Tempo(RemoteSource):
         body = self._api.json(f"/api/v2/search/tag/span.{names.REGION_NAME}/values", parameters)
         return {each.get("value", "") for each in body.get("tagValues") or []}
 
-    def _page(
-        self,
-        query: str,
-        fetch: Callable[[str], Trace | None],
-        since_ns: int,
-        until_ns: int,
-        count: int,
-    ) -> Page:
+    def _search(self, query: str, since_ns: int, until_ns: int, count: int) -> list[_Hit]:
         start = max(since_ns // _SECOND_NS, 1)  # 0 would mean "recent traces only"
         end = max(until_ns // _SECOND_NS, start) + 1
         reply = self._api.get(
             "/api/search", {"q": query, "start": start, "end": end, "limit": count}
         )
-        too_wide = reply.status_code == 400 and "start and end exceeds" in reply.text
-        if too_wide and self._range_ns > _NARROWEST_RANGE_NS:
-            raise _RangeTooWide
-        hits = self._api.read(reply).get("traces") or []
+        if reply.status_code == 400:
+            if "start and end exceeds" in reply.text:
+                if self._range_ns > _NARROWEST_RANGE_NS:
+                    raise _RangeTooWide
+            elif since_ns > time.time_ns() - _MAX_CUTOFF_NS and "TraceQL" not in reply.text:
+                self.note(
+                    "Tempo leaves the newest spans out of a search, by default those of the last "
+                    "30 s: try again shortly, or set query_frontend.query_end_cutoff to 0s."
+                )
+                return []
+        return self._api.read(reply).get("traces") or []
+
+    def _up_to_now(self, query: str, oldest_ns: int) -> list[_Hit]:
+        """Tempo files a late span under its arrival, so only a range up to now finds it."""
+        now = time.time_ns()
+        return self._search(query, max(oldest_ns, now - self._range_ns), now, _LATE_HITS)
+
+    def _page(
+        self,
+        query: str,
+        fetch: Callable[[str], Trace | None],
+        up_to_now: Callable[[], list[_Hit]],
+        since_ns: int,
+        until_ns: int,
+        count: int,
+    ) -> Page:
+        hits = self._search(query, since_ns, until_ns, count)
+        if 0 < time.time_ns() - until_ns < self._range_ns:
+            late = (
+                hit for hit in up_to_now() if since_ns <= _match_start(hit, until_ns) <= until_ns
+            )
+            hits = list({hit["traceID"]: hit for hit in (*hits, *late)}.values())
         starts = [_match_start(hit, until_ns) for hit in hits]
 
         def traces() -> Iterator[Trace]:
@@ -144,7 +174,7 @@ def _looks_cut(span: Span) -> bool:
     )
 
 
-def _match_start(hit: dict[str, Any], until_ns: int) -> int:
+def _match_start(hit: _Hit, until_ns: int) -> int:
     spans = (span for spanset in hit.get("spanSets") or [] for span in spanset.get("spans") or [])
     starts = (int(span.get("startTimeUnixNano", 0)) for span in spans)
     fallback = int(hit.get("startTimeUnixNano", 0))
