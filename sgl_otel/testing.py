@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 import pytest
 
 import sgl_otel
+from sgl_otel._core.settings import Settings
 from sgl_otel._setup import start
 from sgl_otel.spans import runtime
 
@@ -62,15 +63,15 @@ def recorded_prompts(
         environment.delenv("OTEL_SDK_DISABLED", raising=False)
         # A provider of its own keeps out the application's sampler and exporters.
         provider = TracerProvider(sampling.ALWAYS_ON, shutdown_on_exit=False)
-    sgl_otel.configure(
+    settings = Settings.load(
         directory=directory,
         endpoint="",
         enabled=True,
         trace_all=True,
         capture_content=True,
         redact=before.settings.redact if before else None,
-        tracer_provider=provider,
     )
+    start(settings, provider)
     yield Recording(directory)
     sgl_otel.shutdown()
     if before is not None:

@@ -9,6 +9,7 @@ from sgl_otel._core.endpoint import Endpoint, find_endpoint
 from sgl_otel._core.environment import FALSE, TRUE, env, env_flag, env_number
 from sgl_otel._core.errors import SettingError
 from sgl_otel._core.files import DEFAULT_DIRECTORY
+from sgl_otel._core.guard import warn_once
 
 __all__ = ["Settings", "data_directory", "env", "env_flag", "env_number"]
 
@@ -50,7 +51,7 @@ class Settings:
         if redact is not None and not callable(redact):
             raise SettingError(f"redact must be a function from text to text, not {redact!r}")
         if enabled is None:
-            enabled = not env_flag("OTEL_SDK_DISABLED")
+            enabled = not _sdk_disabled()
         if not enabled:
             return cls(Path(directory or env("SGL_OTEL_DIR") or DEFAULT_DIRECTORY), enabled=False)
         return cls(
@@ -80,6 +81,14 @@ def _check(kind: type, expected: str, **arguments: object) -> None:
     for name, value in arguments.items():
         if value is not None and not isinstance(value, kind):
             raise SettingError(f"{name} must be {expected}, not {value!r}")
+
+
+def _sdk_disabled() -> bool:
+    try:
+        return env_flag("OTEL_SDK_DISABLED")
+    except SettingError as error:  # The specification has an unknown value warned of and ignored.
+        warn_once("OTEL_SDK_DISABLED", f"tracing stays on, since {error}")
+        return False
 
 
 def _captures_content() -> bool:

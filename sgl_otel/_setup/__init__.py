@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from opentelemetry.trace import TracerProvider
 
@@ -20,7 +20,7 @@ from sgl_otel.spans import runtime
 if TYPE_CHECKING:
     from sgl_otel._setup.pipeline import Pipeline
 
-__all__ = ["INTEGRATIONS", "configure", "ensure_configured", "flush", "shutdown", "start"]
+__all__ = ["INTEGRATIONS", "configure", "ensure_configured", "flush", "resume", "shutdown", "start"]
 
 EXIT_SHIPPING_SECONDS = 2.0
 EXIT_HOOK_SECONDS = 10.0
@@ -28,6 +28,8 @@ EXIT_HOOK_SECONDS = 10.0
 
 _pipeline: "Pipeline | None" = None
 _was_configured = False
+_arguments: dict[str, Any] = {}
+"""What the last `configure()` was given, for `resume`."""
 _lock = threading.RLock()
 
 
@@ -67,18 +69,32 @@ def configure(
         tracer_provider: An SDK provider that is to sample and deliver our spans. Default: the
             global provider, if the application has installed one.
     """
-    settings = Settings.load(
-        service_name=service_name,
-        directory=directory,
-        endpoint=endpoint,
-        enabled=enabled,
-        trace_all=trace_all,
-        capture_content=capture_content,
-        redact=redact,
-    )
+    global _arguments
+    arguments: dict[str, Any] = {
+        "service_name": service_name,
+        "directory": directory,
+        "endpoint": endpoint,
+        "enabled": enabled,
+        "trace_all": trace_all,
+        "capture_content": capture_content,
+        "redact": redact,
+    }
+    settings = Settings.load(**arguments)
     start(settings, tracer_provider)
+    if not settings.capture_content:
+        arguments["capture_content"] = False  # Even if the variable that said so goes away.
+    _arguments = arguments
     if endpoint and runtime.current is not None and runtime.current.tracer is not None:
         guard.warn_once("endpoint", "endpoint is not used: the application's provider delivers")
+
+
+def resume(provider: TracerProvider | None) -> None:
+    """Turn tracing on, or move it to a provider, with the settings that the program chose."""
+    with _lock:
+        if runtime.current is None:
+            configure(**_arguments, tracer_provider=provider)
+        elif provider not in (None, runtime.current.provider):
+            start(runtime.current.settings, provider)
 
 
 def ensure_configured() -> None:
@@ -119,7 +135,7 @@ def flush(timeout: float = 5.0) -> FlushResult:
     pending = _run_flush_hooks(deadline)
     with containing("flush"):
         pending += pipeline.flush(deadline)
-    return FlushResult(pipeline.outbox.sent, pending, guard.losses.total())
+    return FlushResult(pipeline.sent, pending, guard.losses.total())
 
 
 def shutdown() -> None:
@@ -152,7 +168,7 @@ def _after_fork() -> None:
     global _lock
     _lock = threading.RLock()
     if _pipeline is not None:
-        _pipeline.outbox.after_fork()
+        _pipeline.after_fork()
 
 
 os.register_at_fork(after_in_child=_after_fork)

@@ -4,21 +4,23 @@ from typing import Any
 
 import sgl_otel
 from sgl_otel._core.guard import warn_once
-from sgl_otel._setup import ensure_configured
+from sgl_otel._setup import resume
+from sgl_otel.spans import runtime
 
 
 class Instrumentor:
     """Has the methods of `BaseInstrumentor`, without needing the package that defines it."""
+
+    @property
+    def is_instrumented_by_opentelemetry(self) -> bool:
+        return runtime.current is not None
 
     def instrumentation_dependencies(self) -> tuple[str, ...]:
         return ()
 
     def instrument(self, *, tracer_provider: Any = None, **_: Any) -> None:
         try:
-            if tracer_provider is None:
-                ensure_configured()
-            else:
-                sgl_otel.configure(tracer_provider=tracer_provider)
+            resume(tracer_provider)
         except sgl_otel.Error as error:
             # An exception would stop the loader before the instrumentors that follow.
             warn_once("instrumentor", f"tracing is off: {error}")

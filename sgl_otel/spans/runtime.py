@@ -25,6 +25,8 @@ class Runtime:
     provider: "TracerProvider | None"
     """The application's, which then samples and delivers our spans through `tracer`."""
     tracer: "Tracer | None"
+    adopt_provider: Callable[[], None] | None
+    """Replaces `current` once a global provider is set. None if we wait for none."""
 
 
 current: Runtime | None = None

@@ -16,7 +16,7 @@ from opentelemetry.trace import SpanContext, SpanKind, Status, StatusCode, Trace
 
 from sgl_otel._core import names
 from sgl_otel._core.guard import contain, contained, containing, is_interruption
-from sgl_otel._core.otel_private import SUPPRESS_KEY, set_start_time
+from sgl_otel._core.otel_private import SUPPRESS_KEY, has_tracer_provider, set_start_time
 from sgl_otel.exporters.journal.encoding import STATUS_ERROR, Attributes, Link, SpanRecord
 from sgl_otel.spans import contexts, runtime
 from sgl_otel.spans.base import OFF, REGION_KEY, Span, span_in
@@ -231,6 +231,9 @@ def start_span(
         parent = contexts.get_current()
     if parent.get(SUPPRESS_KEY):
         return OFF
+    if owner.adopt_provider is not None and has_tracer_provider():
+        owner.adopt_provider()
+        owner = runtime.current or owner
     try:
         span = _start(owner, values.clean_name(name), parent, kind, start_ns or time_ns())
     except Exception as error:
