@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 from sgl_otel._core import patcher
+from sgl_otel._core.guard import reraise_interruption
 
 _PACKAGE = "sgl_otel.integrations"
 
@@ -22,6 +23,12 @@ INTEGRATIONS = {
     "outlines.backends.outlines_core": f"{_PACKAGE}.grammar_engines.outlines:INTEGRATION",
     "xgrammar": f"{_PACKAGE}.grammar_engines.xgrammar:INTEGRATION",
     "llguidance": f"{_PACKAGE}.grammar_engines.llguidance:INTEGRATION",
+    "starlette.applications": f"{_PACKAGE}.asgi:STARLETTE",
+    "uvicorn.config": f"{_PACKAGE}.asgi:UVICORN",
+    "threading": f"{_PACKAGE}.threads:THREADS",
+    "concurrent.futures.thread": f"{_PACKAGE}.threads:THREAD_POOLS",
+    "concurrent.futures.process": f"{_PACKAGE}.threads:PROCESS_POOLS",
+    "multiprocessing.pool": f"{_PACKAGE}.threads:MULTIPROCESSING_POOLS",
 }
 """The module whose import triggers each integration."""
 
@@ -76,6 +83,7 @@ def _apply(trigger: str, module: object = None) -> None:
     try:
         integration = pkgutil.resolve_name(_wanted[trigger])
     except Exception as error:
+        reraise_interruption(error)
         patcher.skip(trigger.partition(".")[0], f"{type(error).__name__}: {error}")
     else:
         patcher.apply(integration)

@@ -95,3 +95,36 @@ def test_global_providers_are_found_and_get_the_client_metrics(tmp_path):
         "gen_ai.client.token.usage 1 1",
     ]
     assert "theirs" in [span.name for span in sgl_otel.search("R", source=tmp_path)[0].spans]
+
+
+LATE_PROVIDER = """
+import sys, sgl_otel
+from opentelemetry import trace
+from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import BatchSpanProcessor
+
+sgl_otel.configure(capture_content=False)
+with sgl_otel.region("open across"):
+    sgl_otel.region("before").end()
+    provider = TracerProvider()
+    trace.set_tracer_provider(provider)
+    provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter("%s/v1/traces")))
+    with sgl_otel.region("after"), trace.get_tracer("app").start_as_current_span("step"):
+        sgl_otel.generation("g", prompt="Qwyx").end()
+print(sgl_otel.flush(30).pending)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("same_receiver", [True, False])
+def test_a_late_provider_gets_later_spans_and_no_receiver_gets_one_twice(same_receiver, tmp_path):
+    with Receiver() as ours, Receiver() as other:
+        source = LATE_PROVIDER % (ours if same_receiver else other).url
+        done = script(source, cwd=tmp_path, env=ours.environment)
+    later = ["after", "gen g", "step"]
+    assert (done.stdout, done.stderr) == ("0\n", "")
+    assert sorted(span.name for span in ours.spans) == sorted(["open across", "before", *later])
+    assert sorted(span.name for span in other.spans) == ([] if same_receiver else later)
+    assert "Qwyx" not in str([ours.spans, other.spans])
+    assert len(sgl_otel.search("open across", tmp_path / ".sgl-otel")[0].spans) == 4

@@ -1,0 +1,272 @@
+"""Our code inside finalizers, signal handlers, abandoned generators and closing event loops."""
+
+import asyncio
+import functools
+import gc
+import signal
+import sys
+import weakref
+from contextlib import contextmanager
+
+import pytest
+from opentelemetry import trace
+
+import sgl_otel
+from sgl_otel import generation, region, traced
+from tests.support.programs import script
+
+FINALIZERS = """
+import contextvars, gc, random, sgl_otel
+from opentelemetry.sdk.trace import TracerProvider, export
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+
+provider = TracerProvider()
+provider.add_span_processor(export.SimpleSpanProcessor(InMemorySpanExporter()))
+sgl_otel.configure(tracer_provider=%s)
+
+def stream():
+    with sgl_otel.region("inside"):
+        yield
+
+class Request:
+    def __init__(self):
+        self.cycle, self.stream = self, sgl_otel.traced(stream)()
+        next(self.stream)
+    def __del__(self):
+        with sgl_otel.region("closing"), sgl_otel.generation(prompt="bye"):
+            pass
+
+random.seed(1)
+theirs = [contextvars.ContextVar(str(n)) for n in range(8)]
+for n in range(400):
+    Request()
+    gc.set_threshold(gc.get_count()[0] + random.randrange(1, 9))
+    for variable in theirs:
+        variable.set([n])
+    gc.set_threshold(700)
+    assert [variable.get() for variable in theirs] == [[n]] * 8
+gc.collect()
+found = sgl_otel.search("closing", limit=None)
+print(sum(len(each.generations) for each in found), sgl_otel.flush().dropped)
+"""
+
+
+def ask(prompt):
+    with generation(prompt=prompt):
+        pass
+
+
+def prompts():
+    found = sgl_otel.search(limit=None)
+    return {each.name: [call.prompt for call in each.generations] for each in found}
+
+
+def stream(name="stream"):
+    with region(name), region(f"{name} inner"):
+        yield 1
+        yield 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("provider", ["None", "provider"])
+def test_finalizers_may_run_while_the_program_sets_a_context_variable(provider, tmp_path):
+    done = script(FINALIZERS % provider, cwd=tmp_path, env={"PYTHONMALLOC": "debug"})
+    assert (done.stdout, done.stderr) == ("400 0\n", "")
+
+
+def test_a_generator_that_the_collector_closes_leaves_its_consumer_where_it_was(tracing):
+    with region("consumer") as consumer:
+        cycle = [stream()]
+        cycle.append(cycle)
+        next(cycle[0])
+        del cycle
+        gc.collect()
+        assert trace.get_current_span() is consumer
+    assert trace.get_current_span() is trace.INVALID_SPAN
+
+
+@pytest.mark.parametrize("finish", [list, lambda items: items.close()])
+def test_a_generator_that_ends_inside_a_later_region_leaves_that_one_current(finish, tracing):
+    items = stream()
+    next(items)
+    with region("later") as later:
+        finish(items)
+        assert trace.get_current_span() is later
+    assert trace.get_current_span() is trace.INVALID_SPAN
+
+
+def test_a_context_manager_unwinds_what_its_block_left_open(tracing):
+    @contextmanager
+    def handling():
+        with region("request"):
+            yield
+
+    with handling():
+        items = stream()
+        next(items)
+    assert trace.get_current_span() is trace.INVALID_SPAN
+
+
+def test_after_a_break_an_async_generators_region_is_current_nowhere(tracing, caplog):
+    async def events():
+        with region("stream"), region("stream inner"):
+            yield 1
+            yield 2
+
+    async def main():
+        async for _ in events():
+            break
+        for _ in range(3):
+            await asyncio.sleep(0)
+        assert trace.get_current_span() is trace.INVALID_SPAN
+        ask("a")
+        await asyncio.to_thread(ask, "b")
+
+    asyncio.run(main())
+    assert (prompts(), caplog.text) == ({"stream": [], "stream inner": []}, "")
+
+
+def test_a_task_keeps_the_region_that_made_it(tracing):
+    async def main():
+        with region("R"):
+            task = asyncio.create_task(asyncio.to_thread(ask, "late"))
+        await task
+
+    asyncio.run(main())
+    assert prompts() == {"R": ["late"]}
+
+
+@pytest.mark.parametrize("in_cycle", [False, True])
+def test_a_closing_loop_cleans_up_a_traced_async_generator_once(in_cycle, tracing, caplog):
+    kept, cleanups = [], []
+
+    @traced("stream")
+    async def tokens():
+        try:
+            yield 1
+        finally:
+            await asyncio.sleep(0)
+            cleanups.append(1)
+
+    async def main():
+        for _ in range(10):
+            kept.append([tokens()])
+            kept[-1].append(kept[-1])
+            await anext(kept[-1][0])
+        if in_cycle:
+            kept.clear()
+            gc.collect()
+            await asyncio.sleep(0.01)
+
+    asyncio.run(main())
+    assert [found.status for found in sgl_otel.search("stream", limit=None)] == ["ok"] * 10
+    assert (len(cleanups), caplog.text) == (10, "")
+
+
+def test_work_that_is_dropped_with_its_loop_still_ends(tracing, caplog):
+    @traced("stream")
+    async def tokens():
+        yield 1
+        await asyncio.Event().wait()
+
+    @traced("task")
+    async def work():
+        async for _ in tokens():
+            pass
+
+    loop = asyncio.new_event_loop()
+    loop.set_exception_handler(lambda *_: None)  # asyncio reports the pending task itself.
+    task = loop.create_task(work())
+    loop.run_until_complete(asyncio.sleep(0))
+    loop.close()
+    del task
+    gc.collect()
+    assert (prompts(), caplog.text) == ({"task": [], "stream": []}, "")
+
+
+def test_a_traced_generator_keeps_no_item_and_no_argument_alive(tracing):
+    class Tensor:
+        pass
+
+    @traced
+    def batches(model):
+        yield Tensor()
+
+    model = Tensor()
+    items, was_model = batches(model), weakref.ref(model)
+    gc.disable()
+    try:
+        assert weakref.ref(next(items))() is None
+        del model, items
+        assert was_model() is None
+    finally:
+        gc.enable()
+
+
+class Limit(Exception):
+    pass
+
+
+def by_name(number, frame):
+    raise Limit
+
+
+def by_star(*_):
+    raise TimeoutError
+
+
+def forgetful(number, frame):
+    del number, frame
+    raise Limit
+
+
+def one_shot(kind, number, frame):
+    signal.signal(number, signal.SIG_IGN)
+    raise kind
+
+
+@pytest.mark.parametrize(
+    "handler", [by_name, by_star, forgetful, functools.partial(one_shot, ValueError)]
+)
+def test_what_a_signal_handler_raises_in_our_code_reaches_the_program(handler, tmp_path, caplog):
+    """Raises the signal at each call that recording makes, in turn."""
+
+    def work():
+        with region("R", {"a": [1]}) as span, generation(prompt="Q") as gen:
+            gen.completion("A")
+            span.add_event("e", {"n": 1})
+
+    def signal_at_the_turn(frame, event, argument):
+        nonlocal calls
+        calls += event == "c_return"
+        if calls == turn:
+            sys.setprofile(None)
+            signal.raise_signal(signal.SIGUSR1)
+
+    sgl_otel.configure(directory=tmp_path, redact=str.strip)
+    work()
+    before, swallowed, turn = signal.getsignal(signal.SIGUSR1), [], 0
+    try:
+        while True:
+            calls, turn = 0, turn + 1
+            signal.signal(signal.SIGUSR1, handler)
+            try:
+                sys.setprofile(signal_at_the_turn)
+                work()
+                sys.setprofile(None)
+            except (Limit, TimeoutError, ValueError):
+                assert trace.get_current_span() is trace.INVALID_SPAN
+                continue
+            if calls < turn:
+                break
+            swallowed.append(turn)
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert (turn > 50, swallowed, caplog.text) == (True, [], "")
+
+
+def test_a_fault_in_the_programs_callback_is_still_contained(tmp_path):
+    sgl_otel.configure(directory=tmp_path, redact=lambda text: by_name(0, None))
+    with region("R"):
+        ask("Q")
+    assert sgl_otel.flush().dropped > 0
