@@ -22,7 +22,7 @@ from sgl_otel.exporters.outbox import Outbox
 from sgl_otel.spans import contexts, runtime
 from sgl_otel.spans import provider as providers
 from sgl_otel.spans.text import values
-from sgl_otel.spans.text.content import Redactor
+from sgl_otel.spans.text.redaction import Redactor
 
 DEFAULT_SERVICE = "sgl-otel"
 

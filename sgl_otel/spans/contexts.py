@@ -19,6 +19,8 @@ from typing import TypeAlias
 from opentelemetry import context as otel
 from opentelemetry.context import Context, create_key, set_value
 
+from sgl_otel._core.guard import reraise_interruption
+
 __all__ = ["attach", "attached", "create_key", "detach", "get_current", "set_value"]
 
 Token: TypeAlias = contextvars.Token[Context] | Context
@@ -64,7 +66,8 @@ def detach(token: Token | None) -> bool:
         return False
     try:
         token.var.reset(token)
-    except (ValueError, RuntimeError):
+    except (ValueError, RuntimeError) as error:
+        reraise_interruption(error)
         return False
     return True
 

@@ -153,25 +153,18 @@ class RecordingSpan(Span):
             contain("the start of a span", error)
 
     def end(self, end_time: int | None = None) -> None:
-        if not self._running:
-            return
-        self.recording = False
-        end, line = end_time or time_ns(), None
-        try:
-            record = self._record(end, self.body.attributes, self.status, self.message)
-            line = self._owner.encoder.line(record)
-        except BaseException as error:
-            if is_interruption(error):
-                self.end(end)
-            contain("the end of a span", error)
+        end = end_time or time_ns()
         try:
             del self._running[0]  # Atomic, so of two threads only one ends the span.
         except IndexError:
             return
+        self.recording = False
+        written: list[int] = []
         try:
-            if line is not None:
-                self._owner.outbox.append(self.span_id, line)
-        except Exception as error:
+            self._write(end, written)
+        except BaseException as error:
+            if is_interruption(error):
+                self._write(end, written)
             contain("the end of a span", error)
         finally:
             self.has_ended = True
@@ -183,6 +176,10 @@ class RecordingSpan(Span):
                 if self.status == STATUS_ERROR:
                     self.own_region.fail("", str(self.body.attributes.get(names.ERROR_TYPE, "")))
                 self.own_region.end(end)
+
+    def _write(self, end: int, written: list[int]) -> None:
+        record = self._record(end, self.body.attributes, self.status, self.message)
+        self._owner.outbox.append(self.span_id, self._owner.encoder.line(record), written)
 
     @contained
     def _end_twin(self, twin: trace.Span, end: int) -> None:

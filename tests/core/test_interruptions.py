@@ -196,7 +196,8 @@ def test_a_traced_generator_keeps_no_item_and_no_argument_alive(tracing):
     items, was_model = batches(model), weakref.ref(model)
     gc.disable()
     try:
-        assert weakref.ref(next(items))() is None
+        was_item = weakref.ref(next(items))
+        assert was_item() is None
         del model, items
         assert was_model() is None
     finally:

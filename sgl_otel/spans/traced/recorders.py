@@ -43,7 +43,7 @@ class ToolRecorder(RegionRecorder):
         tool_type: str,
     ) -> None:
         super().__init__(f"{tools.EXECUTE_TOOL} {name}", attributes)
-        self._function = function
+        self._positional = _positional_names(function)
         self._description = inspect.getdoc(function) if inspect.isroutine(function) else None
         self._marks = {
             names.KIND: tools.KIND_TOOL,
@@ -75,14 +75,17 @@ class ToolRecorder(RegionRecorder):
 
     def _by_name(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         """The arguments as a model would have written them: no defaults, and no `self`."""
-        with ignoring(TypeError, ValueError):  # The call is wrong, or there is no signature.
-            bound = inspect.signature(self._function).bind(*args, **kwargs)
-            named = {**bound.arguments}
-            for name, parameter in bound.signature.parameters.items():
-                if parameter.kind is parameter.VAR_KEYWORD:
-                    named |= named.pop(name, {})
-            return {name: value for name, value in named.items() if name not in ("self", "cls")}
-        return {**{str(place): value for place, value in enumerate(args)}, **kwargs}
+        named = dict(zip(self._positional, args, strict=False))
+        if rest := args[len(named) :]:
+            named["args"] = rest
+        return {name: v for name, v in (named | {**kwargs}).items() if name not in ("self", "cls")}
+
+
+def _positional_names(function: Callable[..., Any]) -> list[str]:
+    with ignoring(TypeError, ValueError):  # Some built-in functions have no signature.
+        parameters = inspect.signature(function).parameters.values()
+        return [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
+    return []
 
 
 class _ToolSteps(Steps):
