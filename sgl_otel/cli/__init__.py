@@ -19,6 +19,7 @@ COMMANDS = {
     "show": "draw one trace",
     "tail": "follow regions as they end",
     "push": "send the journal's spans to an OTLP endpoint",
+    "prune": "delete traces, with their text and dumps",
     "doctor": "check settings, integrations and delivery",
     "dump": "read and compare tensor dumps",
     "grammar": "check JSON schemas against the grammar engines",

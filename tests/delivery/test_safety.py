@@ -33,7 +33,6 @@ def interrupt(work, step, handler):
 
     def profile(frame, event, argument):
         is_ours = "exporters/journal" in frame.f_code.co_filename
-        is_ours &= (event, frame.f_code.co_name) != ("call", "append")
         if is_ours and event in ("call", "c_return") and next(steps) == step:
             ran.append(handler())
 

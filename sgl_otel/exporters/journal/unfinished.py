@@ -111,7 +111,7 @@ def unfinished_lines(directory: Path) -> list[bytes]:
 
     Call this before listing segments, since `recover` may move these lines into one.
     """
-    return [line for path, newest in _abandoned(directory) for line in _left_open(path, newest)]
+    return [line for path, newest in _abandoned(directory) for line in left_open(path, newest)]
 
 
 def recover(directory: Path) -> None:
@@ -125,7 +125,7 @@ def recovery_steps(directory: Path) -> Iterator[None]:
     for path, newest in _abandoned(directory):
         with suppress(FileNotFoundError, PermissionError, segments.JournalError):
             header = segments.read_header(path).line()
-            if lines := _left_open(path, newest):
+            if lines := left_open(path, newest):
                 writer = segments.writer_of(path)
                 target = segments.segment_path(directory, writer, segments.RECOVERED)
                 write_atomically(target, b"".join((header, *lines)))
@@ -144,7 +144,8 @@ def _abandoned(directory: Path) -> Iterator[tuple[Path, Path | None]]:
         yield folder / f"{writer}{SUFFIX}", folder / newest[writer] if writer in newest else None
 
 
-def _left_open(path: Path, newest: Path | None) -> list[bytes]:
+def left_open(path: Path, newest: Path | None) -> list[bytes]:
+    """Journal lines for the spans in a list of open spans that have not ended."""
     lines: dict[bytes, bytes] = {}
     ended, damaged = set(), []
     with suppress(FileNotFoundError):
