@@ -8,6 +8,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from sgl_otel.dumps import diff
 from sgl_otel.graph import gdebug
 
+pytestmark = pytest.mark.slow
+
 
 class Layer(torch.nn.Module):
     def __init__(self, number):

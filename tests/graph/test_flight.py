@@ -1,11 +1,18 @@
+import threading
+from dataclasses import asdict
+
 import pytest
 import safetensors.torch
 import torch
 
 import sgl_otel
 from sgl_otel.dumps import diff
+from sgl_otel.dumps.reader import DumpReader
+from sgl_otel.dumps.records import BadRow
 from sgl_otel.graph import gdebug
-from tests.support.dumps import record_run
+from sgl_otel.graph.batch import Request, batch_step
+from sgl_otel.graph.replayable import capture_graph
+from tests.support.dumps import on_each_device, record_run
 
 
 def run(steps, bad_step=None, value=torch.nan, dtype=torch.float32):
@@ -77,3 +84,231 @@ def test_statistics_are_compared_with_full_dumps(recorded, tmp_path):
     full = record_run(tmp_path / "full", [{"a": x, "b": x}])
     stats = record_run(tmp_path / "stats", [{"a": x, "b": x * 1.01}], mode="stats")
     assert [(d.key, d.reason) for d in diff(full, stats).divergences] == [("b", "statistics")]
+
+
+def one_step(tensors, **arguments):
+    with gdebug.step(**arguments):
+        for name, tensor in tensors.items():
+            gdebug.capture_tensor(name, tensor)
+
+
+def bad_taps(recorded):
+    return [span.attributes.get("sgl.graph.bad.tap") for span in recorded.spans()]
+
+
+def numbers(recorded):
+    return [int(path.name[5:11]) for path in recorded.files()]
+
+
+CLEAN, NAN = torch.ones(2, 4), torch.tensor([[1.0] * 4, [1, 1, torch.nan, 1]])
+
+
+def test_full_mode_marks_a_nan_in_a_real_row_and_not_in_padding(recorded):
+    one_step({"x": NAN}, rows=1)
+    one_step({"w": CLEAN, "x": NAN}, request_ids=["a", "b"], positions=[7, 9])
+    clean, failed = recorded.spans()
+    assert clean.status == "ok"
+    assert failed.error.endswith("'x', row 1, step 1, rank 0, request 'b', position 9")
+    assert recorded.load()[1].info.bad == BadRow("x", 1, "b", 9)
+
+
+@pytest.mark.parametrize("mode", ["flight", "stats", "full"])
+def test_minus_infinity_on_purpose_is_no_fault_but_nan_beside_it_is(recorded, mode):
+    gdebug.enable(mode=mode)
+    causal = torch.full((4, 4), -torch.inf).triu(1)
+    one_step({"causal": causal, "logits": CLEAN})
+    one_step({"causal": causal, "logits": CLEAN.log().log()})
+    one_step({"causal": causal * 0, "logits": CLEAN})
+    assert bad_taps(recorded) == [None, None, "causal"]
+
+
+@on_each_device
+@pytest.mark.parametrize("mode", ["flight", "stats", "full"])
+@pytest.mark.parametrize("is_replayed", [False, True])
+def test_a_tap_past_the_arena_is_still_checked(device, recorded, mode, is_replayed):
+    gdebug.enable(mode=mode, arena_bytes=2 * 256, keep=2)
+    scale = torch.ones(4, 1, device=device)
+
+    def forward():
+        for layer in range(5):
+            x = torch.ones(4, 16, device=device)
+            gdebug.capture_tensor("x", x / scale if layer == 3 else x, layer)
+
+    with gdebug.capturing():
+        run_step = capture_graph(forward, device) if is_replayed else forward
+    for row in (3, 1):  # padding, then a real row
+        scale[row] = 0
+        with gdebug.step(rows=3):
+            run_step()
+    assert bad_taps(recorded) == [None, "layers.3.x"]
+    assert recorded.spans()[1].attributes["sgl.graph.bad.row"] == 1
+    if mode == "flight":
+        assert recorded.spans()[0].status == "ok"
+        dump = recorded.load()[1]
+        assert [tap.key for tap in dump.info.skipped] == [f"layers.{n}.x" for n in (2, 3, 4)]
+        assert "checked but not kept" in dump.info.skipped[0].reason
+        assert dump["layers.3.x.range"].tolist() == [[1, 1], [torch.inf] * 2, [1, 1]]
+        assert dump["layers.1.x"].shape == (3, 16)
+
+
+def test_a_step_larger_than_the_history_is_checked(recorded):
+    gdebug.enable(mode="flight", queue_bytes=64)
+    one_step({"x": NAN.repeat(1, 100)})
+    (dump,) = recorded.load()
+    assert (list(dump), dump.info.bad.row) == (["x.range"], 1)
+    assert "SGLANG_GRAPH_DEBUG_QUEUE_BYTES" in dump.info.skipped[0].reason
+
+
+def test_a_step_with_more_rows_than_the_pool_for_results_is_checked(recorded, monkeypatch):
+    monkeypatch.setattr("sgl_otel.graph.step.device._RESULT_BYTES", 128)
+    gdebug.enable(mode="flight")
+    one_step({"w": CLEAN.repeat(100, 1), "x": NAN.repeat(100, 1)})
+    assert bad_taps(recorded) == ["x"]
+
+
+def test_a_stalled_disk_leaves_no_step_unchecked(recorded, monkeypatch):
+    gdebug.enable(mode="flight", keep=2, queue_bytes=4 * 64)
+    moving, write = threading.Event(), safetensors.serialize_file
+    monkeypatch.setattr(safetensors, "serialize_file", lambda *a: moving.wait(60) and write(*a))
+    for step in range(200):
+        one_step({"x": NAN if step == 1 else CLEAN, "y": NAN if step == 199 else CLEAN})
+    moving.set()
+    assert [tap for tap in bad_taps(recorded) if tap] == ["x", "y"]
+    assert (len(recorded.spans()), sgl_otel.flush().dropped) == (200, 0)
+
+
+def test_a_lasting_nan_is_saved_once_and_again_after_its_dumps_are_deleted(recorded):
+    gdebug.enable(mode="flight", keep=2)
+    for step in range(30):
+        one_step({"x": NAN if step >= 3 else CLEAN})
+    assert numbers(recorded) == [2, 3]
+    assert bad_taps(recorded)[3:] == ["x"] * 27
+    assert recorded.spans()[-1].attributes["sgl.dump.dropped"] == "repeat"
+    for path in recorded.files():
+        path.unlink()
+    one_step({"x": NAN})
+    assert numbers(recorded) == [29, 30]
+
+
+def test_a_request_that_stays_bad_between_other_steps_is_saved_once(recorded):
+    gdebug.enable(mode="flight", keep=1)
+    for step in range(6):
+        one_step({"x" if step else "w": NAN}, request_ids=["a", "b"])
+        one_step({"x": CLEAN}, request_ids=["c", "d"])
+    one_step({"x": NAN}, request_ids=["c", "d"])
+    assert numbers(recorded) == [0, 12]
+
+
+def test_a_nan_that_comes_and_goes_is_saved_five_times(recorded):
+    gdebug.enable(mode="flight", keep=1)
+    for step in range(40):
+        one_step({"x": NAN if step % 2 else CLEAN})
+    assert numbers(recorded) == [1, 3, 5, 7, 9]
+
+
+def test_deleted_dumps_give_their_budget_back(recorded):
+    gdebug.enable(disk_bytes="150K")
+    for _ in range(3):
+        one_step({"x": torch.zeros(16, 1024)})
+    assert numbers(recorded) == [0, 1]
+    recorded.files()[0].unlink()
+    one_step({"x": torch.zeros(16, 1024)})
+    assert numbers(recorded) == [1, 3]
+
+
+def test_a_bad_step_over_the_disk_budget_keeps_its_ranges(recorded):
+    gdebug.enable(mode="flight", disk_bytes="4K")
+    one_step({"x": NAN.repeat(1, 1000)})
+    (dump,) = recorded.load()
+    assert list(dump) == ["x.range"]
+    assert "SGLANG_GRAPH_DEBUG_DISK_BYTES" in dump.info.skipped[0].reason
+
+
+def test_an_exception_in_a_step_finds_the_history_on_disk(recorded):
+    gdebug.enable(mode="flight", keep=3)
+    for _ in range(5):
+        one_step({"x": CLEAN})
+
+    def fail():
+        with gdebug.step():
+            gdebug.capture_tensor("x", CLEAN)
+            raise MemoryError
+
+    with pytest.raises(MemoryError):
+        fail()
+    dumps = map(sgl_otel.load_dump, sorted(recorded.directory.rglob("*.safetensors")))  # no flush
+    assert [(d.info.step, d.info.error) for d in dumps] == [
+        (3, None),
+        (4, None),
+        (5, "MemoryError"),
+    ]
+
+
+@pytest.mark.parametrize("mode", ["flight", "stats"])
+def test_untraced_requests_are_checked_and_cost_no_span_while_clean(recorded, mode):
+    gdebug.enable(mode=mode, keep=2)
+    with sgl_otel.region("R") as region:
+        pass
+
+    def serve(x, context=None):
+        requests = [Request("a", 1, context), Request("b", 1)]
+        with batch_step(requests, positions=torch.tensor([4, 6])):
+            gdebug.capture_tensor("x", x)
+
+    serve(CLEAN)
+    assert (recorded.spans(), recorded.files()) == ([], [])
+    serve(NAN, region.context)
+    spans = {span.trace_id == region.trace_id: span for span in recorded.spans()}
+    assert (spans[True].status, spans[False].status) == ("ok", "error")
+    blamed = [spans[False].attributes[f"sgl.graph.bad.{what}"] for what in ("request", "position")]
+    assert blamed == ["b", 6]
+    assert numbers(recorded) == ([0, 1] if mode == "flight" else [1])
+
+
+@pytest.mark.parametrize("mode", ["flight", "full"])
+def test_a_grid_has_a_row_for_each_token_and_its_padding_slots_are_not_checked(recorded, mode):
+    gdebug.enable(mode=mode)
+    x, positions = torch.ones(2, 3, 4), [[-1, 0, 1], [0, 1, 2]]
+    x[0, 0] = torch.nan
+    one_step({"x": x}, positions=positions)
+    x[1, 2] = torch.nan
+    one_step({"x": x}, positions=positions, request_ids=["a", "b"])
+    assert bad_taps(recorded) == [None, "x"]
+    assert recorded.load()[-1].info.bad == BadRow("x", 5, "b", 2)
+
+
+@on_each_device
+@pytest.mark.parametrize("is_replayed", [False, True])
+def test_the_devices_statistics_are_those_of_the_tensors(device, recorded, is_replayed):
+    x = torch.randn(6, 3, 8, generator=torch.Generator().manual_seed(0))
+    x[1, 0, 0], x[2, 1, 1], x[5], x[4, 0, 0] = torch.nan, -torch.inf, torch.nan, 3e38
+    kinds = (torch.bfloat16, torch.float16, torch.float64, torch.float8_e5m2, torch.complex64)
+    tensors = {str(dtype): x.to(dtype) for dtype in kinds}
+    tensors |= {"t": x.permute(0, 2, 1), "weight": x[0], "scalar": x[0, 0, 0], "empty": x[:0]}
+    tensors |= {"ids": torch.arange(6), "mask": x > 0, "grid": x.reshape(1, 6, 24)}
+    tensors = {name: tensor.to(device) for name, tensor in tensors.items()}
+
+    def forward():
+        for layer in range(2):
+            for name, tensor in tensors.items():
+                gdebug.capture_tensor(name, tensor, layer)
+
+    summaries = []
+    for options in ({}, {"mode": "stats"}, {"mode": "stats", "arena_bytes": 1024}):
+        gdebug.enable(directory=recorded.directory / str(len(summaries)), **options)
+        with gdebug.capturing():
+            run_step = capture_graph(forward, device) if is_replayed else forward
+        with gdebug.step(rows=4):
+            run_step()
+        with DumpReader(str(recorded.files()[-1])) as reader:
+            summaries.append({key: asdict(reader.summary(t)) for key, t in reader.taps.items()})
+    wanted, *others = summaries
+    assert len(wanted) == 2 * len(tensors)
+    for got in others:
+        assert got.keys() == wanted.keys()
+        for key, parts in wanted.items():
+            for part, values in parts.items():
+                close = values and {
+                    name: value and pytest.approx(value, rel=1e-5) for name, value in values.items()
+                }
+                assert got[key][part] == close, key

@@ -6,12 +6,14 @@ import os
 import platform
 from argparse import Namespace
 from dataclasses import asdict
+from logging.handlers import BufferingHandler
 from typing import Any
 
 from rich.console import Console
 from rich.text import Text
 
 from sgl_otel._core.errors import SettingError, require
+from sgl_otel._core.guard import logger
 from sgl_otel._core.version import __version__
 from sgl_otel.cli.render.messages import one_line
 from sgl_otel.cli.render.terminal import console, print_json
@@ -36,13 +38,20 @@ def run(args: Namespace) -> int:
     system = f"sgl-otel {__version__}, Python {platform.python_version()}, {platform.platform()}"
     out, outcomes = console(stderr=args.json), []
     out.print(f"torch {torch.__version__} on {name}\n{system}\n", soft_wrap=True)
+    # Checks plant faults on purpose, so their warnings are shown only with a failure.
+    warnings = BufferingHandler(1000)
+    logger.addHandler(warnings)
     for outcome in run_checks(device):
         outcomes.append(outcome)
         rest = f"{outcome.name}: {outcome.detail}".removesuffix(": ")
         line = Text.assemble((f"{outcome.status:<8}", _STYLES[outcome.status]), one_line(rest))
         out.print(line, soft_wrap=True)
+        for record in warnings.buffer if outcome.status == "failed" else ():
+            out.print(Text(f"        {one_line(record.getMessage())}"), soft_wrap=True)
+        warnings.flush()
     ok = all(outcome.status != "failed" for outcome in outcomes)
     overhead = _print_overhead(out) if device == "cuda" and ok and not args.no_timing else []
+    logger.removeHandler(warnings)
     if device == "cpu":
         out.print("No GPU was used, so the CUDA path was not checked.", style="yellow")
     if args.json:

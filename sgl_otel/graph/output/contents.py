@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -147,16 +147,11 @@ class _Tokens:
     def _shows(self, context: object) -> bool:
         return self._step.stores_tokens and (context is not None or not self._step.is_served)
 
-    def _requests(self) -> Sequence[RequestRows]:
-        requests, sampled = self._step.requests, self._sampled
-        has_sampled = sampled is not None and len(sampled) >= len(requests)
-        return [
-            replace(
-                rows,
-                sampled=int(sampled[at]) if sampled is not None and has_sampled else None,
-                prefix_ids=tuple(request.prefix_ids) or None,
-            )
-            if self._shows(request.context)
-            else rows
-            for at, (request, rows) in enumerate(zip(requests, self._info.requests, strict=True))
-        ]
+    def _requests(self) -> Iterator[RequestRows]:
+        sampled = [] if self._sampled is None else self._sampled.tolist()
+        for at, request in enumerate(self._step.requests):
+            rows = self._info.requests[at]
+            if self._shows(request.context):
+                token = sampled[at] if request.samples and at < len(sampled) else None
+                rows = replace(rows, sampled=token, prefix_ids=tuple(request.prefix_ids) or None)
+            yield rows

@@ -52,7 +52,7 @@ class Overhead:
     unchecked: int
 
 
-def measure(rounds: int = 7, width: int = WIDTH) -> Iterator[Overhead]:
+def measure(rounds: int = 5, width: int = WIDTH) -> Iterator[Overhead]:
     """Every layer's output is watched. A GPU that is short of memory gets fewer layers."""
     layer_bytes = 2 * 13 * width**2
     count = max(1, min(LAYERS, torch.cuda.mem_get_info()[0] // 2 // layer_bytes))
@@ -87,12 +87,14 @@ def _compare(
     assert owner is not None
     pairs = []
     for _ in range(1 + rounds):  # the first warms up
-        pairs.append((_milliseconds_each(untapped), _milliseconds_each(tapped)))
+        # A GPU is fastest just after a pause, so each side gets an early turn and a late one.
+        _, a, b, c, d = map(_milliseconds_each, (untapped, untapped, tapped, tapped, untapped))
+        pairs.append(((a + d) / 2, (b + c) / 2))
         flush(60)
         shutil.rmtree(owner.writer.store.folder, ignore_errors=True)
     plain, ours = (statistics.median(side) for side in zip(*pairs[1:], strict=True))
     ratio = statistics.median(b / a for a, b in pairs[1:])
-    steps = len(pairs) * _STEPS
+    steps = len(pairs) * 2 * _STEPS
     counts = steps, owner.writer.dropped, steps - owner.checker.checked
     return Overhead(owner.options.mode, rows, layers, plain, ours, ratio, *counts)
 

@@ -30,6 +30,8 @@ class Request(NamedTuple):
     """The parent of its own `graph.step` span. None for a request that is not traced."""
     prefix_ids: Sequence[int] = ()
     """On its first step, the tokens that it found in the prefix cache."""
+    samples: bool = True
+    """False for an unfinished chunk of a prefill, whose sampled token the server discards."""
 
 
 @dataclass(eq=False)
