@@ -6,6 +6,7 @@ import argparse
 import os
 import sys
 import time
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from rich.text import Text
 
 from sgl_otel._core.errors import Error, require
 from sgl_otel.cli.render.terminal import console, print_json, safe
-from sgl_otel.grammar import GrammarError, Unenforced
+from sgl_otel.grammar import GrammarError, Unenforced, compile_schema
 from sgl_otel.grammar.compiler import DEFAULT_MAX_MEMORY, ENGINES, compile_with_outcome
 from sgl_otel.grammar.schema.parse import Schema, place, read_schema
 from sgl_otel.grammar.vocabulary import vocabulary_of
@@ -121,13 +122,18 @@ def _check(
         grammar, cache = compile_with_outcome(
             schema, tokenizer, args.engine, args.timeout, False, args.compact, DEFAULT_MAX_MEMORY
         )
+        seconds = time.monotonic() - started
+        if args.engine == "auto":
+            # SGLang's server asks for llguidance by name, which is another entry in the cache.
+            with suppress(GrammarError):
+                compile_schema(schema, tokenizer, "llguidance", args.timeout, compact=args.compact)
     except GrammarError as error:
         fault = {"kind": error.kind, "pointer": error.pointer, "message": str(error)}
         return Result(name, "failed", time.monotonic() - started, error=fault)
     return Result(
         name,
         "relaxed" if grammar.unenforced else "ok",
-        time.monotonic() - started,
+        seconds,
         grammar.engine,
         grammar.reason,
         cache,

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import hashlib
 import time
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache
 from importlib import metadata
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 from sgl_otel._core.errors import require
@@ -23,10 +24,12 @@ from sgl_otel.grammar.schema.validate import record_schema
 from sgl_otel.grammar.telemetry.compile import CompileTrace
 from sgl_otel.grammar.vocabulary import Vocabulary, vocabulary_of
 from sgl_otel.grammar.worker import pool
-from sgl_otel.grammar.worker.protocol import Compiled
+from sgl_otel.grammar.worker.protocol import Compiled, Unenforced
 from sgl_otel.spans.regions import start_in_region
+from sgl_otel.spans.span import Span
 
 ENGINES = ("auto", "outlines", "llguidance")
+DEFAULT_TIMEOUT = 10
 DEFAULT_MAX_MEMORY = 2 << 30
 
 _LONGEST_WAIT = 86_400.0
@@ -37,7 +40,7 @@ def compile_schema(
     schema: object,
     tokenizer: Any,
     engine: str = "auto",
-    timeout: float = 10,
+    timeout: float = DEFAULT_TIMEOUT,
     *,
     strict: bool = False,
     compact: bool = False,
@@ -64,46 +67,64 @@ def compile_with_outcome(
     """The grammar, and the cache outcome."""
     _check_arguments(engine, timeout, max_memory)
     limits = Limits(min(timeout, _LONGEST_WAIT), int(min(max_memory, 1 << 60)))
-    deadline = time.monotonic() + limits.seconds
     with start_in_region(names.COMPILE_SPAN) as span:
-        trace, failure = CompileTrace(span), None
+        grammar, outcome = compile_under(span, schema, tokenizer, engine, bool(compact), limits)
+        if strict and grammar.unenforced:
+            raise _not_strict(grammar)
+        return grammar, outcome
+
+
+def compile_under(
+    span: Span, schema: object, tokenizer: Any, engine: str, compact: bool, limits: Limits
+) -> tuple[Grammar, str]:
+    """The same, recorded on a `grammar.compile` span that the caller has opened."""
+    deadline = time.monotonic() + limits.seconds
+    trace, failure = CompileTrace(span), None
+    try:
         try:
-            try:
-                schema = read_schema(schema)
-            finally:
-                record_schema(span, schema)
-            vocabulary = vocabulary_of(tokenizer)
-            options = CompileOptions(
-                engine, bool(compact), vocabulary.leading_space, vocabulary.eos
-            )
-            job = _Compilation(schema, vocabulary, options, limits, deadline, trace)
-            grammar = job.obtain()
-            if span.recording:
-                trace.result(grammar._compiled, grammar._size)
-            if strict and grammar.unenforced:
-                raise _not_strict(grammar)
-            return grammar, job.outcome
-        except BaseException as error:
-            failure = error
-            raise
+            schema = read_schema(schema)
         finally:
-            trace.finish(failure)
-            del failure
+            record_schema(span, schema)
+        vocabulary = vocabulary_of(tokenizer)
+        options = CompileOptions(_usable(engine), compact, vocabulary.leading_space, vocabulary.eos)
+        job = _Compilation(schema, vocabulary, options, limits, deadline, trace)
+        grammar = job.obtain()
+        if span.recording:
+            trace.result(grammar._compiled, grammar._size)
+        return grammar, job.outcome
+    except BaseException as error:
+        failure = error
+        raise
+    finally:
+        trace.finish(failure)
+        del failure
 
 
-@dataclass
 class _Compilation:
-    schema: Schema
-    vocabulary: Vocabulary
-    options: CompileOptions
-    limits: Limits
-    deadline: float
-    trace: CompileTrace
-    outcome: str = ""
+    def __init__(
+        self,
+        schema: Schema,
+        vocabulary: Vocabulary,
+        options: CompileOptions,
+        limits: Limits,
+        deadline: float,
+        trace: CompileTrace,
+    ) -> None:
+        self.schema, self.vocabulary, self.options = schema, vocabulary, options
+        self.limits, self.deadline, self.trace = limits, deadline, trace
+        self.outcome = ""
+        self.target, self.class_gaps = schema, tuple[Unenforced, ...]()
+        if schema.model is not None:
+            from sgl_otel.grammar.engines.lowering.models import tighten
+
+            self.target, self.class_gaps = tighten(schema)
+        compiler = _compiler_version(options.engine)
+        identity = f"{compiler} {self.target.digest} {vocabulary.digest} {options}"
+        self.file_key = hashlib.sha256(identity.encode()).hexdigest()
 
     def obtain(self) -> Grammar:
-        identity = f"{_versions()} {self.schema.digest} {self.vocabulary.digest} {self.options}"
-        key = hashlib.sha256(identity.encode()).hexdigest()
+        # Two classes with one schema share a file, but each judges its own output.
+        key = f"{self.file_key} {id(self.schema.model)}"
         mine = PendingCompile(self.trace.span.get_span_context())
         while isinstance(found := memory.find(key, self.limits, mine), PendingCompile):
             if found is mine:
@@ -131,7 +152,7 @@ class _Compilation:
 
     def load_or_compile(self, key: str, pending: PendingCompile) -> Grammar:
         try:
-            pending.grammar = self.load(key) or self.compile(key)
+            pending.grammar = self.load() or self.compile()
             memory.keep(key, pending.grammar)
             return pending.grammar
         except GrammarError as error:
@@ -142,23 +163,39 @@ class _Compilation:
         finally:
             memory.finish(key, pending)
 
-    def load(self, key: str) -> Grammar | None:
-        if (compiled := disk.load(key)) is None:
+    def load(self) -> Grammar | None:
+        if (compiled := disk.load(self.file_key)) is None:
             return None
         self.note("disk")
-        return Grammar(self.schema, self.vocabulary, compiled)
+        return self.grammar_of(compiled)
 
-    def compile(self, key: str) -> Grammar:
+    def compile(self) -> Grammar:
         self.note("miss")
         self.trace.span.checkpoint()
         compiled = self.choose()
-        disk.store(key, compiled)
-        grammar = Grammar(self.schema, self.vocabulary, compiled)
+        try:
+            grammar = self.build(compiled)
+        except GrammarError:
+            if compiled.build_seconds is not None:
+                raise
+            # llguidance refused a simple schema. The worker's trials find the keywords at fault.
+            compiled = self.with_llguidance(compiled.reason, trial=True)
+            grammar = self.build(compiled)
+        disk.store(self.file_key, compiled)
+        return grammar
+
+    def build(self, compiled: Compiled) -> Grammar:
+        grammar = self.grammar_of(compiled)
         if compiled.engine == "llguidance":
-            if time.monotonic() + compiled.build_seconds > self.deadline:
+            if time.monotonic() + (compiled.build_seconds or 0) > self.deadline:
                 raise self.timed_out(f"in {self.trace.phase}")
             grammar._build_parser()
         return grammar
+
+    def grammar_of(self, compiled: Compiled) -> Grammar:
+        if self.class_gaps:
+            compiled = replace(compiled, unenforced=compiled.unenforced + self.class_gaps)
+        return Grammar(self.schema, self.vocabulary, compiled)
 
     def choose(self) -> Compiled:
         """Under "auto", fall back to llguidance if outlines fails or uses half the time."""
@@ -170,9 +207,13 @@ class _Compilation:
                 raise
             reason = f"outlines failed in {self.trace.phase} ({error.kind})"
             self.trace.leave(error)
-        return replace(self.in_worker(replace(self.options, engine="llguidance")), reason=reason)
+        return self.with_llguidance(reason)
 
-    def in_worker(self, options: CompileOptions) -> Compiled:
+    def with_llguidance(self, reason: str, *, trial: bool = False) -> Compiled:
+        options = replace(self.options, engine="llguidance")
+        return replace(self.in_worker(options, trial=trial), reason=reason)
+
+    def in_worker(self, options: CompileOptions, *, trial: bool = False) -> Compiled:
         asked = time.monotonic()
         halfway = (asked + self.deadline) / 2
 
@@ -189,7 +230,13 @@ class _Compilation:
                 self.trace.enter(names.ANALYSIS_SPAN)
                 cap = self.limits.memory
                 return worker.compile(
-                    self.schema, self.vocabulary, options, cap, deadline, self.trace.enter
+                    self.target,
+                    self.vocabulary,
+                    options,
+                    cap,
+                    deadline,
+                    self.trace.enter,
+                    trial=trial,
                 )
         except TimeoutError:
             if self.trace.phase:
@@ -197,7 +244,7 @@ class _Compilation:
             self.trace.waited += time.monotonic() - asked
             raise self.timed_out("waiting for a free worker") from None
         except pool.IdleWorkerDied:
-            return self.in_worker(options)
+            return self.in_worker(options, trial=trial)
         except pool.WorkerCrashed as death:
             if not death.out_of_memory:
                 raise self.stopped(f"crashed in {self.trace.phase}: {death}", "engine") from None
@@ -220,12 +267,28 @@ class _Compilation:
 
 
 @cache
-def _versions() -> str:
-    engines = ("outlines_core", "llguidance")
-    for name in engines:
-        if find_spec(name) is None:  # Not imported, since a cached grammar needs only one.
-            require(name, "grammar")
-    return f"{__version__} {disk.VERSION} {list(map(metadata.version, engines))}"
+def _usable(engine: str) -> str:
+    """The engines are not imported here, since a cached grammar needs only one."""
+    if find_spec("llguidance") is None:
+        require("llguidance", "grammar")
+    has_outlines = find_spec("outlines_core") and not metadata.version("outlines_core").startswith(
+        "0.1."
+    )
+    if engine == "outlines" and not has_outlines:
+        message = 'outlines_core 0.2 is not installed. Install it, or use engine="auto".'
+        raise GrammarError(message, kind="usage")
+    return engine if has_outlines else "llguidance"
+
+
+@cache
+def _compiler_version(engine: str) -> str:
+    """Covers our own source, so that a change to it outdates the disk cache with no new release."""
+    source = hashlib.sha256()
+    for path in sorted(Path(__file__).parent.rglob("*.py")):
+        source.update(path.read_bytes())
+    libraries = ["llguidance"] if engine == "llguidance" else ["llguidance", "outlines_core"]
+    versions = " ".join(map(metadata.version, libraries))
+    return f"{__version__} {source.hexdigest()} {disk.VERSION} {versions}"
 
 
 def _check_arguments(engine: str, timeout: float, max_memory: int) -> None:

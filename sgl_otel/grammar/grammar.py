@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection, Sequence
 from dataclasses import replace
+from functools import partial
 
 from sgl_otel._core.names import grammar as names
 from sgl_otel.grammar.engines import Automaton
@@ -10,6 +12,7 @@ from sgl_otel.grammar.matcher import Matcher
 from sgl_otel.grammar.processor import LogitsProcessor
 from sgl_otel.grammar.schema.parse import Schema
 from sgl_otel.grammar.telemetry.decode import MaskStats
+from sgl_otel.grammar.thinking import thinking_until
 from sgl_otel.grammar.vocabulary import Vocabulary
 from sgl_otel.grammar.worker.protocol import Compiled, Unenforced
 from sgl_otel.spans.regions import start_in_region
@@ -49,19 +52,36 @@ class Grammar:
         """The keywords that output may break. Empty means that finished output is valid."""
         return list(self._compiled.unenforced)
 
-    def matcher(self) -> Matcher:
-        """The state of one output, for a decode loop of your own."""
-        stats = MaskStats(self._schema)
-        matcher = Matcher(self._ready(), self._vocabulary, stats)
-        stats.join_generation(matcher)
+    def matcher(self, *, think_end: str | None = None) -> Matcher:
+        """The state of one output, for a decode loop of your own.
+
+        With `think_end`, such as "</think>", the output is free up to that mark and JSON after it.
+        """
+        stats = self._new_stats(think_end)
+        matcher = self._new_matcher(stats)
+        stats.join_generations(matcher)
         return matcher
 
-    def logits_processor(self) -> LogitsProcessor:
+    def logits_processor(self, *, think_end: str | None = None) -> LogitsProcessor:
         """For transformers: `model.generate(..., logits_processor=[this])`."""
-        return LogitsProcessor(self._ready(), self._vocabulary, self._schema)
+        self._ready()
+        thinking_until(self._vocabulary, think_end)
+        return LogitsProcessor(partial(self._new_stats, think_end), self._new_matcher)
 
     def __repr__(self) -> str:
         return f"<Grammar {self.engine}, {len(self.unenforced)} unenforced>"
+
+    def _new_stats(self, think_end: str | None = None) -> MaskStats:
+        vocabulary, thinking = self._vocabulary, thinking_until(self._vocabulary, think_end)
+
+        def decode(ids: Sequence[int]) -> str:
+            return vocabulary.text(thinking.answer(ids) if thinking else ids)
+
+        return MaskStats(self._schema, decode, think_end)
+
+    def _new_matcher(self, stats: MaskStats, model_ends: Collection[int] = ()) -> Matcher:
+        thinking = thinking_until(self._vocabulary, stats.think_end)
+        return Matcher(self._ready(), self._vocabulary, stats, model_ends, thinking)
 
     def _ready(self) -> Automaton:
         if self._automaton is None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import codecs
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from time import perf_counter_ns
 from typing import Any, TypeVar
 
@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from sgl_otel.grammar.engines import Automaton
 from sgl_otel.grammar.errors import GrammarError
 from sgl_otel.grammar.telemetry.decode import MaskStats
+from sgl_otel.grammar.thinking import Thinking
 from sgl_otel.grammar.vocabulary import Vocabulary
 
 Logits = TypeVar("Logits")
@@ -21,31 +22,53 @@ Logits = TypeVar("Logits")
 class Matcher:
     """Belongs to one output and one thread at a time. Made by `Grammar.matcher`."""
 
-    def __init__(self, automaton: Automaton, vocabulary: Vocabulary, stats: MaskStats) -> None:
+    def __init__(
+        self,
+        automaton: Automaton,
+        vocabulary: Vocabulary,
+        stats: MaskStats,
+        model_ends: Collection[int] = (),
+        thinking: Thinking | None = None,
+    ) -> None:
+        """`model_ends` are the tokens that stop generation, if not just the tokenizer's own."""
         self._state = automaton.start()
         self._vocabulary, self._stats = vocabulary, stats
         self._tokens: list[int] = []
         self._ended = False
+        self._thinking = thinking
+        self._thought: bytes | None = b"" if thinking else None
+        # None of `_stops` may come inside the JSON. `_ends` may follow it, as they add no text.
+        self._stops = {vocabulary.eos, *model_ends}
+        self._ends = [end for end in model_ends if not vocabulary.text([end]).strip()]
+        self._ends = self._ends or [vocabulary.eos]
         self._words = automaton.mask_words
-        self._mask = np.zeros(self._words, np.int32)
+        visible_words = max(vocabulary.size - 1, *self._stops) // 32 + 1
+        self._mask = np.zeros(max(self._words, visible_words), np.int32)
         self._address = self._mask.ctypes.data
-        self._visible = self._mask[: (vocabulary.size + 31) // 32]
+        self._visible = self._mask[:visible_words]
 
     @property
     def text(self) -> str:
-        """The output so far."""
-        spelt = self._vocabulary.tokens
-        return b"".join(spelt[token] for token in self._tokens).decode(errors="replace")
+        """The output so far, without any thinking."""
+        return self._vocabulary.text(self._tokens)
 
     def advance(self, token_id: int) -> bool:
         """Take a token. If the grammar does not allow it, return False and change nothing."""
         token = int(token_id)
         if not self._tokens:  # it may have been made before its generation began
-            self._stats.join_generation(self)
-        if token == self._vocabulary.eos:
+            self._stats.join_generations(self)
+        if token in self._ends:
             self._ended = self.is_accepting()
             return self._ended
-        if self._ended or not 0 <= token < self._vocabulary.size or not self._state.advance(token):
+        if self._ended or not 0 <= token < self._vocabulary.size:
+            return False
+        if token in self._stops and not self._completes(token):
+            return False
+        if self._thinking and self._thought is not None:
+            if allowed := self._thinking.allows(self._thought, token):
+                self._thought = self._thinking.step(self._thought, token)
+            return allowed
+        if not self._state.advance(token):
             return False
         self._tokens.append(token)
         return True
@@ -65,9 +88,15 @@ class Matcher:
         """
         started = perf_counter_ns()
         if self._ended:
-            self._allow_only_end()
+            self._end_only_bitmask()
+        elif self._thinking and self._thought is not None:
+            free = self._thinking.bitmask(self._thought)
+            self._mask[: len(free)] = free
+            self._place_end_tokens()
         else:
             self._state.write_mask(self._address, self._words)
+            if len(self._stops) > 1:
+                self._place_end_tokens()
         stats = self._stats
         stats.masks += 1
         stats.mask_ns += perf_counter_ns() - started
@@ -89,7 +118,7 @@ class Matcher:
         Feed them to the model with no sampling. They end on a whole character, and before a
         token that the model might prefer to join to what follows.
         """
-        if self._ended:
+        if self._ended or self._thought is not None:
             return []
         characters = self._forced_characters()
         if not characters:
@@ -127,13 +156,42 @@ class Matcher:
         self._state.write_mask(mask.ctypes.data, self._words)
         return bool((mask[longer >> 5] >> (longer & 31) & 1).any())
 
-    def _allow_only_end(self) -> None:
-        eos = self._vocabulary.eos
+    def _rollback(self, count: int) -> None:
+        """Take back the last tokens. It does not reach into thinking."""
+        if count and self._ended:
+            self._ended, count = False, count - 1
+        if count := min(count, len(self._tokens)):
+            self._state.rollback(count)
+            del self._tokens[-count:]
+
+    def _completes(self, token: int) -> bool:
+        """Whether a stop token that has text, such as "}", would make the JSON whole."""
+        if self._thought is not None or not self._vocabulary.text([token]).strip():
+            return False
+        if not self._state.advance(token):
+            return False
+        whole = self._state.accepting()
+        self._state.rollback(1)
+        return whole
+
+    def _place_end_tokens(self) -> None:
+        """The engines know only the tokenizer's end token."""
+        accepting = self._state.accepting()
+        for token in self._stops:
+            self._set_bit(token, accepting if token in self._ends else self._completes(token))
+
+    def _end_only_bitmask(self) -> NDArray[np.int32]:
         self._mask[:] = 0
-        self._mask.view(np.uint32)[eos >> 5] = 1 << (eos & 31)
+        for token in self._ends:
+            self._set_bit(token, True)
+        return self._visible
+
+    def _set_bit(self, token: int, allowed: bool) -> None:
+        octets, bit = self._mask.data.cast("B"), 1 << (token & 7)
+        octets[token >> 3] = octets[token >> 3] | bit if allowed else octets[token >> 3] & ~bit
 
 
-def forbid(logits: Any, bitmasks: list[NDArray[np.int32]], stats: MaskStats) -> None:
+def forbid(logits: Any, bitmasks: list[Any], stats: MaskStats) -> None:
     """Apply a mask to each row. Logits past the tokenizer's last id are forbidden too."""
     started = perf_counter_ns()
     bits = np.stack(bitmasks).view(np.uint8)

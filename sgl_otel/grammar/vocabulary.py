@@ -6,7 +6,7 @@ import hashlib
 import json
 import re
 from bisect import bisect_left
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from typing import Any
 from weakref import WeakKeyDictionary, WeakValueDictionary
@@ -66,6 +66,16 @@ class Vocabulary:
             decode(piece) if piece and number not in special else b""
             for number, piece in enumerate(self._pieces)
         ]
+
+    @cached_property
+    def tokens_with_special(self) -> list[bytes]:
+        """The same, but a special token is its own name, such as `</think>`."""
+        pairs = zip(self.tokens, self._pieces, strict=True)
+        return [token or (piece or "").encode() for token, piece in pairs]
+
+    def text(self, ids: Iterable[int]) -> str:
+        tokens = self.tokens
+        return b"".join(tokens[i] for i in ids if 0 <= i < self.size).decode(errors="replace")
 
     @cached_property
     def for_llguidance(self) -> Any:

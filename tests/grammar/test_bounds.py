@@ -15,6 +15,8 @@ from sgl_otel.grammar import GrammarError, compile_schema
 from sgl_otel.grammar.worker import pool
 from tests.support.grammars import SLOW_FOR_OUTLINES, accepts, object_of, records, spans
 
+pytestmark = pytest.mark.slow
+
 HUGE_REGEX = next(
     case["schema"] for case in records("grammar-cases.jsonl") if "24_nested" in case["name"]
 )
@@ -22,8 +24,6 @@ PRELUDE = """
 import os, sys
 from sgl_otel.grammar import compile_schema
 from tests.support.grammars import SLOW_FOR_OUTLINES, plain_tokenizer
-
-pytestmark = pytest.mark.slow
 tokenizer = plain_tokenizer()
 """
 

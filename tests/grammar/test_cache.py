@@ -1,9 +1,14 @@
 """A schema is compiled once: in memory, on disk, and between concurrent callers."""
 
+import os
 import random
+import shutil
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
 
@@ -64,6 +69,22 @@ def test_all_that_changes_a_grammar_is_in_its_key(by_byte, outcome):
         outcome(SIMPLE, by_byte, compact=True),
     } == {"miss"}
     assert accepts(compile_schema(reordered, by_byte), by_byte, '{"ok":true,"name":""}')
+
+
+@pytest.mark.slow
+def test_a_change_to_the_compiler_outdates_the_cache(tmp_path, cache_dir):
+    shutil.copytree(Path(sgl_otel.__file__).parent, tmp_path / "sgl_otel")
+    program = (
+        "from sgl_otel.grammar import compile_schema; from tests.support.grammars import *; "
+        "print(compile_schema({'not': {'const': 1}}, plain_tokenizer()).unenforced[0].reason)"
+    )
+    options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": os.getcwd()}, "text": True}
+    lowering = tmp_path / "sgl_otel/grammar/engines/lowering/contextfree.py"
+    said = []
+    for _ in range(2):
+        said.append(subprocess.check_output([sys.executable, "-c", program], **options))
+        lowering.write_text(lowering.read_text().replace("no engine supports it", "mended"))
+    assert said == ["no engine supports it\n", "mended\n"]
 
 
 def test_a_damaged_file_is_compiled_again(by_byte, outcome, forget, cache_dir, caplog):

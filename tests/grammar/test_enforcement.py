@@ -23,6 +23,7 @@ RELAXED = {
     "minProperties_map": ["/minProperties"],
     "broken_pattern": ["/pattern"],
 }
+DRAFT_7 = "http://json-schema.org/draft-07/schema#"
 INTEGER, STRING = {"type": "integer"}, {"type": "string"}
 
 
@@ -30,6 +31,28 @@ def faults(schema, text):
     draft = jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)
     validator = draft(schema, format_checker=jsonschema.FormatChecker())
     return list(validator.iter_errors(json.loads(text)))
+
+
+def unexcused(schema, text, grammar):
+    """The faults that are left once each listed keyword is taken out of its own subschema."""
+    relaxed = json.loads(json.dumps(schema))
+    places = [(at(relaxed, each.pointer), each) for each in grammar.unenforced]
+    for place, listed in places:
+        rule = place.pop(listed.keyword, None)
+        if listed.keyword in ("properties", "patternProperties"):  # still no additional keys
+            place[listed.keyword] = dict.fromkeys(rule, True)
+        elif listed.keyword == "additionalProperties":  # and still evaluated
+            place[listed.keyword] = True
+        elif "treated as anyOf" in listed.reason:
+            place["allOf"] = [*place.get("allOf", ()), {"anyOf": rule}]
+    return faults(relaxed, text) if faults(schema, text) else []
+
+
+def at(document, pointer):
+    for step in pointer.split("/")[1:]:
+        key = step.replace("~1", "/").replace("~0", "~")
+        document = document[int(key) if isinstance(document, list) else key]
+    return document
 
 
 @pytest.mark.parametrize("name", sorted(CASES.keys() - UNSATISFIABLE))
@@ -41,17 +64,14 @@ def test_known_engine_faults_are_mended_or_listed(name, tokenizer):
     # Properties come in the schema's order, which this case's second instance is not in.
     for value in case["valid"][: 1 if name == "property_order" else None]:
         assert accepts_value(grammar, tokenizer, value), value
-    for value in case["invalid"] if name not in RELAXED else ():
-        assert not accepts_value(grammar, tokenizer, value), value
+    for value in case["invalid"]:
+        excused = name in RELAXED and not unexcused(case["schema"], json.dumps(value), grammar)
+        assert excused or not accepts_value(grammar, tokenizer, value), value
     for text in case.get("not_json", ()):
         assert not accepts(grammar, tokenizer, text), text
     for seed in range(3):
         text = walk(grammar, tokenizer, seed, jump=seed == 0)
-        assert {fault.validator for fault in faults(case["schema"], text)} <= (
-            {"const", "contains", "minProperties", "oneOf", "pattern", "uniqueItems"}
-            if name in RELAXED
-            else set()
-        )
+        assert not unexcused(case["schema"], text, grammar), text
 
 
 @pytest.mark.parametrize("engine", ["outlines", "llguidance"])
@@ -63,7 +83,7 @@ def test_either_engine_can_be_forced_and_stays_honest(engine, by_byte):
         grammar = compile_schema(case["schema"], by_byte, engine)
         assert grammar.engine == engine
         leaks = [value for value in case["invalid"] if accepts_value(grammar, by_byte, value)]
-        assert grammar.unenforced or not leaks, name
+        assert not any(unexcused(case["schema"], json.dumps(v), grammar) for v in leaks), name
         assert not any(accepts(grammar, by_byte, text) for text in case.get("not_json", ())), name
 
 
@@ -85,10 +105,8 @@ def test_random_walks_through_random_schemas_end_in_valid_json(engine, seeds, by
         for step in range(4):
             text = walk(grammar, by_byte, step, jump=step % 2)
             assert text is not None, seed
-            json.loads(text)
-            if not grammar.unenforced:
-                assert not faults(schema, text), (seed, text)
-                checked += 1
+            assert not unexcused(schema, text, grammar), (seed, text)
+            checked += not grammar.unenforced
     assert checked > len(seeds)
 
 
@@ -105,6 +123,16 @@ def test_random_walks_through_random_schemas_end_in_valid_json(engine, seeds, by
         ({**STRING, "pattern": r"^(?<n>\cJ|\u{9ad8})[^]$"}, '"高x"', '"xx"'),
         ({**STRING, "pattern": r"^\p{Lu}+$"}, '"É"', '"é"'),
         ({**STRING, "pattern": r"^\W$"}, '"-"', '"é"'),
+        ({"properties": {"größe": INTEGER}}, '{"größe":1,"a\\n":""}', r'{"gr\u00f6\u00dfe":""}'),
+        ({"patternProperties": {"^a": INTEGER}}, '{"b":""}', r'{"\u0061":""}'),
+        ({"properties": {"a\n": INTEGER}}, r'{"a\n":1}', r'{"a\u000a":""}'),
+        ({"dependentRequired": {"a": ["b"]}}, '{"c":1}', r'{"\u0061":1}'),
+        (object_of(a=STRING) | {"additionalProperties": False}, r'{"a":"\u001b"}', '{"a":1}'),
+        ({"type": "number", "exclusiveMaximum": 1}, "0.9999", "0." + "9" * 20),
+        ({"type": "number", "exclusiveMinimum": 0.5}, "0.5001", "0.5" + "0" * 20 + "1"),
+        ({"format": "hostname"}, '"a-b.c--d.example"', '"xn--X.example"'),
+        ({"format": "hostname"}, f'"{"a" * 63}.b"', f'"{"a." * 127}b"'),
+        ({"enum": ["x", "10:00:00Z"], "format": "time"}, '"10:00:00Z"', '"x"'),
         ({"type": "array", "maxItems": 1.0}, "[1]", "[1, 2]"),
         ({"enum": [1, "a", "bb"], "not": {"const": "a"}, **STRING}, '"bb"', '"a"'),
         ({"dependentRequired": {"a": ["b"]}}, '{"a": 1, "b": 2}', '{"a": 1}'),
@@ -171,6 +199,27 @@ def test_only_the_keyword_that_cannot_be_kept_is_given_up(by_byte):
     listed = [(each.pointer, each.keyword) for each in grammar.unenforced]
     assert listed == [("/properties/y", "patternProperties")]
     assert not accepts_value(grammar, by_byte, {"x": {"a": "no"}, "y": {}})
+
+
+@pytest.mark.parametrize(
+    ("schema", "listed", "good"),
+    [
+        ({"contentEncoding": "base64"}, ["/contentEncoding"], '"YQ=="'),
+        (
+            {"$schema": DRAFT_7, "contentMediaType": "application/json"},
+            ["/contentMediaType"],
+            '"1"',
+        ),
+        ({"contentMediaType": "text/plain"}, [], '"a"'),
+        ({"properties": {"a": {"const": "\0"}}}, ["/properties"], r'{"a":"\u0000"}'),
+        (object_of(a={**STRING, "pattern": r"^[\x01-\x07]$"}), ["/properties"], r'{"a":"\u0001"}'),
+        (object_of(a={**STRING, "pattern": r"^[^\x00-\x1f]$"}), [], '{"a":"a"}'),
+    ],
+)
+def test_what_is_held_only_in_part_is_listed(schema, listed, good, by_byte):
+    grammar = compile_schema(schema, by_byte)
+    assert list(map(str, grammar.unenforced)) == listed
+    assert accepts(grammar, by_byte, good)
 
 
 def test_keywords_that_constrain_nothing_are_not_listed(by_byte):

@@ -6,7 +6,7 @@ import torch
 
 import sgl_otel
 from sgl_otel.grammar import GrammarError, compile_schema
-from tests.support.grammars import allowed, llama_tokenizer, object_of, pretrained
+from tests.support.grammars import allowed, byte_tokenizer, llama_tokenizer, object_of, pretrained
 
 ORDER = object_of(customer_name={"type": "string"}, quantity={"type": "integer"})
 ORDER |= {"additionalProperties": False}
@@ -117,3 +117,20 @@ def test_the_generation_span_gets_masks_skips_and_validity(
     assert attributes["sgl.grammar.tokens_skipped"] == len(skipped) == len('{"ids":')
     assert attributes["sgl.grammar.mask.count"] == len(written)
     assert attributes["sgl.grammar.mask.duration_ms"] > 0
+
+
+def test_no_token_runs_past_the_end_of_thinking_into_the_json(engine):
+    tokenizer = byte_tokenizer()
+    tokenizer.add_tokens([">x", ">\n"])
+    past, blank = tokenizer.convert_tokens_to_ids([">x", ">\n"])
+    matcher = compile_schema({"const": 1}, tokenizer, engine).matcher(think_end="</t>")
+    assert matcher.jump_forward() == []
+    assert set(range(len(tokenizer))) - set(allowed(matcher)) == {tokenizer.eos_token_id}
+    assert matcher.advance(past)
+    feed(matcher, tokenizer, "</t")
+    assert past not in allowed(matcher)
+    assert not any(map(matcher.advance, [past, tokenizer.eos_token_id]))
+    assert matcher.advance(blank)
+    assert list(allowed(matcher)) == tokenizer.encode("1")
+    feed(matcher, tokenizer, "1")
+    assert (matcher.text, matcher.is_finished()) == ("1", True)

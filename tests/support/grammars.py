@@ -6,6 +6,7 @@ import threading
 from contextlib import contextmanager
 from functools import cache
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from itertools import takewhile
 from pathlib import Path
 
 import numpy as np
@@ -90,6 +91,10 @@ def walk(grammar, tokenizer, seed, jump=False, most=3000):
         closing = [
             token for token in closers if token in options and (token == quote or not in_string)
         ]
+        escape = _escape(matcher, tokenizer, chance) if in_string and chance.random() < 0.2 else []
+        taken += escape
+        if escape:
+            continue
         if closing and chance.random() < 0.1 + len(taken) % 100 / 100:
             token = closing[0] if chance.random() < 0.8 else chance.choice(closing)
         else:
@@ -101,6 +106,14 @@ def walk(grammar, tokenizer, seed, jump=False, most=3000):
             return tokenizer.decode(taken, clean_up_tokenization_spaces=False)
         taken.append(token)
     return None
+
+
+def _escape(matcher, tokenizer, chance):
+    """Takes as much as the grammar allows of a key that random schemas use, spelt with escapes."""
+    key = chance.choice(["a", "b", "c", "名", "a/b", "x\n", "\x7f"])
+    spelt = "".join(chance.choice([f"\\u{ord(c):04x}", f"\\u{ord(c):04X}"]) for c in key)
+    text = spelt + '"' * matcher.text.endswith('"')
+    return list(takewhile(matcher.advance, tokenizer.convert_tokens_to_ids(list(text))))
 
 
 def records(name):

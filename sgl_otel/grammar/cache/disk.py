@@ -28,6 +28,9 @@ _PREFIX = struct.Struct("<4sII")
 _SUFFIX = ".grammar"
 _ABANDONED_SECONDS = 3600
 
+# Bytes that this process has stored in each folder since it last evicted.
+_unlisted: dict[Path, float] = {}
+
 
 def directory() -> Path:
     if named := env("SGL_OTEL_CACHE_DIR"):
@@ -59,7 +62,11 @@ def store(key: str, compiled: Compiled) -> None:
         return
     try:
         write_atomically(private_directory(folder) / (key + _SUFFIX), data)
-        _evict(folder, limit)
+        # Listing the folder costs more than a compile, so it waits until 1% of the budget is new.
+        _unlisted[folder] = _unlisted.get(folder, limit) + len(data)
+        if _unlisted[folder] > limit / 100:
+            _unlisted[folder] = 0
+            _evict(folder, limit)
     except OSError as error:
         advice = "Set SGL_OTEL_CACHE_DIR to a writable folder."
         warn_once("grammar cache", f"Compiled grammars are not kept on disk: {error}. {advice}")

@@ -5,12 +5,20 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterator
 
-from sgl_otel.grammar.schema.nodes import APPLIES_TO, BOUNDS, CHOICES, DEPENDENCIES, Node, identity
+from sgl_otel.grammar.schema.nodes import (
+    APPLIES_TO,
+    BOUNDS,
+    CHOICES,
+    CONTENT,
+    DEPENDENCIES,
+    Node,
+    identity,
+)
 from sgl_otel.grammar.schema.satisfiability import separate
 
 _IGNORED_BY_BOTH = (
     *("uniqueItems", "contains", "minContains", "maxContains", "not", "if", "then", "else"),
-    *("unevaluatedItems", "unevaluatedProperties", *DEPENDENCIES),
+    *("unevaluatedItems", "unevaluatedProperties", *DEPENDENCIES, *CONTENT),
 )
 _IGNORED_BY_OUTLINES = (
     *(*BOUNDS, "multipleOf", "patternProperties", "propertyNames"),

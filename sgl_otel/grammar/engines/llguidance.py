@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
@@ -27,13 +27,15 @@ _LIMITS = LLParserLimits(
 _WRAPPING = re.compile(r"^at \S+ failed to compile JSON schema: |\n +\d+ \| .*", re.DOTALL)
 
 
-def write_grammar(schema: dict[str, Any], options: CompileOptions) -> str:
+def write_grammar(schema: dict[str, Any], options: CompileOptions, *, unicode_escapes: bool) -> str:
     space = "" if options.compact else " ?"
-    spelling = {
+    spelling: dict[str, Any] = {
         "whitespace_flexible": False,
         "item_separator": "," + space,
         "key_separator": ":" + space,
     }
+    if not unicode_escapes:
+        spelling["json_allowed_escapes"] = 'nrbtf\\"'
     # With forcing, a mask holds one tokenisation of forced text though `advance` takes any.
     return (
         '%llguidance {"no_forcing": true}\n'
@@ -43,8 +45,26 @@ def write_grammar(schema: dict[str, Any], options: CompileOptions) -> str:
 
 
 def refusal(grammar: str) -> str | None:
-    failed, messages = LLMatcher.validate_grammar_with_warnings(grammar, limits=_LIMITS)
-    return _WRAPPING.sub("", messages[0]) if failed else None
+    """Builds a parser, as the host will, but for single bytes."""
+    matcher = _byte_matcher(grammar)
+    return _WRAPPING.sub("", matcher.get_error()) if matcher.is_error() else None
+
+
+@cache
+def can_forbid_escaped_keys() -> bool:
+    """Older releases apply `json_allowed_escapes` to values only."""
+    schema = {"properties": {"a": False}, "x-guidance": {"json_allowed_escapes": "n"}}
+    matcher, text = _byte_matcher(LLMatcher.grammar_from_json_schema(schema)), rb'{"\u'
+    return not matcher.is_error() and matcher.validate_tokens(list(text)) < len(text)
+
+
+def _byte_matcher(grammar: str) -> Any:
+    return LLMatcher(_byte_tokenizer(), grammar, log_level=0, limits=_LIMITS)
+
+
+@cache
+def _byte_tokenizer() -> Any:
+    return LLTokenizer("byte")
 
 
 @lru_cache(maxsize=4096)
@@ -70,9 +90,8 @@ class _Tokens:
         return []  # only forcing tokenises, and it is off
 
 
-def make_tokenizer(tokens: Sequence[bytes], eos: int, *, sliced: bool = True) -> Any:
-    """Slices make masks faster, and the tokenizer three times slower to build."""
-    return LLTokenizer(TokenizerWrapper(_Tokens(tokens, eos)), slices=None if sliced else [])
+def make_tokenizer(tokens: Sequence[bytes], eos: int) -> Any:
+    return LLTokenizer(TokenizerWrapper(_Tokens(tokens, eos)))
 
 
 class Parser:
@@ -97,6 +116,10 @@ class ParserState:
         if self._matcher.is_error():
             raise _gave_up(self._matcher)
         return False
+
+    def rollback(self, count: int) -> None:
+        if not self._matcher.rollback(count):
+            raise _gave_up(self._matcher)
 
     def accepting(self) -> bool:
         return bool(self._matcher.is_accepting())

@@ -73,7 +73,7 @@ class TokenIndex:
 class IndexState:
     def __init__(self, automaton: TokenIndex) -> None:
         self._by_token, self._by_byte = automaton.by_token, automaton.by_byte
-        self._guide = Guide(automaton.by_token, 0)
+        self._guide = Guide(automaton.by_token, 1)
         self._guide.advance(automaton.eos, False)
 
     def advance(self, token: int) -> bool:
@@ -81,6 +81,10 @@ class IndexState:
             return False
         self._guide.advance(token, False)
         return True
+
+    def rollback(self, count: int) -> None:
+        """One token at most. Only the server takes back more, and it uses llguidance."""
+        self._guide.rollback_state(count)
 
     def accepting(self) -> bool:
         return self._by_byte.get_next_state(self._guide.get_state(), _NUL) is not None

@@ -17,6 +17,7 @@ from sgl_otel.grammar.schema.keywords import NO_FETCH, validator_for
 from sgl_otel.grammar.schema.nodes import (
     ANY_TYPE,
     APPLIES_TO,
+    CONTENT,
     DEPENDENCIES,
     NUMBER,
     Node,
@@ -34,7 +35,7 @@ _IN_PLACE = {"$ref", "$dynamicRef", "$recursiveRef", "allOf", "anyOf", "oneOf", 
 # Keywords that jsonschema checks as part of another.
 _OWNERS = {"then": "if", "else": "if", "minContains": "dependentRequired"}
 _OWNERS |= {"maxContains": "dependentRequired", "exclusiveMinimum": "minimum"}
-_OWNERS |= {"exclusiveMaximum": "maximum"}
+_OWNERS |= {"exclusiveMaximum": "maximum", **dict.fromkeys(CONTENT, "format")}
 
 
 def analyse(schema: Schema) -> Node:
@@ -174,7 +175,10 @@ class _Reader:
                 ]
             except Unresolvable:
                 return
-        node.rules = {"enum": values}
+        # The validator does not decode content, so those keywords stay, to be listed.
+        node.rules = {"enum": values} | {
+            key: node.rules[key] for key in CONTENT if key in node.rules
+        }
         node.types = frozenset(map(type_of, values))
 
 
@@ -206,6 +210,8 @@ def _without_no_ops(source: dict[str, Any]) -> dict[str, Any]:
     idle = {key for key in ("minLength", "minItems", "minProperties") if source.get(key) == 0}
     idle |= {key for key in ("required", "patternProperties", *DEPENDENCIES) if not source.get(key)}
     idle |= set(filter(always, ("propertyNames", "unevaluatedProperties", "unevaluatedItems")))
+    if source.get("contentMediaType") == "text/plain":
+        idle.add("contentMediaType")
     if source.get("not") is False:
         idle.add("not")
     if not source.get("uniqueItems") or source.get("maxItems", 2) <= 1:

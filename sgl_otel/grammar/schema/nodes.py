@@ -13,10 +13,11 @@ ANY_TYPE = NUMBER | {"null", "boolean", "string", "array", "object"}
 BOUNDS = ("minimum", "exclusiveMinimum", "maximum", "exclusiveMaximum")
 DEPENDENCIES = ("dependencies", "dependentRequired", "dependentSchemas")
 CHOICES = ("anyOf", "oneOf")
+CONTENT = ("contentEncoding", "contentMediaType", "contentSchema")
 
 _KEYWORDS_BY_TYPE = {
     NUMBER: (*BOUNDS, "multipleOf"),
-    frozenset({"string"}): ("minLength", "maxLength", "pattern", "format"),
+    frozenset({"string"}): ("minLength", "maxLength", "pattern", "format", *CONTENT),
     frozenset({"array"}): (
         *("prefixItems", "items", "minItems", "maxItems", "uniqueItems"),
         *("contains", "minContains", "maxContains", "unevaluatedItems"),

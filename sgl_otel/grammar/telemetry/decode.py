@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -9,7 +10,7 @@ from sgl_otel._core.names import grammar as names
 from sgl_otel.exporters.journal.encoding import STATUS_ERROR
 from sgl_otel.grammar.schema.parse import Schema
 from sgl_otel.grammar.schema.validate import record_validity
-from sgl_otel.spans.generations import Generation, current_generation
+from sgl_otel.spans.generations import Generation, current_generations
 
 
 class DecodedText(Protocol):
@@ -23,43 +24,60 @@ class MaskStats:
     """The work of one matcher, or of all the rows of one `generate` call."""
 
     schema: Schema
+    # The text that generated token ids spell, without any thinking.
+    decode: Callable[[Sequence[int]], str]
+    think_end: str | None = None
     mask_ns: int = 0
     masks: int = 0
     skipped: int = 0
 
-    def join_generation(self, matcher: DecodedText | None = None) -> None:
-        generation = current_generation()
-        if generation is None:
-            return
-        report = next((hook for hook in generation.on_end if isinstance(hook, _Report)), None)
-        if report is None:
-            generation.on_end.append(report := _Report())
-        report.sources.setdefault(self, matcher)
+    def join_generations(self, matcher: DecodedText | None = None) -> None:
+        """Report to the current generation, or to each row of the current batch."""
+        for row, generation in enumerate(current_generations()):
+            report = next((hook for hook in generation.on_end if isinstance(hook, _Report)), None)
+            if report is None:
+                generation.on_end.append(report := _Report(with_totals=row == 0))
+            report.sources.setdefault(self, matcher)
 
 
 class _Report:
-    def __init__(self) -> None:
+    def __init__(self, *, with_totals: bool) -> None:
         self.sources: dict[MaskStats, DecodedText | None] = {}
+        self._with_totals = with_totals
 
     def __call__(self, generation: Generation) -> None:
         span = generation.span
-        span.set(
-            {
-                names.MASK_MS: sum(stats.mask_ns for stats in self.sources) / 1e6,
-                names.MASK_COUNT: sum(stats.masks for stats in self.sources),
-                names.TOKENS_SKIPPED: sum(stats.skipped for stats in self.sources),
-            }
-        )
-        schemas = {stats.schema for stats in self.sources}
-        if len(schemas) > 1:
+        if self._with_totals:
+            span.set(
+                {
+                    names.MASK_MS: sum(stats.mask_ns for stats in self.sources) / 1e6,
+                    names.MASK_COUNT: sum(stats.masks for stats in self.sources),
+                    names.TOKENS_SKIPPED: sum(stats.skipped for stats in self.sources),
+                }
+            )
+        if len({stats.schema for stats in self.sources}) > 1:
             span.set({names.OUTPUT_UNCHECKED: "several_schemas"})
             return
+        stats = next(iter(self.sources))
         matchers = [matcher for matcher in self.sources.values() if matcher is not None]
-        outputs = [output for _, output in sorted(generation.outputs.items())]
-        outputs = outputs or [(matcher.text, None) for matcher in matchers]
+        outputs = _outputs(generation, stats, matchers)
         # A grammar forbids the end token until the JSON is whole, so only a limit stops it sooner.
         whole = bool(matchers) and all(matcher.is_accepting() for matcher in matchers)
         failed = getattr(span, "status", None) == STATUS_ERROR
         unstated = None if whole or failed else "length"
         completions = [(text, reason or unstated) for text, reason in outputs]
-        record_validity(span, schemas.pop(), completions)
+        record_validity(span, stats.schema, completions)
+
+
+def _outputs(
+    generation: Generation, stats: MaskStats, matchers: list[DecodedText]
+) -> list[tuple[str, str | None]]:
+    """Token ids come first, since a recorded completion may be withheld, or be a list of ids."""
+    stated = sorted(generation.outputs.items())
+    if ids := generation.token_ids:
+        return [(stats.decode(ids[index]), reason) for index, (_, reason) in stated]
+    if matchers and (stats.think_end or not stated):
+        return [(matcher.text, None) for matcher in matchers]
+    if mark := stats.think_end:
+        return [(text.split(mark, 1)[-1], reason) for _, (text, reason) in stated]
+    return [output for _, output in stated]

@@ -6,17 +6,18 @@ import json
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
+from functools import cached_property, partial
 
 from sgl_otel._core.names import grammar as names
-from sgl_otel.grammar.engines import CompileOptions, Progress, llguidance, outlines
+from sgl_otel.grammar.engines import CompileOptions, Progress, llguidance
 from sgl_otel.grammar.engines.lowering import regular
+from sgl_otel.grammar.engines.lowering.contextfree import ContextFreeLowering
+from sgl_otel.grammar.engines.lowering.escapes import plan_escapes
 from sgl_otel.grammar.engines.lowering.relaxation import relax
 from sgl_otel.grammar.errors import GrammarError
 from sgl_otel.grammar.schema.analysis import analyse
 from sgl_otel.grammar.schema.cost import Cost
-from sgl_otel.grammar.schema.nodes import Node, reachable
+from sgl_otel.grammar.schema.nodes import DEPENDENCIES, Node, reachable
 from sgl_otel.grammar.schema.parse import Schema, place
 from sgl_otel.grammar.worker.protocol import Compiled
 
@@ -25,6 +26,10 @@ _OUTLINES_BUDGET = 60_000_000
 # Below this, the time goes to building the automaton and not to trying tokens.
 _SMALL_VOCABULARY = 30_000
 _LONGEST_REGEX = 10_000
+_TEXT_BYTES = {bytes([byte]) for byte in range(0x20, 0xF5) if byte not in b"\xc0\xc1"}
+# The limits of a simple schema, whose parser the host builds without a trial here.
+_SIMPLE_NODES, _SIMPLE_COST, _SIMPLE_ITEMS = 300, 30_000, 100
+_INTERSECTED = {"multipleOf", "minProperties", "maxProperties", "propertyNames", *DEPENDENCIES}
 
 
 @dataclass(frozen=True)
@@ -32,11 +37,6 @@ class Tokens:
     """A vocabulary as the worker holds it. Special tokens are empty."""
 
     pieces: Sequence[bytes]
-    eos: int
-
-    @cached_property
-    def for_llguidance(self) -> Any:
-        return llguidance.make_tokenizer(self.pieces, self.eos, sliced=False)
 
     @cached_property
     def alphabet(self) -> frozenset[bytes]:
@@ -48,49 +48,81 @@ class Tokens:
 
 
 def build(
-    schema: Schema, tokens: Tokens, options: CompileOptions, seconds: float, progress: Progress
+    schema: Schema,
+    tokens: Tokens,
+    options: CompileOptions,
+    seconds: float,
+    progress: Progress,
+    *,
+    trial: bool,
 ) -> Compiled:
+    """With `trial`, llguidance's parser is built here first even if the schema is simple."""
     refine_until = time.monotonic() + seconds / 2
     progress(names.ANALYSIS_SPAN, {})
     root = analyse(schema)
-    _check_alphabet(root, tokens)
+    nodes = reachable(root)
+    _check_alphabet(nodes, tokens)
     reason = "requested"
     if options.engine != "llguidance":
         try:
             return _with_outlines(root, tokens, options, progress)
         except regular.NotRegular as obstacle:
             reason = str(obstacle)
-    hotspots = Cost(root, unrolled=False).hotspots()
+    cost = Cost(root, unrolled=False)
+    hotspots = cost.hotspots()
     progress(names.PARSER_SPAN, _decision("llguidance", reason, hotspots))
-    lowering = relax(root, options, refine_until)
-    grammar = llguidance.write_grammar(lowering.schema, options)
-    # The host must build its own parser. This trial shows that doing so is safe, and its cost.
-    tokenizer = tokens.for_llguidance
-    started = time.monotonic()
-    llguidance.Parser(grammar, tokenizer)
+    unicode_escapes, exposed = plan_escapes(nodes)
+    write = partial(llguidance.write_grammar, options=options, unicode_escapes=unicode_escapes)
+    build_seconds = None
+    if trial or not _is_simple(nodes, cost):
+        # The host must build its own parser. Building one here shows that to be safe, and its cost.
+        lowering, build_seconds = relax(root, write, refine_until)
+    else:
+        lowering = ContextFreeLowering(root, llguidance.accepts_pattern)
+    unenforced = {(each.pointer, each.keyword): each for each in (*lowering.unenforced, *exposed)}
     return Compiled(
         "llguidance",
         reason,
-        tuple(dict.fromkeys(lowering.unenforced)),
+        tuple(unenforced.values()),
         hotspots,
-        build_seconds=time.monotonic() - started,
-        parts=(grammar.encode(),),
+        build_seconds=build_seconds,
+        parts=(write(lowering.schema).encode(),),
     )
+
+
+def _is_simple(nodes: list[Node], cost: Cost) -> bool:
+    """Small, with nothing to intersect or unroll, so that llguidance takes linear time."""
+    if len(nodes) > _SIMPLE_NODES or cost.total > _SIMPLE_COST:
+        return False
+    for node in nodes:
+        rules = node.rules
+        combined = len(node.also()) > 1 or (
+            node.in_place() and len(rules.keys() - {"required"}) > 1
+        )
+        counts = [rules.get(f"{end}Items", 0) for end in ("min", "max")]
+        if combined or max(counts) > _SIMPLE_ITEMS or not _INTERSECTED.isdisjoint(rules):
+            return False
+        if "patternProperties" in rules and len(rules["patternProperties"]) > 1:
+            return False
+    return True
 
 
 def _with_outlines(
     root: Node, tokens: Tokens, options: CompileOptions, progress: Progress
 ) -> Compiled:
+    from sgl_otel.grammar.engines import outlines  # SGLang's server pins a release that is too old
+
     auto = options.engine == "auto"
-    cost = Cost(root, unrolled=True)
     if not auto:
-        progress(names.ANALYSIS_SPAN, _decision("outlines", "requested", cost.hotspots()))
+        hotspots = Cost(root, unrolled=True).hotspots()
+        progress(names.ANALYSIS_SPAN, _decision("outlines", "requested", hotspots))
     try:
         lowering = regular.RegularLowering(root, exact=auto)
     except RecursionError:
         if auto:
             raise regular.NotRegular("too deep for outlines once references are expanded") from None
         raise
+    cost = Cost(root, unrolled=True)
     if auto and cost.total * max(len(tokens.pieces), _SMALL_VOCABULARY) > _OUTLINES_BUDGET:
         raise regular.NotRegular(f"too costly for outlines: {', '.join(cost.hotspots())}")
     if lowering.schema is None:
@@ -114,14 +146,12 @@ def _decision(engine: str, reason: str, hotspots: tuple[str, ...]) -> dict[str, 
     return {names.ENGINE: engine, names.ENGINE_REASON: reason, names.HOTSPOTS: hotspots}
 
 
-def _check_alphabet(root: Node, tokens: Tokens) -> None:
+def _check_alphabet(nodes: list[Node], tokens: Tokens) -> None:
     """Without byte fallback, a tokenizer may have no way to write what the schema asks for."""
-    if all(
-        bytes([byte]) in tokens.alphabet for byte in range(0x20, 0xF5) if byte not in b"\xc0\xc1"
-    ):
+    if tokens.alphabet >= _TEXT_BYTES:
         return
     marks = {"object": '{}":,', "array": "[],", "string": '"'}
-    for node in reachable(root):
+    for node in nodes:
         literals = [*node.rules.get("enum", ()), *node.rules.get("properties", ())]
         text = "".join(json.dumps(each, ensure_ascii=False) for each in literals)
         text += "".join(marks.get(name, "") for name in node.types if len(node.types) == 1)

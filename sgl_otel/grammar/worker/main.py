@@ -29,17 +29,17 @@ def serve() -> None:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM])
     sys.setrecursionlimit(4000)
     baseline = _address_space()
-    tokens = Tokens([], 0)
+    tokens = Tokens([])
     with suppress(EOFError, BrokenPipeError):
         while select.select([jobs], [], [], protocol.IDLE_SECONDS)[0]:
             job, (text, *packed) = protocol.decode(jobs.read)
             options = CompileOptions(**job["options"])
             if packed:
-                tokens = Tokens(protocol.unpack_tokens(*packed), options.eos)
+                tokens = Tokens(protocol.unpack_tokens(*packed))
             # The host kills a late worker. The alarm is for when the host has died.
             signal.setitimer(signal.ITIMER_REAL, job["seconds"] + 1)
             _limit_memory(baseline + job["memory"] if baseline else None)
-            reply = _compile(Schema(text.decode()), tokens, options, job["seconds"], replies)
+            reply = _compile(Schema(text.decode()), tokens, options, job, replies)
             _limit_memory(None)
             signal.setitimer(signal.ITIMER_REAL, 0)
             reply[0]["retire"] = _address_space() > baseline + _RETIRE_BYTES
@@ -47,13 +47,13 @@ def serve() -> None:
 
 
 def _compile(
-    schema: Schema, tokens: Tokens, options: CompileOptions, seconds: float, replies: BinaryIO
+    schema: Schema, tokens: Tokens, options: CompileOptions, job: dict[str, Any], replies: BinaryIO
 ) -> protocol.Frame:
     def progress(phase: str, attributes: dict[str, object]) -> None:
         _send(replies, {"phase": phase, "attributes": attributes}, [])
 
     try:
-        compiled = build(schema, tokens, options, seconds, progress)
+        compiled = build(schema, tokens, options, job["seconds"], progress, trial=job["trial"])
         return {"compiled": compiled.header()}, list(compiled.parts)
     except GrammarError as error:
         return {"error": [str(error), error.pointer, error.kind]}, []

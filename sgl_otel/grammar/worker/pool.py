@@ -17,7 +17,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict
 from pathlib import Path
 
 from sgl_otel.grammar.engines import CompileOptions, Progress
@@ -77,12 +76,19 @@ class CompileWorker:
         memory: int,
         deadline: Callable[[], float],
         progress: Progress,
+        *,
+        trial: bool,
     ) -> Compiled:
         """Raises TimeoutError, WorkerCrashed, IdleWorkerDied, or the worker's GrammarError."""
         parts = [schema.text.encode()]
         if vocabulary.digest != self._vocabulary:
             parts += protocol.pack_tokens(vocabulary.tokens)
-        job = {"options": asdict(options), "seconds": _left(deadline()), "memory": memory}
+        job = {
+            "options": vars(options),
+            "seconds": _left(deadline()),
+            "memory": memory,
+            "trial": trial,
+        }
         self.reusable, self._vocabulary = False, vocabulary.digest
         try:
             self._socket.settimeout(_left(deadline()))

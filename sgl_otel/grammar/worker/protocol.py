@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import struct
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from sgl_otel.grammar.schema.parse import join
@@ -39,11 +39,12 @@ class Compiled:
     unenforced: tuple[Unenforced, ...] = ()
     hotspots: tuple[str, ...] = ()
     regex_size: int | None = None
-    build_seconds: float = 0.0
+    # How long llguidance's parser took in the worker, or None if it was not tried there.
+    build_seconds: float | None = None
     parts: tuple[bytes, ...] = ()
 
     def header(self) -> dict[str, Any]:
-        fields = asdict(replace(self, parts=()))
+        fields = vars(self) | {"unenforced": list(map(vars, self.unenforced))}
         del fields["parts"]
         return fields
 

@@ -9,14 +9,19 @@ from functools import lru_cache
 from typing import Any
 
 from sgl_otel.grammar.engines.lowering.numbers import held_bound, is_held_exactly
-from sgl_otel.grammar.engines.lowering.patterns import FORMAT_PATTERNS, listed_words, translate
+from sgl_otel.grammar.engines.lowering.patterns import (
+    FORMAT_PATTERNS,
+    HOSTNAME,
+    listed_words,
+    translate,
+)
 from sgl_otel.grammar.schema.nodes import ANY_TYPE, BOUNDS, CHOICES, DEPENDENCIES, Node
 from sgl_otel.grammar.schema.satisfiability import separate
 from sgl_otel.grammar.worker.protocol import Unenforced
 
 Site = tuple[Node, str]
 
-_FORMATS = {"duration", "email", "hostname", "ipv4", "ipv6", "uri", "uuid"}
+_FORMATS = {"duration", "email", "ipv4", "ipv6", "uri", "uuid"}
 _COUNTS = ("minLength", "maxLength", "minItems", "maxItems")
 # Each dependency doubles the alternatives for its object.
 _MOST_DEPENDENCIES = 4
@@ -92,8 +97,6 @@ class ContextFreeLowering:
         if keyword == "required":
             return {keyword: rule}
         if keyword == "properties":
-            if not _closed(node) and any(min(key, default=" ") < " " for key in rule):
-                self._report(node, keyword, "a key with a control character may be repeated")
             return {keyword: {key: self._child(member) for key, member in rule.items()}}
         if keyword == "prefixItems":
             return {keyword: list(map(self._child, rule))}
@@ -140,7 +143,7 @@ class ContextFreeLowering:
         return {}
 
     def _one_of(self, node: Node, branches: list[Node]) -> dict[str, Any]:
-        forbidden = _separated(node)
+        forbidden = separated(node)
         if forbidden is None:
             self._report(node, "oneOf", "its branches may overlap, so it is treated as anyOf")
         written = []
@@ -159,6 +162,8 @@ class ContextFreeLowering:
         return {"allOf": [{"pattern": each} for each in patterns]}
 
     def _format(self, node: Node, name: str) -> dict[str, Any]:
+        if name == "hostname":
+            return {"pattern": HOSTNAME, "maxLength": 253}
         if name in FORMAT_PATTERNS:
             return {"pattern": FORMAT_PATTERNS[name]}
         if name in _FORMATS:
@@ -198,6 +203,8 @@ class ContextFreeLowering:
         return {"additionalProperties": self._child(member)}
 
     def _property_names(self, node: Node, names: Node) -> dict[str, Any]:
+        while set(names.rules) == {"$ref"} and "string" in names.types:
+            names = names.rules["$ref"]
         rules = names.rules if "string" in names.types else {"enum": []}
         if not rules:
             return {}
@@ -211,7 +218,7 @@ class ContextFreeLowering:
         return self._report(node, "propertyNames", "only a pattern or an enum is supported")
 
     def _property_count(self, node: Node, keyword: str, count: int) -> dict[str, Any]:
-        closed = _closed(node)
+        closed = is_closed(node)
         if keyword == "maxProperties":
             idle = closed and len(node.rules.get("properties", ())) <= count
             return {} if idle else {keyword: count}
@@ -235,10 +242,10 @@ class ContextFreeLowering:
         return {"allOf": choices}
 
 
-_separated = lru_cache(maxsize=1024)(separate)
+separated = lru_cache(maxsize=1024)(separate)
 
 
-def _closed(node: Node) -> bool:
+def is_closed(node: Node) -> bool:
     additional = node.rules.get("additionalProperties")
     return additional is not None and not additional.types and "patternProperties" not in node.rules
 

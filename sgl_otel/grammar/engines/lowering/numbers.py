@@ -28,8 +28,8 @@ def _nearest_bound(keyword: str, bound: float, fractional: bool) -> dict[str, fl
     """The bound, or the nearest on its safe side that llguidance gets right."""
     upper = "aximum" in keyword
     inclusive, inward = ("maximum", -1) if upper else ("minimum", 1)
-    # llguidance lets a whole exclusive bound through on the side of zero, as 1 in (1, 1.5].
-    leaks = keyword != inclusive and fractional and bound == int(bound) and inward * bound >= 0
+    # 0.99999999999999999 is below 1, but is read as the float 1.0.
+    leaks = keyword != inclusive and fractional
     if is_held_exactly(bound) and abs(bound) <= _LARGEST_BOUND and not leaks:
         return {keyword: bound}
     if bound == 0:

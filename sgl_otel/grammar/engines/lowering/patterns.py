@@ -9,6 +9,7 @@ from __future__ import annotations
 import re
 import sys
 import warnings
+from functools import lru_cache
 from typing import Any
 
 from sgl_otel.grammar.schema.bounded import python_syntax
@@ -32,10 +33,19 @@ _YEAR = "(?:[1-9][0-9]{3}|0[1-9][0-9]{2}|00[1-9][0-9]|000[1-9])"
 _BY_FOUR = "(?:0[48]|[2468][048]|[13579][26])"
 _DATE = f"(?:{_YEAR}-{_DAY}|(?:[0-9]{{2}}{_BY_FOUR}|{_BY_FOUR}00)-02-29)"
 _CLOCK = "(?:[01][0-9]|2[0-3]):[0-5][0-9]"
-_TIME = rf"{_CLOCK}:[0-5][0-9](?:\.[0-9]+)?(?:[Zz]|[+-]{_CLOCK})"
+_LOCAL_TIME = rf"{_CLOCK}:[0-5][0-9](?:\.[0-9]+)?"
+_TIME = f"{_LOCAL_TIME}(?:[Zz]|[+-]{_CLOCK})"
+NAIVE_TIME, NAIVE_DATE_TIME = f"^{_LOCAL_TIME}$", f"^{_DATE}[Tt]{_LOCAL_TIME}$"
 
 # llguidance's own versions allow 29 February in every year, and a leap second in every minute.
 FORMAT_PATTERNS = {"date": f"^{_DATE}$", "time": f"^{_TIME}$", "date-time": f"^{_DATE}[Tt]{_TIME}$"}
+
+# llguidance's own takes any label with "--" in its third and fourth places, which must be Punycode.
+_LABEL = "A(?:B?A|BBA|B(?:AB|-A)B{0,58}A)?".replace("A", "[a-zA-Z0-9]").replace("B", "[a-zA-Z0-9-]")
+HOSTNAME = rf"^{_LABEL}(?:\.{_LABEL})*$"
+
+# llguidance writes these only as \u escapes.
+ESCAPE_ONLY = frozenset(map(chr, [*range(0x20), 0x7F])) - set("\b\f\n\r\t")
 
 
 def translate(pattern: str, *, cautious: bool = True) -> tuple[list[str], bool]:
@@ -44,11 +54,7 @@ def translate(pattern: str, *, cautious: bool = True) -> tuple[list[str], bool]:
     `cautious` keeps to strings that match in every dialect. Keys cannot afford that: which
     schema a key gets depends as much on the patterns that it does not match.
     """
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            parsed = parser.parse(python_syntax(pattern))
-    except (re.error, OverflowError):
+    if (parsed := _parse(pattern)) is None:
         return [pattern], True  # \p{...}, which llguidance reads as it is, or else refuses
     printer = _Printer(cautious)
     flags = parsed.state.flags
@@ -61,6 +67,23 @@ def translate(pattern: str, *, cautious: bool = True) -> tuple[list[str], bool]:
     return patterns, printer.complete
 
 
+def needs_unicode_escape(pattern: str) -> bool:
+    """Whether some part of the pattern can match only characters of `ESCAPE_ONLY`."""
+    printer = _Printer(cautious=True)
+    printer.sequence(_parse(pattern) or ())
+    return printer.needs_escape
+
+
+@lru_cache(maxsize=4096)
+def _parse(pattern: str) -> Any:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return parser.parse(python_syntax(pattern))
+    except (re.error, OverflowError):
+        return None
+
+
 def listed_words(pattern: str) -> list[str] | None:
     """All that a pattern such as `^(get|put)$` matches, or None if it is of another kind."""
     match = _WORDS.fullmatch(pattern)
@@ -71,11 +94,13 @@ class _Printer:
     def __init__(self, cautious: bool) -> None:
         self.cautious = cautious
         self.complete = True
+        self.needs_escape = False
 
     def sequence(self, items: Any) -> str:
         return "".join(self.item(operator.name, argument) for operator, argument in items)
 
     def item(self, operator: str, argument: Any) -> str:
+        self.needs_escape |= _is_escape_only(operator, argument)
         if operator == "LITERAL":
             return _character(argument)
         if operator == "NOT_LITERAL":
@@ -109,6 +134,14 @@ class _Printer:
         excluded = negated != inverse
         members = (_POSSIBLY if excluded and self.cautious else _SURELY)[name]
         return f"[^{members}]" if inverse else members
+
+
+def _is_escape_only(operator: str, argument: Any) -> bool:
+    if operator == "IN":
+        return all(_is_escape_only(op.name, value) for op, value in argument)
+    if operator == "RANGE":
+        return all(chr(code) in ESCAPE_ONLY for code in range(argument[0], argument[1] + 1))
+    return operator == "LITERAL" and chr(argument) in ESCAPE_ONLY
 
 
 def _character(code: int) -> str:

@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import re
 import time
+from collections.abc import Callable
+from typing import Any
 
-from sgl_otel.grammar.engines import CompileOptions, llguidance
+from sgl_otel.grammar.engines import llguidance
 from sgl_otel.grammar.engines.lowering.contextfree import ContextFreeLowering, Site
 from sgl_otel.grammar.errors import GrammarError
 from sgl_otel.grammar.schema.nodes import BOUNDS, CHOICES, Node
 from sgl_otel.grammar.schema.satisfiability import needed, unsatisfiable
+
+Writer = Callable[[dict[str, Any]], str]
 
 _STRUCTURE = ("$ref", "allOf", *CHOICES)
 _SUSPECTS = {
@@ -21,15 +25,20 @@ _SUSPECTS = {
 _IN_DEFINITION = re.compile(r"while processing \S*#/\$defs/(\d+)")
 
 
-def relax(root: Node, options: CompileOptions, refine_until: float) -> ContextFreeLowering:
-    """Drop suspect keywords until llguidance accepts the schema, then bisect to restore some."""
-    return _Search(root, options).run(refine_until)
+def relax(root: Node, write: Writer, refine_until: float) -> tuple[ContextFreeLowering, float]:
+    """Drop suspect keywords until llguidance accepts the schema, then bisect to restore some.
+
+    Also returns the seconds that llguidance took to build the result.
+    """
+    search = _Search(root, write)
+    return search.run(refine_until), search.build_seconds
 
 
 class _Search:
-    def __init__(self, root: Node, options: CompileOptions) -> None:
-        self.root, self.options = root, options
+    def __init__(self, root: Node, write: Writer) -> None:
+        self.root, self.write = root, write
         self.empty: set[Node] = set()
+        self.build_seconds = 0.0
 
     def run(self, refine_until: float) -> ContextFreeLowering:
         dropped: list[Site] = []
@@ -57,7 +66,10 @@ class _Search:
     def attempt(self, root: Node, dropped: set[Site]) -> tuple[ContextFreeLowering, str | None]:
         while True:
             lowering = ContextFreeLowering(root, llguidance.accepts_pattern, dropped, self.empty)
-            refusal = llguidance.refusal(llguidance.write_grammar(lowering.schema, self.options))
+            started = time.monotonic()
+            refusal = llguidance.refusal(self.write(lowering.schema))
+            if refusal is None:
+                self.build_seconds = time.monotonic() - started
             # llguidance fails on an unsatisfiable definition even where its use is optional.
             inside = _IN_DEFINITION.search(refusal or "")
             if not (refusal and inside and refusal.startswith("Unsatisfiable")):
