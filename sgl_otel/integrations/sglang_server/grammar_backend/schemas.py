@@ -1,0 +1,52 @@
+"""Compile a request's schema in the same way in each of the server's processes."""
+
+import json
+from typing import Any
+
+from sglang.srt.runtime_context import get_serving
+
+from sgl_otel._core.guard import contained
+from sgl_otel.grammar import Grammar, GrammarError
+from sgl_otel.grammar.cache.memory import Limits
+from sgl_otel.grammar.compiler import DEFAULT_MAX_MEMORY, DEFAULT_TIMEOUT, compile_under
+from sgl_otel.grammar.telemetry import compile as telemetry
+from sgl_otel.spans.span import OFF, Span
+
+# On real schemas outlines saves microseconds a mask, and costs a hundred milliseconds a compile.
+ENGINE = "llguidance"
+_ANY_JSON = "$$ANY$$"
+# A look-up in the disk cache needs far less. This is for when the folder cannot be written.
+_LOOK_UP_SECONDS = 1
+
+
+def compile_for_request(
+    span: Span, schema: str, tokenizer: Any, seconds: float = DEFAULT_TIMEOUT
+) -> tuple[Grammar, str]:
+    """The grammar, and where it came from."""
+    compact = bool(get_serving().constrained_json_disable_any_whitespace)
+    limits = Limits(seconds, DEFAULT_MAX_MEMORY)
+    return compile_under(span, _as_meant(schema), tokenizer, ENGINE, compact, limits)
+
+
+@contained
+def record_unenforced(span: Span, schema: str, tokenizer: Any) -> None:
+    try:
+        grammar, _ = compile_for_request(OFF, schema, tokenizer, _LOOK_UP_SECONDS)
+    except GrammarError:
+        return
+    telemetry.record_unenforced(span, grammar.unenforced)
+
+
+def _as_meant(schema: str) -> object:
+    """SGLang's schema for a named tool leaves out that a call is an object, as xgrammar infers."""
+    if schema == _ANY_JSON:
+        return True
+    if not schema.startswith('{"type": "array", "minItems": 1, "items": {"properties": {"name"'):
+        return schema
+    try:
+        document = json.loads(schema)
+    except (RecursionError, ValueError):
+        return schema
+    if document["items"].get("required") == ["name", "parameters"]:
+        document["items"].setdefault("type", "object")
+    return document
