@@ -18,6 +18,7 @@ from sgl_otel.spans.base import OFF, Span
 from sgl_otel.spans.regions import start_in_region
 from sgl_otel.spans.span import RecordingSpan
 from sgl_otel.spans.text import messages, values
+from sgl_otel.spans.text.shortening import bounded_json
 
 Prompt: TypeAlias = str | Sequence[Mapping[str, Any]]
 
@@ -185,7 +186,7 @@ class _Recording(Generation):
         metrics.record(body.attributes, (end - span.start_ns) / 1e9)
 
     def _set_messages(self, key: str, converted: list[messages.Message]) -> None:
-        text, is_cut = messages.bounded_json(converted)
+        text, is_cut = bounded_json(converted)
         attributes = self.span.body.attributes
         attributes[key] = text
         if is_cut:

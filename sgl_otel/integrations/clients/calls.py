@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from opentelemetry.context import Context
 
 from sgl_otel._core import names
-from sgl_otel._core.guard import contained, containing
+from sgl_otel._core.guard import contained, containing, ignoring
 from sgl_otel._core.names import clients, genai
 from sgl_otel.integrations.clients import background, outcomes
 from sgl_otel.integrations.clients.listeners import Ending
@@ -66,7 +66,9 @@ class Call:
 
     def usage(self) -> Usage:
         choices = self.request.parameters.get("n")
-        return self.reply.usage(choices if isinstance(choices, int) and choices > 0 else 1)
+        with ignoring(AttributeError, TypeError):  # Malformed counts must not cost the text.
+            return self.reply.usage(choices if isinstance(choices, int) and choices > 0 else 1)
+        return Usage()
 
     def begin_attempt(self, attempt: Attempt) -> Decoder:
         if self.attempt is not None:

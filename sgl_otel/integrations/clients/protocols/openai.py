@@ -50,7 +50,7 @@ class ChatReply(ModelReply):
             else:
                 choice.add("content", found.get("text"))
             if reason := found.get("finish_reason"):
-                choice.finish_reason = reason
+                choice.finish_reason = str(reason)
                 self._usage = self._usage or found.get("usage")  # Moonshot
 
     def usage(self, choices_per_prompt: int = 1) -> Usage:

@@ -1,0 +1,87 @@
+"""One way to POST JSON with each HTTP library, sync and async."""
+
+import asyncio
+import functools
+import importlib
+import json
+import ssl
+from itertools import islice
+
+# Loading the system's certificates for each client would take most of these tests' time.
+NO_CERTIFICATES = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+
+
+def _requests(url, body, headers, lines):
+    import requests
+
+    with requests.post(url, json=body, headers=headers, stream=lines is not False) as response:
+        if lines is False:
+            return response.status_code, response.text
+        read = (line.decode() for line in response.iter_lines() if line)
+        return response.status_code, list(islice(read, lines))
+
+
+def _httpx(library, url, body, headers, lines):
+    with importlib.import_module(library).Client(verify=NO_CERTIFICATES) as client:
+        if lines is False:
+            response = client.post(url, json=body, headers=headers)
+            assert response.elapsed
+            return response.status_code, response.text
+        with client.stream("POST", url, json=body, headers=headers) as response:
+            return response.status_code, list(islice(filter(None, response.iter_lines()), lines))
+
+
+async def _first(lines, count):
+    read = []
+    async for line in lines:
+        if line := (line if isinstance(line, str) else line.decode()).strip():
+            read.append(line)
+        if len(read) == count:
+            break
+    return read
+
+
+async def _httpx_async(library, url, body, headers, lines):
+    async with importlib.import_module(library).AsyncClient(verify=NO_CERTIFICATES) as client:
+        if lines is False:
+            response = await client.post(url, json=body, headers=headers)
+            return response.status_code, response.text
+        async with client.stream("POST", url, json=body, headers=headers) as response:
+            return response.status_code, await _first(response.aiter_lines(), lines)
+
+
+async def _aiohttp(url, body, headers, lines):
+    import aiohttp
+
+    async with (
+        aiohttp.ClientSession() as session,
+        session.post(url, json=body, headers=headers) as response,
+    ):
+        assert isinstance(response.content, aiohttp.StreamReader)
+        if lines is False:
+            return response.status, await response.text()
+        return response.status, await _first(response.content, lines)
+
+
+ASYNC = {
+    "httpx async": functools.partial(_httpx_async, "httpx"),
+    "httpx2 async": functools.partial(_httpx_async, "httpx2"),
+    "aiohttp": _aiohttp,
+}
+SYNC = {
+    "requests": _requests,
+    "httpx": functools.partial(_httpx, "httpx"),
+    "httpx2": functools.partial(_httpx, "httpx2"),
+}
+LIBRARIES = [*SYNC, *ASYNC]
+
+
+def post(library, url, body, *, headers=None, lines=False):
+    """The status and the text. With `lines`, that many lines of a stream, or all for None."""
+    if library in SYNC:
+        return SYNC[library](url, body, headers, lines)
+    return asyncio.run(ASYNC[library](url, body, headers, lines))
+
+
+def events(lines):
+    return [json.loads(line[5:]) for line in lines if line.startswith("data: {")]
