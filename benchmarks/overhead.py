@@ -4,7 +4,8 @@
 
 Each tool runs in a process of its own, where blocks of untraced and traced calls alternate. The
 tools take turns, so a busy machine slows them alike. Content capture is on everywhere. Exits 1 if
-sgl_otel adds more to the calling thread than opentelemetry-instrumentation-openai-v2.
+in any shape sgl_otel adds more than 0.8 times what opentelemetry-instrumentation-openai-v2 adds to
+the calling thread.
 """
 
 import argparse
@@ -19,9 +20,10 @@ import threading
 import time
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, contextmanager
-from functools import cache
+from functools import cache, partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from multiprocessing import get_context
+from typing import NamedTuple
 
 OURS = "sgl_otel"
 REFERENCE = "opentelemetry-instrumentation-openai-v2"
@@ -34,16 +36,29 @@ PEER_SETTINGS = {
     "OTEL_SEMCONV_STABILITY_OPT_IN": "gen_ai_latest_experimental",
     "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT": "span_only",
 }
-MESSAGES = [
-    {"role": "system", "content": "You answer questions about geography in one sentence. " * 4},
-    {"role": "user", "content": "Which river runs through the capital of Hungary? " * 8},
-]
-PIECES = [f" word{number}" for number in range(20)]
+TARGET = 0.8
 USAGE = {"prompt_tokens": 120, "completion_tokens": 20, "total_tokens": 140}
 
 
+class Shape(NamedTuple):
+    messages: int
+    chunks: int
+    """0 for a reply that is not streamed."""
+
+    def __str__(self):
+        return f"{self.chunks} chunks" if self.chunks else f"{self.messages} messages"
+
+    @property
+    def pieces(self):
+        return [f" word{number}" for number in range(self.chunks or 20)]
+
+
+SHAPES = (Shape(3, 0), Shape(100, 0), Shape(3, 20), Shape(3, 500))
+
+
 @cache
-def client(streamed):
+def caller(shape):
+    """A function that makes one call. As on a network, each event is a chunk of its own."""
     import httpx2
     import openai
 
@@ -52,32 +67,39 @@ def client(streamed):
         head = {"id": "chatcmpl-1", "object": kind, "created": 1, "model": "m"}
         return json.dumps({**head, "choices": choices, "usage": usage})
 
-    if streamed:
+    if shape.chunks:
         kind, media = "chat.completion.chunk", "text/event-stream"
-        events = [reply(kind, None, delta={"role": "assistant", "content": p}) for p in PIECES]
+        events = [
+            reply(kind, None, delta={"role": "assistant", "content": p}) for p in shape.pieces
+        ]
         events += [reply(kind, "stop", USAGE, delta={}), "[DONE]"]
-        body = "".join(f"data: {event}\n\n" for event in events)
+        body = [f"data: {event}\n\n".encode() for event in events]
     else:
-        message, media = {"role": "assistant", "content": "".join(PIECES)}, "application/json"
-        body = reply("chat.completion", "stop", USAGE, message=message)
+        message, media = {"role": "assistant", "content": "".join(shape.pieces)}, "application/json"
+        body = [reply("chat.completion", "stop", USAGE, message=message).encode()]
     transport = httpx2.MockTransport(
-        lambda _: httpx2.Response(200, content=body.encode(), headers={"content-type": media})
+        lambda _: httpx2.Response(200, content=iter(body), headers={"content-type": media})
     )
-    return openai.OpenAI(
+    client = openai.OpenAI(
         base_url="http://127.0.0.1/v1", api_key="-", http_client=httpx2.Client(transport=transport)
     )
+    question = "Which river runs through the capital of Hungary? " * 5
+    roles = ("system", *("assistant", "user") * shape.messages)[: shape.messages]
+    messages = [{"role": role, "content": f"{n}. {question}"} for n, role in enumerate(roles)]
 
+    def call():
+        reply = client.chat.completions.create(
+            model="m", messages=messages, temperature=0.2, max_tokens=64, stream=shape.chunks > 0
+        )
+        if shape.chunks:
+            for _ in reply:
+                pass
 
-def call(streamed):
-    create = client(streamed).chat.completions.create
-    reply = create(model="m", messages=MESSAGES, temperature=0.2, max_tokens=64, stream=streamed)
-    if streamed:
-        for _ in reply:
-            pass
+    return call
 
 
 @contextmanager
-def ours(endpoint, calls):
+def ours(shape, endpoint, calls):
     import sgl_otel
 
     with tempfile.TemporaryDirectory() as directory:
@@ -86,11 +108,11 @@ def ours(endpoint, calls):
             yield sgl_otel.flush
         sgl_otel.shutdown()
         [found] = sgl_otel.search("BENCHMARK", source=directory)
-        assert [g.completion for g in found.generations] == ["".join(PIECES)] * calls
+        assert [g.completion for g in found.generations] == ["".join(shape.pieces)] * calls
 
 
 @contextmanager
-def peer(name, endpoint, calls):
+def peer(name, shape, endpoint, calls):
     from openai.resources.chat import Completions
     from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
     from opentelemetry.sdk.trace import TracerProvider
@@ -112,32 +134,33 @@ def peer(name, endpoint, calls):
     Completions.create = untraced  # OpenLLMetry leaves its wrapper on
     provider.shutdown()
     if not endpoint:
-        recorded = [s for s in memory.get_finished_spans() if PIECES[-1] in str(dict(s.attributes))]
+        last = shape.pieces[-1]
+        recorded = [s for s in memory.get_finished_spans() if last in str(dict(s.attributes))]
         assert len(recorded) == calls, f"{name} recorded {len(recorded)} of {calls} completions"
 
 
-def block(streamed, calls, clock, flush):
+def block(call, calls, clock, flush):
     """Microseconds a call. One call comes first, to pay for what happens once."""
-    call(streamed)
+    call()
     flush()
     gc.collect()
     start = clock()
     for _ in range(calls):
-        call(streamed)
+        call()
     if clock is time.process_time:
         flush()
     return (clock() - start) / calls * 1e6
 
 
-def pair(tool, streamed, endpoint, calls, traced_first):
+def pair(tool, shape, endpoint, calls, traced_first):
     """The cost of an untraced call, and what the tool adds to it."""
     clock = time.process_time if endpoint else time.thread_time
     cost = {}
     for traced in (traced_first, not traced_first):
         with ExitStack() as stack:
-            tracer = ours(endpoint, calls + 1) if tool == OURS else peer(tool, endpoint, calls + 1)
+            tracer = (ours if tool == OURS else partial(peer, tool))(shape, endpoint, calls + 1)
             flush = stack.enter_context(tracer) if traced else lambda: None
-            cost[traced] = block(streamed, calls, clock, flush)
+            cost[traced] = block(caller(shape), calls, clock, flush)
     return cost[False], cost[True] - cost[False]
 
 
@@ -157,29 +180,30 @@ class Receiver(BaseHTTPRequestHandler):
 
 def compare(title, workers, endpoint, pairs, calls):
     """Prints one table, and returns our largest ratio to the reference."""
-    samples = {(tool, streamed): [] for streamed in (False, True) for tool in workers}
+    samples = {(tool, shape): [] for shape in SHAPES for tool in workers}
     for number in range(pairs + 1):
-        for (tool, streamed), taken in samples.items():
-            job = workers[tool].submit(pair, tool, streamed, endpoint, calls, number % 2 == 0)
+        for (tool, shape), taken in samples.items():
+            count = max(calls // 10, 1) if shape.chunks > 100 else calls
+            job = workers[tool].submit(pair, tool, shape, endpoint, count, number % 2 == 0)
             taken.append(job.result())
     samples = {key: taken[1:] for key, taken in samples.items()}  # The first pays for imports.
-    plain, stream = bases = [
-        statistics.median(base for tool in workers for base, _ in samples[tool, streamed])
-        for streamed in (False, True)
-    ]
+    bases = {
+        shape: statistics.median(base for tool in workers for base, _ in samples[tool, shape])
+        for shape in SHAPES
+    }
     # Each pair counts relative to its own untraced block, since a shared machine's speed drifts.
     added = {
-        (tool, streamed): bases[streamed] * statistics.median(more / base for base, more in taken)
-        for (tool, streamed), taken in samples.items()
+        (tool, shape): bases[shape] * statistics.median(more / base for base, more in taken)
+        for (tool, shape), taken in samples.items()
     }
-    ratio = {(tool, s): value / added[REFERENCE, s] for (tool, s), value in added.items()}
-    print(f"\n{title}, median of {pairs} pairs of {calls} calls.")
-    print(f"An untraced call takes {plain:.0f} µs plain and {stream:.0f} µs streamed.\n")
-    print(f"| Tool | Plain | Ratio | {len(PIECES)}-chunk stream | Ratio |\n|---|--:|--:|--:|--:|")
+    ratio = {(tool, shape): cost / added[REFERENCE, shape] for (tool, shape), cost in added.items()}
+    print(f"\n{title}, median of {pairs} pairs.\n")
+    print(f"| Tool | {' | '.join(map(str, SHAPES))} |\n|---{'|--:' * len(SHAPES)}|")
+    print(f"| An untraced call | {' | '.join(f'{bases[shape]:,.0f} µs' for shape in SHAPES)} |")
     for tool in workers:
-        cells = [f"{added[tool, s]:.0f} µs | {ratio[tool, s]:.2f}×" for s in (False, True)]
+        cells = [f"{added[tool, shape]:,.0f} µs, {ratio[tool, shape]:.2f}×" for shape in SHAPES]
         print(f"| {tool} | {' | '.join(cells)} |", flush=True)
-    return max(ratio[OURS, False], ratio[OURS, True])
+    return max(ratio[OURS, shape] for shape in SHAPES)
 
 
 def main():
@@ -203,7 +227,7 @@ def main():
             endpoint = f"http://127.0.0.1:{receiver.server_port}"
             title = "CPU added to the whole process, with export over OTLP/HTTP"
             compare(title, workers, endpoint, args.pairs, args.calls)
-    return int(worst > 1)
+    return int(worst > TARGET)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """The hook of each HTTP library. Exact values and faults come from a scripted server."""
 
 import asyncio
+import contextlib
 import gc
 import gzip
 import json
@@ -158,7 +159,7 @@ def test_a_cancelled_task(server, url, library):
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize("library", ASYNC)
 @pytest.mark.parametrize("has_response", [False, True])
-def test_a_task_that_is_left_in_a_closed_loop(server, url, library, has_response, caplog, tracing):
+def test_a_task_that_is_left_in_a_closed_loop(server, url, library, has_response, caplog):
     gate = threading.Event()
     server.otherwise = lambda _: chat_stream("a", gate) if has_response else gate.wait(30)
     loop = asyncio.new_event_loop()
@@ -168,12 +169,11 @@ def test_a_task_that_is_left_in_a_closed_loop(server, url, library, has_response
         loop.run_until_complete(asyncio.sleep(0.01))
     loop.run_until_complete(asyncio.sleep(0.1))
     loop.close()
-    del task, loop
-    gc.collect()
+    with contextlib.suppress(RuntimeError):  # The library's own clean-up needs the loop.
+        task.get_coro().close()  # As the garbage collector would.
     gate.set()
     with sgl_otel.region("LATER"):
         pass
-    sgl_otel.configure(directory=tracing)
 
     assert generation().attributes["sgl.stream.outcome"] in ("abandoned", "failed")
     assert region("LATER").parent_id is None
