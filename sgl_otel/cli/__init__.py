@@ -16,14 +16,20 @@ COMMANDS = {
     "demo": "trace a real model from prompt to tensor",
     "run": "trace a Python program without editing it",
     "search": "find regions in the journal, Jaeger or Tempo",
-    "show": "draw one trace",
+    "show": "draw one trace, or one call",
     "tail": "follow regions as they end",
+    "diff": "show where two runs' requests and completions differ",
+    "prefix": "say why prompts miss the prefix cache",
+    "stats": "count calls, latencies and tokens, by region or attribute",
+    "replay": "send a recorded call again, and compare the answers",
+    "export": "write one trace to one file, for a bug report",
     "push": "send the journal's spans to an OTLP endpoint",
     "prune": "delete traces, with their text and dumps",
     "doctor": "check settings, integrations and delivery",
     "dump": "read and compare tensor dumps",
     "grammar": "check JSON schemas against the grammar engines",
 }
+_IN_EXPLAIN = ("diff", "prefix", "stats", "replay")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -56,7 +62,8 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     for name, summary in COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary)
         if argv[:1] == [name]:  # Some commands load torch, so only the chosen one is imported.
-            module = importlib.import_module(f"{__name__}.{name}")
+            package = f"{__name__}.explain" if name in _IN_EXPLAIN else __name__
+            module = importlib.import_module(f"{package}.{name}")
             module.add_arguments(command)
             command.set_defaults(run_command=module.run)
     if not argv:

@@ -18,7 +18,7 @@ from sgl_otel.dumps.errors import DumpError
 from sgl_otel.dumps.reader import DumpReader
 from sgl_otel.dumps.subset import subset
 from sgl_otel.exporters.journal.pruning import Pruning, last_activity
-from sgl_otel.query.filters import _duration as parse_duration
+from sgl_otel.query.filters import parse_duration
 from sgl_otel.query.find import open_source
 from sgl_otel.query.ids import resolve
 from sgl_otel.query.journal.source import JournalSource
@@ -85,7 +85,7 @@ def _data_folder(source: str | None) -> Path:
     with open_source(source) as opened:
         if not isinstance(opened, JournalSource):
             raise refusal
-        return opened._directory
+        return opened.directory
 
 
 def _age(text: str) -> int:

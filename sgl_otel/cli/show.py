@@ -1,45 +1,41 @@
-"""Draw one trace as a tree, with its timings, prompts, completions and dump links."""
+"""Draw one trace as a tree, or one call alone and whole."""
 
 from __future__ import annotations
 
 from argparse import ArgumentParser, Namespace
+from dataclasses import replace
 
 from rich.text import Text
 
-from sgl_otel.cli.render.messages import one_line
-from sgl_otel.cli.render.terminal import print_json
-from sgl_otel.cli.render.tree import View, local_time, print_lines, print_tree
-from sgl_otel.cli.search import add_source_arguments, print_notes
+from sgl_otel.cli.arguments import ID_HELP, add_source_arguments, add_view_arguments
+from sgl_otel.cli.render.rows import View
+from sgl_otel.cli.render.terminal import local_time, one_line, print_json, print_lines, print_notes
+from sgl_otel.cli.render.tree import print_tree
 from sgl_otel.query.ids import resolve
-from sgl_otel.query.records import span_json
+from sgl_otel.query.records import Generation, span_json
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("trace", metavar="TRACE", help="a trace id, or the start of one")
+    parser.add_argument("id", metavar="ID", help=ID_HELP)
+    parser.add_argument("--call", type=int, metavar="N", help="only this call, whole")
     add_source_arguments(parser)
     add_view_arguments(parser)
 
 
-def add_view_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "--whitespace", action="store_true", help="mark spaces, tabs and line ends in messages"
-    )
-    parser.add_argument(
-        "--full", action="store_true", help="show long texts whole, every step and every attribute"
-    )
-
-
 def run(args: Namespace) -> int:
-    selection = resolve(args.trace, args.source)
+    selection = resolve(args.id, args.source)
     trace = selection.trace
+    if args.call is not None:
+        selection = replace(selection, span=trace.sent[selection.call(args.call).span.span_id])
     if args.json:
-        spans = [span_json(trace.whole(span)) for _, span in trace.walk(None)]
+        spans = [span_json(trace.whole(span)) for span in selection.spans()]
         print_json({"trace_id": trace.trace_id, "spans": spans, "notes": selection.notes})
     else:
         spans_sent = list(trace.sent.values())
         services = ", ".join(dict.fromkeys(span.service for span in spans_sent if span.service))
-        title = f"trace {trace.trace_id}  {local_time(spans_sent[0])}  {one_line(services)}"
+        title = f"trace {trace.trace_id}  {local_time(spans_sent[0].start)}  {one_line(services)}"
         print_lines([Text(title, "dim")])
-        print_tree(trace, View(args.whitespace, args.full))
+        is_one_call = bool(selection.span and isinstance(trace.whole(selection.span), Generation))
+        print_tree(selection, View(args.whitespace, args.full, is_one_call))
     print_notes(selection.notes)
     return 0

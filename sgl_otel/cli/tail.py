@@ -7,10 +7,10 @@ from argparse import ArgumentParser, Namespace
 from contextlib import suppress
 
 from sgl_otel._core import names
-from sgl_otel.cli.render.terminal import print_json
-from sgl_otel.cli.render.tree import View, print_span
-from sgl_otel.cli.search import add_source_arguments, print_notes
-from sgl_otel.cli.show import add_view_arguments
+from sgl_otel.cli.arguments import add_source_arguments, add_view_arguments
+from sgl_otel.cli.render.rows import View
+from sgl_otel.cli.render.terminal import print_json, print_notes
+from sgl_otel.cli.render.tree import print_span
 from sgl_otel.query.filters import Filter
 from sgl_otel.query.find import open_source
 from sgl_otel.query.records import Span, span_json

@@ -6,14 +6,14 @@ import json
 import math
 import re
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from fnmatch import fnmatchcase
 from typing import Any
 
 from sgl_otel._core.errors import SettingError
-from sgl_otel.query.parts import everything_said
+from sgl_otel.query.messages import searchable_text
 from sgl_otel.query.records import STATUSES, Generation, Span, nanoseconds
 from sgl_otel.spans.text.values import clean_name
 
@@ -63,8 +63,8 @@ class Filter:
             status,
             0 if since is None else _moment("since", since),
             END_OF_TIME if until is None else _moment("until", until),
-            0 if min_duration is None else _duration("min_duration", min_duration),
-            END_OF_TIME if max_duration is None else _duration("max_duration", max_duration),
+            0 if min_duration is None else parse_duration("min_duration", min_duration),
+            END_OF_TIME if max_duration is None else parse_duration("max_duration", max_duration),
         )
         if wanted.since_ns > wanted.until_ns:
             raise SettingError(f"since ({since}) is later than until ({until}): swap them")
@@ -118,22 +118,12 @@ class Filter:
 
 def _has_text(generation: Generation, text: str) -> bool:
     text = _folded(text)
-    return any(text in _folded(string) for string in _strings(everything_said(generation)))
+    return any(text in _folded(string) for string in searchable_text(generation))
 
 
 def _folded(text: str) -> str:
     # `lower` gives a final sigma at the end of a string, which a search term can cut mid-word.
     return text.lower().replace("ς", "σ")
-
-
-def _strings(value: Any) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, Mapping):
-        yield from _strings([item for key, item in value.items() if key not in ("role", "type")])
-    elif isinstance(value, list | tuple):
-        for item in value:
-            yield from _strings(item)
 
 
 def _equal(recorded: Any, wanted: Any) -> bool:
@@ -158,7 +148,7 @@ def _seconds(value: object) -> float | None:
     return None
 
 
-def _duration(setting: str, value: Duration) -> int:
+def parse_duration(setting: str, value: Duration) -> int:
     seconds = _seconds(value)
     if seconds is None:
         try:

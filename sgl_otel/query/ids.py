@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import islice
 from urllib.parse import parse_qs, urlsplit
 
 from sgl_otel._core.errors import SettingError
+from sgl_otel.query.calls import Call, list_calls
 from sgl_otel.query.filters import Filter
-from sgl_otel.query.find import Location, open_source
+from sgl_otel.query.find import Location, explain_miss, open_source
 from sgl_otel.query.records import Span, dump_uris
 from sgl_otel.query.source import Source, SourceError
 from sgl_otel.query.traces import Trace
@@ -36,6 +38,25 @@ class Selection:
 
     def spans(self) -> list[Span]:
         return [span for _, span in self.walk()]
+
+    def calls(self) -> list[Call]:
+        return list_calls((depth, self.trace.whole(span)) for depth, span in self.walk())
+
+    def call(self, number: int | None = None) -> Call:
+        """The call with this number in the trace. With none, the selected or the only call."""
+        if number is not None:
+            calls = replace(self, span=None).calls()
+            if not 1 <= number <= len(calls):
+                raise SettingError(f"there is no call {number}: the trace has {len(calls)}")
+            return calls[number - 1]
+        calls = self.calls()
+        own = [each for each in calls if self.span and each.span.span_id == self.span.span_id]
+        if len(own or calls) != 1:
+            raise SettingError(
+                f"that holds {len(calls)} calls: name one by its span id or with --call N. "
+                f"`sgl-otel show {self.trace.trace_id}` numbers them"
+            )
+        return (own or calls)[0]
 
     @property
     def dumps(self) -> list[str]:
@@ -70,9 +91,22 @@ def resolve(identifier: str, source: Location = None) -> Selection:
     raise SourceError(" ".join([problem, *opened.notes]))
 
 
+def last_runs(name: str, source: Location = None) -> tuple[Selection, Selection]:
+    """The two newest regions of that name, the older first."""
+    wanted = Filter.parse(name)
+    with open_source(source) as opened:
+        heads = [each.head for each in islice(opened.candidates(wanted), 2)]
+        traces = [trace for head in heads if (trace := opened.trace(head.trace_id))]
+        if not heads:
+            raise SourceError(explain_miss(opened, wanted))
+    if len(traces) < 2:
+        raise SourceError(f"{opened.label} has only one run of {name!r}, and it takes two")
+    return Selection(traces[1], heads[1], opened.notes), Selection(traces[0], heads[0], [])
+
+
 def _newest(source: Source) -> tuple[Trace, None] | None:
-    newest = next(source.candidates(Filter()), None)
-    trace = newest and source.trace(newest.head.trace_id)
+    newest = next(source.recent_traces(), None)
+    trace = newest and source.trace(newest.trace_id)
     return (trace, None) if trace else None
 
 

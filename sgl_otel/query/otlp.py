@@ -1,11 +1,15 @@
-"""Spans from OTLP JSON, in the dialects of the journal, Jaeger and Tempo."""
+"""Spans from OTLP JSON, in the dialects of the journal, Jaeger and Tempo, and back to it."""
 
 from __future__ import annotations
 
 import base64
+import json
+import math
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
+
+import orjson
 
 from sgl_otel._core import names
 from sgl_otel.query.records import Event, Span, Status
@@ -20,6 +24,55 @@ def spans(document: Mapping[str, Any]) -> Iterator[Span]:
         for scope in batch.get("scopeSpans") or ():
             for span in scope.get("spans") or ():
                 yield _span(span, service)
+
+
+def request_line(span: Span) -> bytes:
+    """One line of OTLP JSON from which `spans` gives the same record."""
+    events = [
+        {
+            "name": each.name,
+            "timeUnixNano": str(each.time_ns),
+            "attributes": _pairs(each.attributes),
+        }
+        for each in span.events
+    ]
+    encoded = {
+        "traceId": span.trace_id,
+        "spanId": span.span_id,
+        "parentSpanId": span.parent_id or "",
+        "name": span.name,
+        "startTimeUnixNano": str(span.start_ns),
+        "endTimeUnixNano": str(span.end_ns),
+        "attributes": _pairs(span.attributes),
+        "events": events,
+        "status": {"code": 0 if span.status == "ok" else 2, "message": span.error or ""},
+    }
+    batch = {
+        "resource": {"attributes": _pairs({"service.name": span.service})},
+        "scopeSpans": [{"scope": {"name": names.SCOPE}, "spans": [encoded]}],
+    }
+    return orjson.dumps({"resourceSpans": [batch]}, option=orjson.OPT_APPEND_NEWLINE)
+
+
+def _pairs(attributes: Mapping[str, Any]) -> list[dict[str, Any]]:
+    return [{"key": key, "value": _encoded(value)} for key, value in attributes.items()]
+
+
+def _encoded(value: Any) -> dict[str, Any]:
+    match value:
+        case bool():
+            return {"boolValue": value}
+        case int():
+            return {"intValue": str(value)}
+        case float():
+            return {"doubleValue": value if math.isfinite(value) else json.dumps(value)}
+        case list():
+            return {"arrayValue": {"values": list(map(_encoded, value))}}
+        case dict():
+            return {"kvlistValue": {"values": _pairs(value)}}
+        case bytes():
+            return {"bytesValue": base64.b64encode(value).decode()}
+    return {} if value is None else {"stringValue": value}
 
 
 def _span(span: Mapping[str, Any], service: str | None) -> Span:

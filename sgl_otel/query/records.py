@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import reprlib
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta, timezone
 from typing import Any, Literal, get_args
 
 from sgl_otel._core.names.graph import DUMP_URI
+from sgl_otel.query.messages import TOOL_CALL, parsed, reply_parts
+from sgl_otel.query.request import sent_request
 
 Status = Literal["ok", "error", "unfinished"]
 Prompt = str | list[dict[str, Any]]
 
 STATUSES: tuple[Status, ...] = get_args(Status)
+_BRIEF = reprlib.Repr()
+_BRIEF.maxstring = 80
 _EPOCH = datetime(1970, 1, 1, tzinfo=timezone.utc)
 _MICROSECOND = timedelta(microseconds=1)
 
@@ -60,6 +65,31 @@ class Generation(Span):
     def completion(self) -> str | None:
         return self.completions[0] if self.completions else None
 
+    @property
+    def tool_calls(self) -> list[dict[str, Any]]:
+        """The tool calls of every choice, each with `choice`, `id`, `name` and `arguments`."""
+        return [
+            {"choice": index, "id": part.call_id, **parsed(part.text)}
+            for index, parts in enumerate(reply_parts(self))
+            for part in parts
+            if part.kind == TOOL_CALL
+        ]
+
+    @property
+    def request(self) -> dict[str, Any] | None:
+        """The HTTP request's body, after redaction. None where no body was recorded."""
+        sent = sent_request(self)
+        return None if sent is None else sent.body
+
+    def __repr__(self) -> str:
+        said = self.error or self.completion or [call["name"] for call in self.tool_calls]
+        return f"<Generation {self.name!r} {self.span_id} {self.status}: {_BRIEF.repr(said or '')}>"
+
+    def _repr_html_(self) -> str:
+        from sgl_otel.query.notebook import generation_html
+
+        return generation_html(self)
+
 
 @dataclass(frozen=True)
 class Region(Span):
@@ -74,6 +104,15 @@ class Region(Span):
     def dumps(self) -> list[str]:
         return dump_uris([self, *self.spans])
 
+    def __repr__(self) -> str:
+        facts = f"{self.status}, {self.duration:.3f} s, {len(self.generations)} generations"
+        return f"<Region {self.name!r} {self.trace_id} {facts}>"
+
+    def _repr_html_(self) -> str:
+        from sgl_otel.query.notebook import region_html
+
+        return region_html(self)
+
 
 class Results(list[Region]):
     """Regions, newest first. `notes` says why more may exist than are listed."""
@@ -85,6 +124,11 @@ class Results(list[Region]):
     @property
     def complete(self) -> bool:
         return not self.notes
+
+    def _repr_html_(self) -> str:
+        from sgl_otel.query.notebook import results_html
+
+        return results_html(self)
 
 
 def dump_uris(spans: Iterable[Span]) -> list[str]:
@@ -120,6 +164,8 @@ def span_json(span: Span) -> dict[str, Any]:
             "prompt": span.prompt,
             "completion": span.completion,
             "completions": span.completions,
+            "tool_calls": span.tool_calls,
+            "request": span.request,
         }
     fields["events"] = [
         {"name": each.name, "time": moment(each.time_ns).isoformat(), "attributes": each.attributes}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import islice
 
 from sgl_otel._core.errors import Error
@@ -23,6 +23,8 @@ class Source(ABC):
         self.label = label
         self.notes: list[str] = []
         """Reasons why the results so far may be incomplete."""
+        self.on_progress: Callable[[int], None] = lambda spans: None
+        """Called with the number of spans read since the last call, which may be 0."""
 
     def close(self) -> None:  # noqa: B027
         pass
@@ -52,6 +54,10 @@ class Source(ABC):
     @abstractmethod
     def region_names(self) -> set[str]: ...
 
+    def recent_traces(self) -> Iterator[Trace]:
+        """Those of the newest regions, newest first. A very large one may come in part."""
+        return (each.trace for each in islice(self.candidates(Filter()), _RECENT_REGIONS))
+
     def matching_ids(self, prefix: str) -> set[tuple[str, str | None]]:
         """(trace id, None) for traces whose id starts with `prefix`, or else (trace id, span id).
 
@@ -60,8 +66,7 @@ class Source(ABC):
         """
         traces: set[tuple[str, str | None]] = set()
         spans: set[tuple[str, str | None]] = set()
-        for candidate in islice(self.candidates(Filter()), _RECENT_REGIONS):
-            trace = candidate.trace
+        for trace in self.recent_traces():
             if trace.trace_id.startswith(prefix):
                 traces.add((trace.trace_id, None))
             spans.update((trace.trace_id, each) for each in trace.sent if each.startswith(prefix))

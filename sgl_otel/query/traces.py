@@ -18,7 +18,7 @@ class Trace:
     """Holds spans as they were sent. Text is rejoined only for those that are asked for."""
 
     def __init__(self, spans: Iterable[Span], directory: Path) -> None:
-        self._directory = directory
+        self.directory = directory
         # If a span is here twice, the ended copy replaces the unfinished one.
         ordered = sorted(spans, key=lambda span: (span.start_ns, span.status != "unfinished"))
         self.sent = {span.span_id: span for span in ordered}
@@ -26,7 +26,7 @@ class Trace:
         self.heads = [span for span in self.sent.values() if is_region(span)]
 
     def whole(self, span: Span) -> Span:
-        return _rejoined(span, self._directory)
+        return _rejoined(span, self.directory)
 
     def children(self, span_id: str | None) -> list[Span]:
         """Oldest first. The children of None are the spans that have no parent here."""

@@ -8,7 +8,7 @@ import sgl_otel
 from sgl_otel.cli import main
 from sgl_otel.spans.regions import start_region
 from sgl_otel.spans.span import start_span
-from tests.support import programs
+from tests.support import programs, scripted
 from tests.support.jaeger import running
 from tests.support.tempo import Tempo
 
@@ -119,3 +119,10 @@ def source(request, corpus, monkeypatch):
     """The same spans in the journal, a real Jaeger and a scripted Tempo."""
     monkeypatch.setenv("SGL_OTEL_DIR", str(corpus))
     return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def model():
+    """A loopback model server that replies as the test says."""
+    with scripted.Server() as server:
+        yield server

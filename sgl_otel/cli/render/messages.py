@@ -1,100 +1,118 @@
-"""Prompts and completions as labelled text for a terminal."""
+"""A generation's tools, prompt and reply as rows, without what an earlier call has shown."""
 
 from __future__ import annotations
 
 import json
-import re
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
+from itertools import groupby
 
-from sgl_otel.cli.render.terminal import safe
-from sgl_otel.query.parts import instructions, other_parts
+from sgl_otel.cli.render.rows import MESSAGE, Row, View
+from sgl_otel.cli.render.terminal import counted, excerpt, one_line
+from sgl_otel.query.calls import Call
+from sgl_otel.query.explain.align import Pair, Piece, align_words
+from sgl_otel.query.explain.conversation import Turn
+from sgl_otel.query.messages import (
+    PLAIN_PROMPT,
+    TEXT,
+    TOOL_RESULT,
+    Part,
+    parsed,
+    reply_parts,
+)
 from sgl_otel.query.records import Generation
 
-_MOST_LINES = 30
-_MOST_CHARACTERS = 3000
-_MARKS = {" ": "·", "\t": "→", "\n": "↵\n"}
-_BLANK = re.compile("[\\s\u00ad\u200b-\u200d\u2060\ufeff]")
+__all__ = ["generation_rows", "labelled_replies", "one_line"]
+
+_SHORTEST_FOLD = 200
+_CONTEXT = 40
+_SUMMARY_WIDTH = 80
 
 
-def asked(generation: Generation) -> Iterator[tuple[str, str]]:
-    """The role and text of each message in the prompt."""
-    for part in instructions(generation):
-        yield "instructions", _part_text(part.get("content", part))
-    if isinstance(generation.prompt, list):
-        for message in generation.prompt:
-            role = message.get("role", "message") if isinstance(message, Mapping) else "message"
-            yield str(role), _message_text(message)
-    elif generation.prompt is not None:
-        yield "prompt", str(generation.prompt)
+def generation_rows(generation: Generation, turn: Turn, view: View) -> Iterator[Row]:
+    if view.one_call and not view.full:
+        call = Call(generation)
+        for name, value in (call.body_parameters() or call.attribute_parameters()).items():
+            yield Row(name, json.dumps(value, ensure_ascii=False, default=str))
+    yield from _tool_rows(turn, view)
+    yield from _prompt_rows(turn)
+    yield from (Row(label, part.text, MESSAGE) for label, part in labelled_replies(generation))
 
 
-def answered(generation: Generation) -> Iterator[tuple[str, str]]:
-    """The label and text of each choice, and of the reasoning and tool calls that came with it."""
-    extras = other_parts(generation)
-    for index, completion in enumerate(generation.completions):
-        parts = extras[index] if index < len(extras) else []
-        for part in parts:
-            body = {key: value for key, value in part.items() if key not in ("type", "id")}
-            yield str(part.get("type")).replace("_", " "), _part_text(body.get("content", body))
-        if completion or not parts:
-            single = len(generation.completions) == 1
-            yield "completion" if single else f"choice {index + 1}", completion
+def labelled_replies(generation: Generation) -> Iterator[tuple[str, Part]]:
+    choices = reply_parts(generation)
+    for number, parts in enumerate(choices, 1):
+        label = "completion" if len(choices) == 1 else f"choice {number}"
+        yield from ((label if part.kind == TEXT else part.kind, part) for part in parts)
 
 
-def display_lines(text: str, *, whitespace: bool, full: bool) -> Iterator[tuple[str, bool]]:
-    """Safe lines, each with whether it is a remark of ours and not part of the text."""
-    if not text:
-        yield "(empty)", True
-        return
-    head, tail = (text, "") if full else _ends(text)
-    yield from ((line, False) for line in _lines(head, whitespace))
-    if tail:
-        yield f"… {len(text) - len(head) - len(tail):,} characters not shown: use --full …", True
-        yield from ((line, False) for line in _lines(tail, whitespace))
+def _tool_rows(turn: Turn, view: View) -> Iterator[Row]:
+    before = {tool.name: tool for tool in turn.base_tools}
+    added = [tool for tool in turn.tools if before.get(tool.name) != tool]
+    for at, tool in enumerate(added):
+        text = tool.text if view.whole_text or tool.name in before else _signature(tool)
+        yield Row("" if at else "new tools" if before else "tools", text)
+    names = [str(tool.name) for tool in turn.tools]
+    if not any(old == new for old, new in turn.pairs) and not names:
+        return  # It has nothing to do with the earlier call.
+    if removed := [str(name) for name in before if name not in names]:
+        yield Row("tools", f"no longer offered: {', '.join(removed)}", "yellow")
+    elif turn.tools != turn.base_tools and not added:
+        yield Row("tools", f"in another order than in {turn.base}: {', '.join(names)}", "yellow")
 
 
-def one_line(text: str) -> str:
-    return safe(text.replace("\n", "↵").replace("\t", " "))
+def _signature(tool: Part) -> str:
+    fields = parsed(tool.text)
+    schema = fields.get("parameters") or fields.get("input_schema")
+    names = schema.get("properties") if isinstance(schema, dict) else None
+    signature = f"{tool.name}({', '.join(names if isinstance(names, dict) else ())})"
+    return f"{signature}  {excerpt(str(fields.get('description') or ''), _SUMMARY_WIDTH)}".rstrip()
 
 
-def excerpt(text: str, width: int, *, around: str | None = None, from_end: bool = False) -> str:
-    """One line of the text: where `around` occurs, or else its start or its end."""
-    found = text.lower().find(around.lower()) if around else -1
-    if around and found >= 0:
-        start = found - max(width - len(around), 0) // 2
-    else:
-        start = len(text) if from_end else 0
-    start = max(min(start, len(text) - width), 0)
-    before, after = "…" * (start > 0), "…" * (start + width < len(text))
-    return before + one_line(text[start : start + width]) + after
+def _prompt_rows(turn: Turn) -> Iterator[Row]:
+    # After the last part that both calls have, the call branches off and rewrites nothing.
+    shared_to = max((at for at, (old, new) in enumerate(turn.pairs) if old == new), default=-1)
+    for (is_history, is_same, is_gone), group in groupby(
+        enumerate(turn.pairs),
+        lambda each: (each[0] <= shared_to, each[1][0] == each[1][1], each[1][1] is None),
+    ):
+        pairs = [pair for _, pair in group]
+        if is_same:
+            is_all = len(pairs) == sum(old is not None for old, _ in turn.pairs)
+            as_in = f"{_messages(pairs, 1)} as in {turn.base}"
+            yield Row("history", f"continues {turn.base}" if is_all else as_in, "dim")
+        elif is_gone and is_history:
+            yield Row("history", f"{_messages(pairs, 0)} of {turn.base} dropped", "yellow")
+        for old, new in pairs:
+            if new is not None and not is_same:
+                yield from _part_rows(old, new, turn.base, is_history)
 
 
-def _lines(text: str, whitespace: bool) -> list[str]:
-    if whitespace:
-        text = _BLANK.sub(lambda blank: _MARKS.get(blank[0], ascii(blank[0])[1:-1]), text)
-    return safe(text).expandtabs(4).removesuffix("\n").split("\n")
+def _messages(pairs: list[Pair], side: int) -> str:
+    return counted(len({part.message for pair in pairs if (part := pair[side])}), "message")
 
 
-def _ends(text: str) -> tuple[str, str]:
-    """The text and "", or its head and tail where it is long."""
-    if len(text) <= _MOST_CHARACTERS and text.count("\n") <= _MOST_LINES:
-        return text, ""
-    size, lines = min(_MOST_CHARACTERS, len(text) - 1) // 2, _MOST_LINES // 2
-    head = "\n".join(text[:size].split("\n")[:lines])
-    return head, "\n".join(text[-size:].split("\n")[-lines:])
+def _part_rows(old: Part | None, new: Part, base: str | None, is_history: bool) -> Iterator[Row]:
+    is_long = old is not None and min(len(old.text), len(new.text)) >= _SHORTEST_FOLD
+    rows = _edited_rows(align_words(old.text, new.text), base) if old and is_long else []
+    is_edit = bool(rows) and new.role != PLAIN_PROMPT
+    rows = rows or [Row("", new.text, MESSAGE)]
+    if is_history or is_edit:
+        rows.insert(0, Row("", f"{'changed' if old else 'inserted'} since {base}:", "yellow"))
+    if new.kind == TOOL_RESULT and new.name:
+        rows[0] = rows[0]._replace(text=f"{new.name} → {rows[0].text}")
+    yield rows[0]._replace(label=new.label)
+    yield from rows[1:]
 
 
-def _message_text(message: Any) -> str:
-    if not isinstance(message, Mapping):
-        return _part_text(message)
-    content = message.get("content")
-    parts = content if isinstance(content, list) else [] if content is None else [content]
-    rest = [{key: value} for key, value in message.items() if key not in ("role", "content")]
-    return "\n".join(map(_part_text, [*parts, *rest]))
-
-
-def _part_text(part: Any) -> str:
-    if isinstance(part, Mapping) and isinstance(part.get("text"), str):
-        return str(part["text"])
-    return part if isinstance(part, str) else json.dumps(part, ensure_ascii=False)
+def _edited_rows(pieces: list[Piece], base: str | None) -> list[Row]:
+    """The new text with its long unchanged stretches folded. Empty if it has none."""
+    rows, pending = [], ""
+    for at, (old, new) in enumerate(pieces):
+        if old != new or len(new) < _SHORTEST_FOLD:
+            pending += new
+            continue
+        head, tail = _CONTEXT * (at > 0), _CONTEXT * (at < len(pieces) - 1)
+        rows += [Row("", pending + new[:head], MESSAGE)] * (at > 0)
+        rows.append(Row("", f"… {len(new) - head - tail:,} characters as in {base} …", "dim"))
+        pending = new[len(new) - tail :]
+    return [*rows, Row("", pending, MESSAGE)] if rows and pending else rows

@@ -4,18 +4,66 @@ import json
 import math
 import re
 import sys
+from collections.abc import Iterable, Sequence
+from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from rich.console import Console
+    from rich.text import Text
 
 # Control characters but tab and newline, marks that reorder text, and lone surrogates.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_MARKS = {" ": "·", "\t": "→", "\n": "↵\n"}
+_BLANK = re.compile("[\\s\u00ad\u200b-\u200d\u2060\ufeff]")
+_UNUSUAL_BLANK = re.compile(rf"(?!(?<=\S) \S){_BLANK.pattern}")
 
 
 def safe(text: str) -> str:
     """The text, with control characters and bidirectional marks written as escapes."""
     return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def one_line(text: str) -> str:
+    return safe(text.replace("\n", "↵").replace("\t", " "))
+
+
+def excerpt(text: str, width: int, *, around: str | None = None, from_end: bool = False) -> str:
+    """One line of the text: where `around` occurs, or else its start or its end."""
+    found = text.lower().find(around.lower()) if around else -1
+    if around and found >= 0:
+        start = found - max(width - len(around), 0) // 2
+    else:
+        start = len(text) if from_end else 0
+    start = max(min(start, len(text) - width), 0)
+    before, after = "…" * (start > 0), "…" * (start + width < len(text))
+    return before + one_line(text[start : start + width]) + after
+
+
+def mark_whitespace(text: str, *, between_words: bool = True) -> str:
+    """Blanks and invisible characters as marks, optionally apart from single spaces in a line."""
+    blank = _BLANK if between_words else _UNUSUAL_BLANK
+    return blank.sub(lambda found: _MARKS.get(found[0], ascii(found[0])[1:-1]), text)
+
+
+def plain(value: Any) -> str:
+    return ", ".join(map(str, value)) if isinstance(value, list) else str(value)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 1e-3:
+        return f"{seconds * 1e6:.0f} µs"
+    if seconds < 1:
+        return f"{seconds * 1e3:.{1 if seconds < 0.1 else 0}f} ms"
+    return f"{seconds:.2f} s" if seconds < 120 else f"{seconds // 60:.0f} min {seconds % 60:.0f} s"
+
+
+def local_time(time: datetime) -> str:
+    return f"{time.astimezone():%Y-%m-%d %H:%M:%S}"
 
 
 def console(*, stderr: bool = False) -> "Console":
@@ -25,6 +73,17 @@ def console(*, stderr: bool = False) -> "Console":
     if hasattr(stream, "reconfigure"):
         stream.reconfigure(errors="backslashreplace")
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+
+
+def print_lines(lines: Sequence["Text"]) -> None:
+    # Links and ids must survive copying, so rich is not allowed to wrap them.
+    console().print(*lines, sep="\n", soft_wrap=True)
+
+
+def print_notes(notes: Iterable[str]) -> None:
+    sys.stdout.flush()
+    for note in notes:
+        print(one_line(note), file=sys.stderr)
 
 
 def print_json(value: Any, *, indent: int | None = 2) -> None:

@@ -2,24 +2,27 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
-from rich.cells import cell_len, chop_cells
 from rich.text import Text
 
 from sgl_otel._core import names
 from sgl_otel._core.names import clients, genai, grammar, graph
-from sgl_otel.cli.render.messages import answered, asked, display_lines, one_line
-from sgl_otel.cli.render.terminal import console
+from sgl_otel.cli.render.messages import generation_rows
+from sgl_otel.cli.render.rows import LINK, Row, View, row_lines
+from sgl_otel.cli.render.terminal import duration, one_line, plain, print_lines
+from sgl_otel.cli.render.tools import tool_rows
+from sgl_otel.query.explain.conversation import Conversation, Turn
+from sgl_otel.query.ids import Selection
 from sgl_otel.query.records import Generation, Span
 from sgl_otel.query.traces import Trace, is_region
 
+__all__ = ["heading", "print_lines", "print_span", "print_tree"]
+
 _LONGEST_RUN = 5
-_LABEL_WIDTH = 11
 _OURS = ("sgl.", "gen_ai.", "error.")
 _STATUS_STYLES = {"error": "bold red", "unfinished": "bold yellow"}
 _FACTS = {
@@ -29,6 +32,7 @@ _FACTS = {
     genai.USAGE_OUTPUT_TOKENS: "{} out",
     genai.RESPONSE_FINISH_REASONS: "finish {}",
     clients.STREAM_OUTCOME: "stream {}",
+    clients.RESPONSE_STATUS: "{}",
     clients.FORK_INDEX: "fork {}",
     grammar.ENGINE: "{}",
     grammar.CACHE: "cache {}",
@@ -48,35 +52,38 @@ _WARNINGS = {
 }
 
 
-@dataclass(frozen=True)
-class View:
-    whitespace: bool = False
-    full: bool = False
-    """Fold nothing, shorten nothing, and list every attribute."""
-
-
-def print_tree(trace: Trace, view: View) -> None:
+def print_tree(selection: Selection, view: View) -> None:
+    trace = selection.trace
+    calls = replace(selection, span=None).calls()
+    numbers = {call.span.span_id: f"#{number}" for number, call in enumerate(calls, 1)}
+    rendered = {each.span_id: numbers[call.span.span_id] for call in calls for each in call.served}
+    # The server's rendered prompts are a conversation of their own.
+    sent, served = Conversation(), Conversation()
+    top = _entries(trace, None, view) if selection.span is None else [selection.span]
     # Each entry: a span or a folded run, the guide for its first line, and that for the rest.
-    stack = [(entry, "", "") for entry in reversed(_entries(trace, None, view))]
+    stack = [(entry, "", "") for entry in reversed(top)]
     while stack:
         entry, first, rest = stack.pop()
         if isinstance(entry, list):
             print_lines([Text.assemble((first + _summary(entry), "dim"))])
             continue
+        span, turn, number = trace.whole(entry), None, numbers.get(entry.span_id)
+        if isinstance(span, Generation) and not view.whole_text:
+            turn = sent.add(span, number) if number else served.add(span, rendered[span.span_id])
         below = _entries(trace, entry.span_id, view)
-        print_span(trace.whole(entry), view, first, rest + ("│  " if below else "   "))
+        first += f"{number} " if number and len(calls) > 1 else ""
+        print_span(span, view, first, rest + ("│  " if below else "   "), turn)
         for position, child in enumerate(reversed(below)):
             branch, stem = ("└─ ", "   ") if position == 0 else ("├─ ", "│  ")
             stack.append((child, rest + branch, rest + stem))
 
 
-def print_span(span: Span, view: View, first: str = "", guide: str = "   ") -> None:
-    print_lines([Text.assemble((first, "dim"), heading(span)), *_details(span, view, guide)])
-
-
-def print_lines(lines: Sequence[Text]) -> None:
-    # Links and ids must survive copying, so rich is not allowed to wrap them.
-    console().print(Text("\n").join(lines), soft_wrap=True)
+def print_span(
+    span: Span, view: View, first: str = "", guide: str = "   ", turn: Turn | None = None
+) -> None:
+    """With `turn`, a generation's prompt is shown only where it differs from an earlier one."""
+    rows = list(_rows(span, view, turn))
+    print_lines([Text.assemble((first, "dim"), heading(span)), *row_lines(rows, view, guide)])
 
 
 def heading(span: Span) -> Text:
@@ -87,76 +94,49 @@ def heading(span: Span) -> Text:
         text.append(f"  {span.status}", _STATUS_STYLES[span.status])
     attributes = span.attributes
     facts = [
-        form.format(_plain(attributes[key])) for key, form in _FACTS.items() if key in attributes
+        form.format(plain(attributes[key])) for key, form in _FACTS.items() if key in attributes
     ]
     if isinstance(waited := attributes.get(genai.RESPONSE_TIME_TO_FIRST_CHUNK), float):
         facts.append(f"first chunk {duration(waited)}")
+    if (attempts := attributes.get(clients.REQUEST_COUNT, 1)) != 1:
+        facts.append(f"{attempts} requests")
     if attributes.get(grammar.OUTPUT_VALID) is True:
         facts.append("valid")
     return text.append(f"  {one_line(' · '.join(facts))}", "dim") if facts else text
 
 
-def duration(seconds: float) -> str:
-    if seconds < 1e-3:
-        return f"{seconds * 1e6:.0f} µs"
-    if seconds < 1:
-        return f"{seconds * 1e3:.{1 if seconds < 0.1 else 0}f} ms"
-    return f"{seconds:.2f} s" if seconds < 120 else f"{seconds // 60:.0f} min {seconds % 60:.0f} s"
-
-
-def local_time(span: Span) -> str:
-    return f"{span.start.astimezone():%Y-%m-%d %H:%M:%S}"
-
-
-def _details(span: Span, view: View, guide: str) -> Iterator[Text]:
-    rows = list(_rows(span, view))
-    column = max([_LABEL_WIDTH, *(len(label) for label, _, _ in rows if len(label) < 40)]) + 1
-    terminal = console()
-    width = max(terminal.width - cell_len(guide) - column, 30) if terminal.is_terminal else None
-    for label, value, style in rows:
-        label = one_line(label)
-        is_link = style == "link"
-        shown = display_lines(
-            value, whitespace=view.whitespace and style == "text", full=view.full or is_link
-        )
-        for line, is_remark in shown:
-            look = "dim" if is_remark else {"link": "blue", "text": ""}.get(style, style)
-            for piece in _wrapped(line, width) if width and not is_link else [line]:
-                yield Text.assemble((f"{guide}{label:{column - 1}} ", "dim"), (piece, look))
-                label = ""
-
-
-def _wrapped(line: str, width: int) -> list[str]:
-    """Breaks after a space where it can, and drops nothing."""
-    pieces = re.findall(rf".{{1,{width}}}(?:(?<= )|$)|.{{{width}}}", line)
-    return [part for piece in pieces for part in chop_cells(piece, width)] or [""]
-
-
-def _rows(span: Span, view: View) -> Iterator[tuple[str, str, str]]:
-    """Label, text and style."""
+def _rows(span: Span, view: View, turn: Turn | None) -> Iterator[Row]:
     attributes = span.attributes
     for key, value in attributes.items():
         if view.full or (is_region(span) and not key.startswith(_OURS)):
-            yield key, _plain(value), ""
+            yield Row(key, plain(value))
     if isinstance(span, Generation):
-        yield from ((role, text, "text") for role, text in (*asked(span), *answered(span)))
-    for key, label in _LISTS.items():
-        if key in attributes and not view.full:
-            yield label, _plain(attributes[key]), ""
-    for event in span.events if view.full else ():
-        yield "event", event.name, ""
-        yield from ((f"  {key}", _plain(value), "") for key, value in event.attributes.items())
+        yield from generation_rows(span, turn or Conversation().add(span, ""), view)
+    if view.full:
+        for event in span.events:
+            yield Row("event", event.name)
+            yield from (Row(f"  {key}", plain(value)) for key, value in event.attributes.items())
+    else:
+        yield from tool_rows(attributes)
+        yield from (Row(_LISTS[key], plain(attributes[key])) for key in _LISTS if key in attributes)
+        if attributes.get(clients.REQUEST_COUNT, 1) != 1 and (causes := _failed_attempts(span)):
+            yield Row("attempts", f"failed with {plain(causes)}", "yellow")
     for key, label in _WARNINGS.items():
         if attributes.get(key):
-            yield label, _plain(attributes[key]), "yellow"
+            yield Row(label, plain(attributes[key]), "yellow")
     if graph.DUMP_URI in attributes:
-        yield "dump", str(attributes[graph.DUMP_URI]), "link"
+        yield Row("dump", str(attributes[graph.DUMP_URI]), LINK)
     if span.status == "unfinished":
-        yield "unfinished", "its process ended while it was open", "yellow"
+        yield Row("unfinished", "its process ended while it was open", "yellow")
     elif span.status == "error":
-        yield "error", span.error or str(attributes.get(names.ERROR_TYPE, "")), "red"
+        yield Row("error", span.error or str(attributes.get(names.ERROR_TYPE, "")), "red")
     if span.incomplete:
-        yield "incomplete", span.incomplete, "yellow"
+        yield Row("incomplete", span.incomplete, "yellow")
+
+
+def _failed_attempts(span: Span) -> list[Any]:
+    failures = (each.attributes for each in span.events if each.name == clients.ATTEMPT)
+    return [each.get(clients.HTTP_STATUS, each.get(names.ERROR_TYPE)) for each in failures]
 
 
 def _entries(trace: Trace, parent_id: str | None, view: View) -> list[Span | list[Span]]:
@@ -179,7 +159,3 @@ def _summary(run: list[Span]) -> str:
         f"… {len(run):,} more {run[0].name}  {duration(sum(times))} in all, "
         f"slowest {duration(max(times))}  (--full lists them)"
     )
-
-
-def _plain(value: Any) -> str:
-    return ", ".join(map(str, value)) if isinstance(value, list) else str(value)

@@ -36,12 +36,12 @@ _POLLS_PER_DEATH_CHECK = 10
 class JournalSource(Source):
     def __init__(self, directory: Path) -> None:
         super().__init__(str(directory))
-        self._directory = directory
+        self.directory = directory
         self._verified_newest: dict[Path | None, int] = {}
 
     def candidates(self, wanted: Filter) -> Iterator[Candidate]:
         files = [each for each in self._segments() if each.newest_ns >= wanted.since_ns]
-        with closing(LineIndex(files, self._parse, self._directory)) as index:
+        with closing(LineIndex(files, self._parse, self.directory)) as index:
             for page in pages(files, wanted):
                 # A long search indexes whole segments, so that it reads each of them once.
                 trace_ids = None if len(page) == LARGEST_PAGE else {each.trace_id for each in page}
@@ -63,11 +63,12 @@ class JournalSource(Source):
                 if head := trace.sent.get(span_id.decode()):
                     yield Candidate(head, trace)
             elif head := index.span(trace_id.decode(), span_id.decode()):
-                yield LargeCandidate(head, Trace([head], self._directory), index)
+                yield LargeCandidate(head, Trace([head], self.directory), index)
 
     def verify(self, wanted: Filter) -> bool:
         is_corrected = False
         for segment in self._segments():
+            self.on_progress(0)
             assumed = segment.newest_ns
             if not segment.verify(wanted.since_ns):
                 self._note_damage()
@@ -78,7 +79,7 @@ class JournalSource(Source):
     def trace(self, trace_id: str) -> Trace | None:
         found = lines_where(self._segments(), prefilter.contains(trace_id.encode()))
         spans = [span for span in self._parse(found) if span.trace_id == trace_id]
-        return Trace(spans, self._directory) if spans else None
+        return Trace(spans, self.directory) if spans else None
 
     def trace_below(self, name: str) -> str | None:
         mark = prefilter.attribute(names.REGION_NAME, name)
@@ -109,23 +110,23 @@ class JournalSource(Source):
         return {prefilter.name(each) for each in found}
 
     def follow(self) -> Iterator[Span]:
-        known = {span.span_id for span in self._parse(unfinished.unfinished_lines(self._directory))}
+        known = {span.span_id for span in self._parse(unfinished.unfinished_lines(self.directory))}
         return self._poll({each.path: each.size for each in self._segments()}, known)
 
     def _poll(self, offsets: dict[Path | None, int], known_dead: set[str]) -> Iterator[Span]:
         while True:
-            fresh: Iterable[bytes] = unfinished.unfinished_lines(self._directory)
+            fresh: Iterable[bytes] = unfinished.unfinished_lines(self.directory)
             for _ in range(_POLLS_PER_DEATH_CHECK):
                 for span in self._parse(chain(fresh, self._appended(offsets))):
                     if span.span_id not in known_dead:
-                        yield Trace([span], self._directory).whole(span)
+                        yield Trace([span], self.directory).whole(span)
                     if span.status == "unfinished":  # It appears again once it is recovered.
                         known_dead.add(span.span_id)
                 fresh = ()
                 time.sleep(_POLL_SECONDS)
 
     def _appended(self, offsets: dict[Path | None, int]) -> Iterator[bytes]:
-        for path in segments.journal_files(self._directory):
+        for path in segments.journal_files(self.directory):
             with suppress(FileNotFoundError):
                 if path.stat().st_size == offsets.setdefault(path, 0):
                     continue
@@ -136,7 +137,7 @@ class JournalSource(Source):
                     yield line
 
     def _segments(self) -> list[SegmentFile]:
-        files = open_segments(self._directory, self.note)
+        files = open_segments(self.directory, self.note)
         for each in files:
             each.newest_ns = max(each.newest_ns, self._verified_newest.get(each.path, 0))
         return files
@@ -150,7 +151,8 @@ class JournalSource(Source):
                 if line.endswith(b"\n"):
                     self._note_damage()
                 continue
+            self.on_progress(len(spans))
             yield from spans
 
     def _note_damage(self) -> None:
-        self.note(f"Skipped damaged lines in {self._directory / segments.FOLDER}.")
+        self.note(f"Skipped damaged lines in {self.directory / segments.FOLDER}.")

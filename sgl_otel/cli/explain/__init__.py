@@ -1,0 +1,1 @@
+"""The commands that explain: `diff`, `prefix`, `stats` and `replay`."""

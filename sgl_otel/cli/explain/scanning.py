@@ -1,0 +1,54 @@
+"""The pass over many regions that `stats` and `prefix` make, with progress on standard error."""
+
+from __future__ import annotations
+
+import sys
+import time
+from argparse import Namespace
+from collections.abc import Iterator
+
+from sgl_otel.cli.arguments import read_filter
+from sgl_otel.cli.render.terminal import counted
+from sgl_otel.query.find import explain_miss, open_source, scan
+from sgl_otel.query.traces import Candidate
+
+_QUIET_SECONDS = 1.0
+_TERMINAL_SECONDS = 0.2
+_LOG_SECONDS = 5.0
+
+
+class Scan:
+    def __init__(self, args: Namespace) -> None:
+        self._args, self._wanted = args, read_filter(args)
+        self.notes: list[str] = []
+        """Why regions may be missing. Filled once `regions` has ended."""
+        self.miss: str | None = None
+        """Why no region matched, if none did."""
+        self._regions = self._spans = 0
+        self._report_at = time.monotonic() + _QUIET_SECONDS
+
+    def regions(self, *, nested: bool) -> Iterator[Candidate]:
+        count, limit = 0, self._args.limit
+        try:
+            with open_source(self._args.source) as source:
+                source.on_progress = self._report
+                for count, region in enumerate(scan(source, self._wanted, nested=nested), 1):
+                    if limit is not None and count > limit:
+                        source.note(f"Only the newest {counted(limit, 'region')} were read.")
+                        break
+                    self._regions = count
+                    yield region
+                self.notes = source.notes
+                self.miss = None if count else explain_miss(source, self._wanted)
+        finally:
+            if sys.stderr.isatty():
+                print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+
+    def _report(self, spans: int) -> None:
+        self._spans += spans
+        if (now := time.monotonic()) >= self._report_at:
+            is_terminal = sys.stderr.isatty()
+            self._report_at = now + (_TERMINAL_SECONDS if is_terminal else _LOG_SECONDS)
+            line = f"Reading… {counted(self._regions, 'region')} so far"
+            line += f", {counted(self._spans, 'span')} read" * bool(self._spans)
+            print(line, end="\r" if is_terminal else "\n", file=sys.stderr, flush=True)

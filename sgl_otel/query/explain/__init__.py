@@ -1,0 +1,1 @@
+"""What the commands work out from records: history, differences, cache misses and totals."""

@@ -1,0 +1,209 @@
+"""Pairs the calls of two runs, and lists what differs in their requests and replies."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections import defaultdict, deque
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import product, zip_longest
+from typing import Any
+
+from sgl_otel._core.names import clients, genai
+from sgl_otel.query.calls import Call
+from sgl_otel.query.explain.align import Piece, align_parts, align_words
+from sgl_otel.query.messages import TEXT, Part, prompt_parts, reply_parts, tool_parts
+
+PARAMETER, TOOLS, MESSAGE, RENDERED = "parameter", "tools", "message", "rendered"
+COMPLETION, OUTCOME, CALL = "completion", "outcome", "call"
+
+_MOST_SCORED_PAIRS = 50_000
+_SCORED_CHARACTERS = 2000
+
+
+@dataclass(frozen=True)
+class Difference:
+    kind: str
+    where: str
+    a: str | None
+    b: str | None
+    """None where a run does not have it."""
+    first_seen: int | None = None
+    """The earlier pair with the same difference, which a conversation repeats in its history."""
+
+    @property
+    def changes(self) -> list[Piece]:
+        """The words that differ."""
+        return [each for each in align_words(self.a or "", self.b or "") if each.old != each.new]
+
+
+@dataclass(frozen=True)
+class CallPair:
+    number: int
+    a: Call | None
+    b: Call | None
+    differences: list[Difference]
+    equal_messages: int
+
+
+@dataclass(frozen=True)
+class RunDiff:
+    pairs: list[CallPair]
+    notes: list[str]
+    """What could not be compared."""
+
+    @property
+    def first(self) -> CallPair | None:
+        return next((pair for pair in self.pairs if pair.differences), None)
+
+
+def diff_runs(a: Sequence[Call], b: Sequence[Call]) -> RunDiff:
+    """Both runs' calls are oldest first."""
+    seen: dict[Hashable, int] = {}
+    pairs = []
+    for number, (left, right) in enumerate(_pair(a, b), 1):
+        found, equal = _compare(left, right)
+        found = [replace(each, first_seen=_first_seen(each, number, seen)) for each in found]
+        pairs.append(CallPair(number, left, right, found, equal))
+    return RunDiff(pairs, list(dict.fromkeys(_notes([*a, *b]))))
+
+
+def _first_seen(found: Difference, number: int, seen: dict[Hashable, int]) -> int | None:
+    # A reply comes back as a message, and a message moves up as history is dropped.
+    texts = (None if found.kind in (MESSAGE, COMPLETION) else found.where, found.a, found.b)
+    if texts not in seen:
+        # The same edit can recur in a message that also holds, say, the time of each call.
+        edits = (found.where, *found.changes) if found.kind in (MESSAGE, RENDERED) else texts
+        seen[texts] = seen.setdefault(edits, number)
+    is_reply = found.kind in (COMPLETION, OUTCOME, CALL)
+    return None if is_reply or seen[texts] == number else seen[texts]
+
+
+def _pair(a: Sequence[Call], b: Sequence[Call]) -> list[tuple[Call | None, Call | None]]:
+    """Threads reorder calls and a run can have extra ones, so calls are paired by their prompts."""
+    prompts_a, prompts_b = ([tuple(prompt_parts(call.span)) for call in run] for run in (a, b))
+    waiting: dict[tuple[Part, ...], deque[int]] = defaultdict(deque)
+    for j, prompt in enumerate(prompts_b):
+        waiting[prompt].append(j)
+    partner = {i: waiting[each].popleft() for i, each in enumerate(prompts_a) if waiting[each]}
+    left_a = {i: _words(each) for i, each in enumerate(prompts_a) if i not in partner}
+    left_b = {j: _words(prompts_b[j]) for j in sorted(set(range(len(b))) - {*partner.values()})}
+
+    def cost(pair: tuple[int, int]) -> tuple[float, int]:
+        i, j = pair
+        shared = len(left_a[i] & left_b[j]) / len(left_a[i] | left_b[j])
+        return -shared, abs(i - j)
+
+    is_small = len(left_a) * len(left_b) <= _MOST_SCORED_PAIRS
+    in_order = list(zip(left_a, left_b, strict=False))
+    for i, j in sorted(product(left_a, left_b), key=cost) if is_small else in_order:
+        if i not in partner and j in left_b:
+            partner[i] = j
+            del left_b[j]
+
+    # In A's order, with each of B's extra calls after the call that it followed.
+    position = {j: i for i, j in partner.items()}
+    rows: list[tuple[tuple[int, int], Call | None, Call | None]] = [
+        ((i, -1), call, b[partner[i]] if i in partner else None) for i, call in enumerate(a)
+    ]
+    after = -1
+    for j, call in enumerate(b):
+        after = position.get(j, after)
+        if j not in position:
+            rows.append(((after, j), None, call))
+    return [(left, right) for _, left, right in sorted(rows, key=lambda row: row[0])]
+
+
+def _words(prompt: Sequence[Part]) -> set[object]:
+    """What tells a call from its neighbours: its last message, and how many came before it."""
+    last = prompt[-1].text[-_SCORED_CHARACTERS:] if prompt else ""
+    return {len(prompt), *re.findall(r"\w+", last)}
+
+
+def _compare(a: Call | None, b: Call | None) -> tuple[list[Difference], int]:
+    if a is None or b is None:
+        return [Difference(CALL, "call", a.span.name if a else None, b.span.name if b else None)], 0
+    request = [*_parameters(a, b), *_tools(tool_parts(a.span), tool_parts(b.span))]
+    equal = 0
+    for old, new in align_parts(prompt_parts(a.span), prompt_parts(b.span)):
+        if old == new:
+            equal += 1
+        elif part := new or old:
+            where = part.label if part.message is None else f"{part.label} (message {part.message})"
+            request.append(Difference(MESSAGE, where, _text(old), _text(new)))
+    is_same_prompt = all(each.kind == PARAMETER for each in request)
+    if is_same_prompt and a.rendered and b.rendered and a.rendered != b.rendered:
+        request.append(Difference(RENDERED, "rendered prompt", a.rendered, b.rendered))
+    return [*request, *_replies(a, b), *_fields(OUTCOME, _outcome(a), _outcome(b))], equal
+
+
+def _parameters(a: Call, b: Call) -> Iterator[Difference]:
+    old, new = a.body_parameters(), b.body_parameters()
+    if old is None or new is None:
+        old, new = a.attribute_parameters(), b.attribute_parameters()
+    # An alias such as "latest" can stand for another model from one day to the next.
+    served = [call.span.attributes.get(genai.RESPONSE_MODEL) for call in (a, b)]
+    if all(served) and old.get("model") == new.get("model"):
+        old["model that answered"], new["model that answered"] = served
+    yield from sorted(_fields(PARAMETER, old, new), key=lambda each: each.where != "model")
+
+
+def _fields(kind: str, a: Mapping[str, Any], b: Mapping[str, Any]) -> Iterator[Difference]:
+    for key in {**a, **b}:
+        old, new = a.get(key), b.get(key)
+        if isinstance(old, dict) and isinstance(new, dict):
+            inner = list(_fields(kind, old, new))
+            yield from (replace(each, where=f"{key}.{each.where}") for each in inner)
+            # A schema's properties are generated in the order in which they are listed.
+            if key == "properties" and old.keys() == new.keys() and list(old) != list(new):
+                yield Difference(kind, f"{key} (order)", ", ".join(old), ", ".join(new))
+        elif old != new:
+            yield Difference(kind, key, _json(old), _json(new))
+
+
+def _tools(a: list[Part], b: list[Part]) -> Iterator[Difference]:
+    old, new = ({tool.name: tool.text for tool in tools} for tools in (a, b))
+    for name in {**old, **new}:
+        if old.get(name) != new.get(name):
+            yield Difference(TOOLS, f"tool {name}", old.get(name), new.get(name))
+    orders = [[str(name) for name in each if name in old and name in new] for each in (old, new)]
+    if orders[0] != orders[1]:
+        yield Difference(TOOLS, "order of tools", ", ".join(orders[0]), ", ".join(orders[1]))
+
+
+def _replies(a: Call, b: Call) -> Iterator[Difference]:
+    choices = list(zip_longest(reply_parts(a.span), reply_parts(b.span)))
+    for index, (left, right) in enumerate(choices, 1):
+        for old, new in align_parts(left or [], right or []):
+            if old != new and (part := new or old):
+                where = "completion" if part.kind == TEXT else part.kind
+                where += f" (choice {index})" * (len(choices) > 1)
+                yield Difference(COMPLETION, where, _text(old), _text(new))
+
+
+def _outcome(call: Call) -> dict[str, Any]:
+    span = call.span
+    return {
+        "status": span.status,
+        "error": span.error,
+        "finish reason": span.attributes.get(genai.RESPONSE_FINISH_REASONS),
+    }
+
+
+def _text(part: Part | None) -> str | None:
+    return None if part is None else part.text
+
+
+def _json(value: Any) -> str | None:
+    return None if value is None else json.dumps(value, ensure_ascii=False, default=str)
+
+
+def _notes(calls: Sequence[Call]) -> Iterator[str]:
+    for span in (call.span for call in calls):
+        if span.prompt is None:
+            yield "Some prompts were not recorded, so only parameters and outcomes are compared."
+        if span.attributes.get(clients.REQUEST_REDACTED):
+            yield "Some text was redacted, and a difference within it cannot be seen."
+        if span.incomplete:
+            yield span.incomplete

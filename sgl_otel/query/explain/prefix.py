@@ -1,0 +1,170 @@
+"""Finds why prompts miss the server's prefix cache, and what each cause costs in tokens.
+
+Calls are replayed in order against an ideal cache that forgets nothing. A call loses tokens in two
+ways: text that an earlier prompt also had comes after the point where they part, or the server
+reports fewer cached tokens than the ideal cache had. `causes` says which change is to blame.
+"""
+
+from __future__ import annotations
+
+import re
+from bisect import bisect_right
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, replace
+from operator import attrgetter
+
+from sgl_otel.query.calls import Call
+from sgl_otel.query.explain.align import common_prefix
+from sgl_otel.query.explain.causes import Cause, of_miss, of_parting
+from sgl_otel.query.explain.prompts import FlatPrompt, flatten
+
+_BATCH_CALLS = 4000
+_BATCH_CHARACTERS = 16 << 20
+"""Calls are compared within batches of this size, which bounds the memory."""
+_MOST_PLACES = 1000
+_FEWEST_TOKENS = 16
+"""Servers cache in blocks of about this size, so a smaller loss is not reported."""
+_PROBE = 32
+"""Two prompts share text where this many characters in a row are equal."""
+_SAME_PLACE = 200
+_SENTENCE = re.compile(r"[^\n.\x1e]{24,}")
+
+
+@dataclass
+class Place:
+    """The calls that lose tokens for one reason."""
+
+    cause: Cause
+    """As seen in the first of them."""
+    example: tuple[str, str]
+    """The span ids of an earlier call and of that first call."""
+    model: str | None
+    region: str | None
+    calls: int = 0
+    tokens: float = 0.0
+
+
+class PrefixAnalysis:
+    """Takes calls in about the order of time, or its reverse."""
+
+    def __init__(self) -> None:
+        self.calls = self.skipped = self.input_tokens = 0
+        self.cached_tokens: int | None = None
+        self.has_estimated_totals = False
+        self._places: dict[Hashable, Place] = {}
+        self._batch: list[FlatPrompt] = []
+        self._characters = 0
+
+    def add(self, call: Call) -> None:
+        if (prompt := flatten(call)) is None:
+            self.skipped += 1
+            return
+        self.calls += 1
+        self.input_tokens += prompt.input_tokens
+        self.has_estimated_totals |= not prompt.is_counted
+        if prompt.cached_tokens is not None:
+            self.cached_tokens = (self.cached_tokens or 0) + prompt.cached_tokens
+        self._batch.append(prompt)
+        self._characters += len(prompt.text)
+        if len(self._batch) >= _BATCH_CALLS or self._characters >= _BATCH_CHARACTERS:
+            self._analyse_batch()
+
+    def places(self) -> list[Place]:
+        """The most costly first."""
+        self._analyse_batch()
+        return sorted(self._places.values(), key=attrgetter("tokens"), reverse=True)
+
+    def _analyse_batch(self) -> None:
+        batch, self._batch, self._characters = self._batch, [], 0
+        reporting = {(each.model, each.server) for each in batch if each.cached_tokens is not None}
+        caches: dict[Hashable, _IdealCache] = defaultdict(_IdealCache)
+        for prompt in sorted(batch, key=attrgetter("start_ns")):
+            # SGLang leaves a count of 0 out of its reply.
+            if prompt.is_counted and (prompt.model, prompt.server) in reporting:
+                prompt.cached_tokens = prompt.cached_tokens or 0
+            related = caches[prompt.model, prompt.is_rendered].add(prompt)
+            for earlier, cause, tokens in _losses(prompt, related):
+                self._count(earlier, prompt, cause, tokens)
+        if len(self._places) > _MOST_PLACES:
+            ranked = sorted(self._places.items(), key=lambda each: -each[1].tokens)
+            self._places = dict(ranked[:_MOST_PLACES])
+
+    def _count(self, earlier: FlatPrompt, prompt: FlatPrompt, cause: Cause, tokens: float) -> None:
+        first = Place(cause, (earlier.span_id, prompt.span_id), prompt.model, prompt.region)
+        place = self._places.setdefault((prompt.model, cause.kind, cause.key), first)
+        place.calls += 1
+        place.tokens += tokens
+        if (after := place.cause.after) and cause.after is not None:
+            place.cause = replace(place.cause, after=after[: common_prefix(after, cause.after)])
+
+
+class _IdealCache:
+    def __init__(self) -> None:
+        self._in_order: list[FlatPrompt] = []
+        self._sorted: list[FlatPrompt] = []
+        self._last_with: dict[int, int] = {}
+
+    def add(self, prompt: FlatPrompt) -> list[FlatPrompt]:
+        """Returns a few earlier prompts to compare it with.
+
+        They are its neighbours in sorted order, one of which has the longest common prefix, the
+        two that share the most sentences with it, and the last one.
+        """
+        sentences = _SENTENCE.findall(prompt.text)
+        keys = {hash(each) for each in (*sentences[:16], *sentences[-48:])}
+        votes = Counter(self._last_with[key] for key in keys if key in self._last_with)
+        at = bisect_right(self._sorted, prompt.text, key=attrgetter("text"))
+        related = [
+            *(self._in_order[number] for number, _ in votes.most_common(2)),
+            *self._in_order[-1:],
+            *self._sorted[max(at - 1, 0) : at + 1],
+        ]
+        self._last_with.update(dict.fromkeys(keys, len(self._in_order)))
+        self._in_order.append(prompt)
+        self._sorted.insert(at, prompt)
+        return list({id(each): each for each in related}.values())
+
+
+def _losses(
+    prompt: FlatPrompt, related: list[FlatPrompt]
+) -> Iterator[tuple[FlatPrompt, Cause, float]]:
+    if not related:
+        return
+    shared = [(common_prefix(each.text, prompt.text), each) for each in related]
+    longest = max(length for length, _ in shared)
+    expected, cached = prompt.tokens(0, longest), prompt.cached_tokens
+    # Only prompts that part at about this place show what a change there has cost.
+    closest = [(length, each) for length, each in shared if longest - length <= _SAME_PLACE]
+    margin = max(2 * _FEWEST_TOKENS, expected / 4)
+
+    if cached is not None and expected - cached > margin:
+        holders = [each for length, each in closest if length >= longest * 0.9]
+        earlier = max(holders, key=attrgetter("start_ns"))
+        yield earlier, of_miss(prompt, holders), expected - cached
+
+    repeats = [(_repeated(each, length, prompt, longest), length, each) for length, each in closest]
+    tokens, length, earlier = max(repeats, key=lambda each: each[:2])
+    if cached is not None:  # The server also has prompts that the filters left out.
+        tokens -= cached - expected if cached - expected > margin else 0
+        tokens = min(tokens, prompt.input_tokens - cached)
+    if tokens >= _FEWEST_TOKENS:
+        yield earlier, of_parting(earlier, prompt, length), tokens
+
+
+def _repeated(earlier: FlatPrompt, earlier_start: int, prompt: FlatPrompt, start: int) -> float:
+    """The tokens of `prompt` from `start` on that `earlier` also has after they part."""
+    old, new = earlier.text[earlier_start:], prompt.text
+    tokens, at, matched_to, last = 0.0, start, start, 0
+    while at + _PROBE <= len(new) and len(old) >= _PROBE:
+        probe = new[at : at + _PROBE]
+        if (found := old.find(probe, last)) < 0 and (found := old.find(probe, 0, last)) < 0:
+            at += max(_PROBE // 4, (at - matched_to) // 16)  # Strides grow over unrelated text.
+            continue
+        gap = new[matched_to:at]
+        back = common_prefix(old[max(found - len(gap), 0) : found][::-1], gap[::-1])
+        ahead = common_prefix(old[found:], new[at:])
+        tokens += prompt.tokens(at - back, at + ahead)
+        at = matched_to = at + ahead
+        last = found + ahead
+    return tokens

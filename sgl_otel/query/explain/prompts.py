@@ -1,0 +1,96 @@
+"""A call's prompt as one string in the order in which a server reads it, with token estimates."""
+
+from __future__ import annotations
+
+import re
+from bisect import bisect_right
+from dataclasses import dataclass
+from itertools import accumulate, takewhile
+
+from sgl_otel._core import names
+from sgl_otel._core.names import genai
+from sgl_otel.query.calls import Call
+from sgl_otel.query.messages import SYSTEM_ROLES, Part, prompt_parts, tool_parts
+
+# Roughly how BPE tokenizers split text. A call's own input-token count then sets the scale.
+_TOKEN = re.compile(r"<\|[^|<>\s]{1,30}\|>|[A-Za-z]{1,8}|[^ ]")
+_PLAUSIBLE_SCALES = (0.25, 4.0)
+
+
+@dataclass(slots=True)
+class FlatPrompt:
+    parts: list[Part]
+    starts: list[int]
+    """Where each part's label starts in `messages`."""
+    messages: str
+    text: str
+    """The server's rendered prompt if the trace has it, or else `messages`."""
+    scale: float
+    input_tokens: int
+    cached_tokens: int | None
+    is_counted: bool
+    """Whether `input_tokens` is the server's count, and not an estimate."""
+    model: str | None
+    server: str | None
+    region: str | None
+    span_id: str
+    start_ns: int
+    cached_ns: int
+    """When its prefill is known to have ended."""
+
+    @property
+    def is_rendered(self) -> bool:
+        return self.text is not self.messages
+
+    def tokens(self, start: int, stop: int) -> float:
+        """An estimate for that stretch of `text`."""
+        return len(_TOKEN.findall(self.text, start, stop)) * self.scale
+
+    def locate(self, at: int) -> tuple[int, int]:
+        """For a place in `messages`: the index of its part, and its offset in the part's text."""
+        index = bisect_right(self.starts, at) - 1
+        return index, max(at - self.starts[index] - len(_label(self.parts[index])), 0)
+
+
+def flatten(call: Call) -> FlatPrompt | None:
+    """None if the call has no recorded prompt, or put nothing in a prefix cache."""
+    span, attributes = call.span, call.span.attributes
+    parts = prompt_parts(span)
+    is_embedding = attributes.get(genai.OPERATION_NAME) == genai.EMBEDDINGS
+    if not parts or span.status != "ok" or span.incomplete or is_embedding:
+        return None
+    # Anthropic reads the tools first. Most chat templates put them after the system message.
+    is_anthropic = attributes.get(genai.PROVIDER_NAME) == "anthropic"
+    system = list(takewhile(lambda part: part.role in SYSTEM_ROLES and not is_anthropic, parts))
+    parts[len(system) : len(system)] = tool_parts(span)
+    pieces = [_label(part) + part.text for part in parts]
+    messages = "".join(pieces)
+    text = call.rendered or messages
+
+    estimate, counted = len(_TOKEN.findall(text)) or 1, call.number(genai.USAGE_INPUT_TOKENS) or 0
+    # Images and stored conversations add tokens that the text does not show.
+    is_counted = _PLAUSIBLE_SCALES[0] <= counted / estimate <= _PLAUSIBLE_SCALES[1]
+    cached = call.number(genai.USAGE_CACHED_TOKENS) if is_counted else None
+    waited = call.number(genai.RESPONSE_TIME_TO_FIRST_CHUNK)
+    address = [attributes.get(key) for key in (genai.SERVER_ADDRESS, genai.SERVER_PORT)]
+    return FlatPrompt(
+        parts=parts,
+        starts=[0, *accumulate(map(len, pieces[:-1]))],
+        messages=messages,
+        text=text,
+        scale=counted / estimate if is_counted else 1.0,
+        input_tokens=int(counted) if is_counted else estimate,
+        cached_tokens=None if cached is None else int(cached),
+        is_counted=is_counted,
+        model=str(attributes.get(genai.REQUEST_MODEL, "")) or None,
+        server=":".join(str(each) for each in address if each) or None,
+        region=attributes.get(names.REGION_NAME),
+        span_id=span.span_id,
+        start_ns=span.start_ns,
+        cached_ns=span.end_ns if waited is None else span.start_ns + int(min(waited, 1e9) * 1e9),
+    )
+
+
+def _label(part: Part) -> str:
+    """Stands for the few tokens that a chat template puts between two messages."""
+    return f"\x1e\x1e{part.label}\x1f\x1f"

@@ -1,0 +1,128 @@
+"""Reads an export, which may come from anyone.
+
+An export is a zip file:
+
+    manifest.json       {"sgl_otel_export": FORMAT, "version": ..., "trace_id": ...}
+    spans.jsonl         one OTLP JSON request per span, as in the journal, with all text inline
+    dumps/RUN/FILE      safetensors files, uncompressed so that they are read in place
+
+Nothing is unpacked to disk, and no link in a span is followed out of the file.
+"""
+
+from __future__ import annotations
+
+import os
+import zipfile
+import zlib
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import orjson
+
+from sgl_otel._core import names
+from sgl_otel._core.names.graph import DUMP_URI
+from sgl_otel.query import otlp
+from sgl_otel.query.filters import END_OF_TIME, Filter
+from sgl_otel.query.records import Span
+from sgl_otel.query.source import Source, SourceError
+from sgl_otel.query.traces import Candidate, Trace
+
+FORMAT = 1
+FORMAT_KEY = "sgl_otel_export"
+MANIFEST = "manifest.json"
+SPANS = "spans.jsonl"
+DUMPS = "dumps/"
+MOST_COMPRESSED_BYTES = 32 << 20
+"""Longer text is stored uncompressed, so that a small file cannot expand to fill the memory."""
+
+_DAMAGE = (
+    *(zipfile.BadZipFile, zlib.error, EOFError, RuntimeError),
+    *(AttributeError, LookupError, OverflowError, TypeError, ValueError),
+)
+
+
+class ExportSource(Source):
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._path = Path(path).resolve()
+        super().__init__(str(self._path))
+        try:
+            with zipfile.ZipFile(self._path) as archive:
+                # With a file for its data folder, the trace can find no content file.
+                self._trace = Trace(self._read_spans(archive), self._path)
+        except _DAMAGE as error:
+            raise SourceError(
+                f"{path} is not a data folder or a whole export ({type(error).__name__}: "
+                f"{str(error)[:100]}): name a file that `sgl-otel export` wrote, or copy it again"
+            ) from None
+        except OSError as error:
+            raise SourceError(f"cannot read {path} ({error.strerror})") from None
+
+    def candidates(self, wanted: Filter) -> Iterator[Candidate]:
+        heads = filter(wanted.accepts_head, self._trace.heads)
+        found = (Candidate(head, self._trace) for head in heads)
+        return iter(sorted(found, key=Candidate.order, reverse=True))
+
+    def trace(self, trace_id: str) -> Trace | None:
+        return self._trace if trace_id == self._trace.trace_id else None
+
+    def recent_traces(self) -> Iterator[Trace]:
+        yield self._trace
+
+    def region_names(self) -> set[str]:
+        return {head.name for head in self._trace.heads}
+
+    def follow(self) -> Iterator[Span]:
+        raise SourceError(f"{self.label} is an export, which gets no new spans: use `show last`")
+
+    def lines(self) -> Iterator[bytes]:
+        """Its spans as OTLP JSON requests, to send to a backend."""
+        return map(otlp.request_line, self._trace.sent.values())
+
+    def _read_spans(self, archive: zipfile.ZipFile) -> list[Span]:
+        manifest = orjson.loads(self._read(archive, MANIFEST))
+        if (version := int(manifest[FORMAT_KEY])) > FORMAT:
+            raise SourceError(
+                f"{self.label} has export format {version}, and this release reads up to "
+                f"{FORMAT}: upgrade sgl-otel"
+            )
+        dumps = {name for name in archive.namelist() if name.startswith(DUMPS) and "::" not in name}
+        lines = self._read(archive, SPANS).splitlines()
+        spans = [span for line in lines for span in otlp.spans(orjson.loads(line))]
+        if not all(_is_sound(span) and span.trace_id == manifest["trace_id"] for span in spans):
+            raise ValueError("a span is malformed")
+        return [self._with_own_dump(span, dumps) for span in spans]
+
+    def _read(self, archive: zipfile.ZipFile, name: str) -> bytes:
+        member = archive.getinfo(name)
+        limits = {
+            zipfile.ZIP_STORED: self._path.stat().st_size,
+            zipfile.ZIP_DEFLATED: MOST_COMPRESSED_BYTES,
+        }
+        if member.file_size > limits.get(member.compress_type, -1):
+            raise SourceError(
+                f"{self.label} is refused: {name} would unpack to {member.file_size:,} bytes, and "
+                f"an export compresses at most {MOST_COMPRESSED_BYTES >> 20} MiB, with deflate"
+            )
+        with archive.open(member) as file:
+            return file.read(member.file_size)  # With a size, zipfile inflates no more than that.
+
+    def _with_own_dump(self, span: Span, dumps: set[str]) -> Span:
+        attributes = dict(span.attributes)
+        if (member := str(attributes.pop(DUMP_URI, None))) in dumps:
+            attributes[DUMP_URI] = f"zip://{member}::{self._path}"
+        # A content event could otherwise replace that attribute when long values are rejoined.
+        events = [
+            event
+            for event in span.events
+            if event.name != names.ATTRIBUTE_EVENT or DUMP_URI not in event.attributes
+        ]
+        return replace(span, attributes=attributes, events=events)
+
+
+def _is_sound(span: Span) -> bool:
+    owners = [span.attributes, *(event.attributes for event in span.events)]
+    texts = [span.name, span.error or "", span.service or "", *(e.name for e in span.events)]
+    times = [span.start_ns, span.end_ns, *(event.time_ns for event in span.events)]
+    is_text = (isinstance(each, str) for group in (texts, *owners) for each in group)
+    return all(is_text) and all(0 <= time <= END_OF_TIME for time in times)

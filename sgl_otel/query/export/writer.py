@@ -1,0 +1,118 @@
+"""Writes an export."""
+
+from __future__ import annotations
+
+import os
+import re
+import zipfile
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import orjson
+
+from sgl_otel._core import names
+from sgl_otel._core.files import atomic_file
+from sgl_otel._core.names.graph import DUMP_DROPPED, DUMP_URI
+from sgl_otel._core.version import __version__
+from sgl_otel.dumps.errors import DumpError
+from sgl_otel.dumps.locations import file_name, locate, open_file, reading
+from sgl_otel.dumps.reader import DumpReader
+from sgl_otel.dumps.subset import subset
+from sgl_otel.exporters.journal import content_files
+from sgl_otel.query import otlp
+from sgl_otel.query.export import source
+from sgl_otel.query.records import Event, Span, dump_uris
+from sgl_otel.query.traces import Trace
+
+_PART_CHARACTERS = 15_000
+"""At four bytes each, this is the longest value that every backend takes."""
+
+
+@dataclass
+class Contents:
+    """The dumps that went into an export."""
+
+    dumps: int = 0
+    dump_bytes: int = 0
+    shared_dumps: int = 0
+    """Those of `dumps` from which other traces' rows were removed."""
+    left_out: Counter[str] = field(default_factory=Counter)
+    """How many dumps were left out, by reason."""
+
+
+def write_export(trace: Trace, path: str | os.PathLike[str], *, with_dumps: bool) -> Contents:
+    contents = Contents()
+    with (
+        atomic_file(path) as descriptor,
+        open(descriptor, "wb", closefd=False) as file,
+        zipfile.ZipFile(file, "w") as archive,
+    ):
+        manifest = {source.FORMAT_KEY: source.FORMAT, "version": __version__}
+        archive.writestr(source.MANIFEST, orjson.dumps({**manifest, "trace_id": trace.trace_id}))
+        uris = dump_uris(trace.sent.values()) if with_dumps else []
+        members = {uri: _add_dump(archive, uri, trace.trace_id, contents) for uri in uris}
+        spans = (_self_contained(span, trace.directory, members) for span in trace.sent.values())
+        lines = b"".join(map(otlp.request_line, spans))
+        is_small = len(lines) <= source.MOST_COMPRESSED_BYTES
+        archive.writestr(source.SPANS, lines, zipfile.ZIP_DEFLATED if is_small else None)
+    return contents
+
+
+def _add_dump(archive: zipfile.ZipFile, uri: str, trace_id: str, contents: Contents) -> str | None:
+    """Returns its name in the archive, or None if it is left out."""
+    try:
+        location = locate(uri)
+        with DumpReader(location) as reader:
+            info, has_tensors = reader.info, reader.has_tensors
+        # Requests with no trace of their own belong to the trace that ran the step.
+        owners = {request.trace_id for request in info.requests}
+        is_shared = owners != {trace_id} and not (owners <= {None} and info.trace_id == trace_id)
+        # A graph's padding rows still hold what earlier requests left in them.
+        if is_shared or (has_tensors and info.padded_rows not in (None, info.rows)):
+            data = subset(location, lambda each: not is_shared or each.trace_id == trace_id)
+        else:
+            with reading(location), open_file(location)[0] as file:
+                data = file.read()
+        if data is None:
+            raise DumpError("this trace's rows cannot be told from those of other requests")
+    except DumpError as error:
+        contents.left_out[str(error)] += 1
+        return None
+    run = re.sub(r"[^\w-]", "_", str(info.run))
+    name = f"{source.DUMPS}{run}/{file_name(info.step, info.rank)}"
+    if name not in archive.NameToInfo:
+        archive.writestr(name, data)
+        contents.dumps += 1
+        contents.dump_bytes += len(data)
+        contents.shared_dumps += is_shared
+    return name
+
+
+def _self_contained(span: Span, directory: Path, members: dict[str, str | None]) -> Span:
+    attributes = dict(span.attributes)
+    if DUMP_URI in attributes:
+        member = members.get(str(attributes.pop(DUMP_URI)))
+        attributes |= {DUMP_URI: member} if member else {DUMP_DROPPED: "left out of the export"}
+    events = [part for event in span.events for part in _inline(event, directory)]
+    return replace(span, attributes=attributes, events=events)
+
+
+def _inline(event: Event, directory: Path) -> Iterator[Event]:
+    """An event that links to a content file becomes events that hold the file's text."""
+    if names.CONTENT_URI not in event.attributes:
+        yield event
+        return
+    marks = dict(event.attributes)
+    data = content_files.load(directory, str(marks.pop(names.CONTENT_URI)))
+    key = next((key for key in marks if not key.startswith(names.CONTENT_PREFIX)), None)
+    if data is None or key is None:
+        yield replace(event, attributes={**marks, names.CONTENT_CUT: True})
+        return
+    text = data.decode(errors="replace")
+    starts = range(0, len(text), _PART_CHARACTERS)
+    for number, start in enumerate(starts):
+        place = {names.CONTENT_PART: number, names.CONTENT_PARTS: len(starts)}
+        part = text[start : start + _PART_CHARACTERS]
+        yield replace(event, attributes={**marks, key: part, **place})

@@ -1,0 +1,124 @@
+"""`sgl-otel diff`."""
+
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import sgl_otel
+from sgl_otel.query.explain.align import align_words
+from tests.support.conversations import call, chat, prose, system, tool, user
+
+pytestmark = pytest.mark.usefixtures("tracing")
+
+
+def run(*prompts, **options):
+    with sgl_otel.region("R") as region:
+        for prompt in prompts:
+            call(prompt, **options)
+    return region.trace_id
+
+
+def differences(cli):
+    calls = json.loads(cli("diff", "--region", "R", "--json").out)["calls"]
+    return [[(d["where"], d.get("changes")) for d in each["differences"]] for each in calls]
+
+
+def test_equal_runs_exit_0_from_every_source(source, cli):
+    (region,) = sgl_otel.search("TEXT_QA", source)
+    done = cli("diff", region.trace_id, region.span_id, "--source", source)
+    assert (done.status, done.out.splitlines()[-1]) == (0, "No difference in 1 call.")
+
+
+def test_model_parameters_tools_messages_and_completion_are_compared_to_the_word(cli):
+    run([user("Fly to Oslo today")], reply="It is cold", tools=[tool("a"), tool("b")])
+    changed = {"tools": [tool("b"), tool("a", "Does a task.")], "model": "n", "finish": "length"}
+    hot = {"gen_ai.request.temperature": 0.7}
+    run([user("Fly to Rome today")], reply="It is warm", attributes=hot, **changed)
+    (found,) = differences(cli)
+    assert [where for where, _ in found] == [
+        *("model", "temperature", "tool a", "order of tools", "user (message 1)", "completion"),
+        "finish reason",
+    ]
+    assert dict(found)["tool a"] == [["thing", "task"]]
+    done = cli("diff", "--region", "R")
+    assert done.status == 1
+    assert done.out.splitlines()[2] == "First difference: call 1, model"
+    assert "Fly to [-Oslo-]{+Rome+} today" in done.out
+
+
+@pytest.mark.parametrize(
+    ("after", "shown"),
+    [
+        ("Be brief. ", "brief.{+·+}"),
+        ("Be\tbrief.", "Be[-·-]{+→+}brief"),
+        ("Be\xa0brief.", "{+\\xa0+}"),
+        ("Be br\u200bief.", "\\u200b"),
+        ("Be brief.\r\n", "{+\\r↵"),
+        ("Be \x1b[2J.", "\\x1b[2J"),
+    ],
+)
+def test_a_change_of_whitespace_is_visible(cli, after, shown):
+    assert shown in cli("diff", run("Be brief."), run(after)).out
+
+
+def test_a_difference_that_every_turn_repeats_is_shown_once(cli):
+    chat(30)
+    chat(30, rewrite=lambda history, turn: [system("Be very accurate."), *history[1:]])
+    lines = cli("diff", "--region", "R").out.splitlines()
+    assert len(lines) < 10
+    assert lines[-1] == "#2 to #30  no new difference"
+
+
+def test_calls_are_paired_although_threads_reorder_them_and_one_is_extra(cli):
+    run("capital of Peru", "height of Everest", "author of Emma")
+    run("author of Ulysses", "something else", "height of Everest", "capital of Chile")
+    assert differences(cli) == [
+        [("prompt", [["Peru", "Chile"]])],
+        [],
+        [("prompt", [["Emma", "Ulysses"]])],
+        [("call", [["", "text_completion m"]])],
+    ]
+
+
+@pytest.mark.slow
+def test_two_edits_far_apart_in_a_long_line_are_found_and_the_rest_is_folded(cli):
+    text = prose(20_000)
+    done = cli("diff", run(f"a one {text} two {text[::-1]}"), run(f"a 1 {text} 2 {text[::-1]}"))
+    assert differences(cli) == [[("prompt", [["one", "1"], ["two", "2"]])]]
+    assert len(done.out) < 800
+
+
+@given(*[st.lists(st.sampled_from(["a", "bb", " ", "\n", "鳥", "."]), max_size=40)] * 2)
+def test_the_pieces_of_a_word_diff_make_up_both_texts(a, b):
+    pieces = align_words("".join(a), "".join(b))
+    assert ["".join(piece[side] for piece in pieces) for side in (0, 1)] == ["".join(a), "".join(b)]
+
+
+def test_a_changed_chat_template_is_found_where_the_messages_agree(cli):
+    for day in ("Monday", "Tuesday"):
+        with sgl_otel.region("R"), sgl_otel.generation(prompt=[user("hi")]):
+            call(f"<s>Today is {day}. hi", attributes={"sgl.server.prompt.index": 0})
+    assert differences(cli) == [[("rendered prompt", [["Monday", "Tuesday"]])]]
+
+
+def test_prompts_that_were_not_recorded_are_not_called_equal_in_silence(tracing, cli):
+    sgl_otel.configure(directory=tracing, capture_content=False)
+    assert "not recorded" in cli("diff", run("a"), run("b")).err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("last", "give two ids"),
+        ("last last --region R", "give two ids"),
+        ("--region R", "only one run"),
+        ("--region r", "did you mean 'R'"),
+        ("last last", "neither run holds a model call"),
+    ],
+)
+def test_bad_input_is_named(cli, arguments, message):
+    run()
+    done = cli("diff", *arguments.split())
+    assert (done.status, message in done.err) == (2, True)

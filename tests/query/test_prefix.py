@@ -1,0 +1,114 @@
+"""`sgl-otel prefix`. tests/server/test_explain.py checks its estimate on a real server."""
+
+import json
+import uuid
+
+import pytest
+
+import sgl_otel
+from tests.support.conversations import call, chat, prose, system, tool, user
+
+pytestmark = pytest.mark.usefixtures("tracing")
+
+POLICY = prose(400, 50)
+
+
+def ask(instructions, number, **options):
+    with sgl_otel.region("R"):
+        call([system(instructions), user(prose(20, 100 + number))], **options)
+
+
+def places(cli, *flags):
+    done = cli("prefix", "--json", *flags)
+    found = json.loads(done.out)["places"]
+    assert done.status == bool(found)
+    return found
+
+
+@pytest.mark.parametrize(
+    ("changing", "after"),
+    [
+        (lambda n: f"It is 09:{n * 3:02}:{n:02}.", "It is 09:"),
+        (lambda n: f"Now: 2026-01-31T{8 + n // 9:02}:{n:02}Z", "Now: 2026-01-31T"),
+        (lambda n: f"Request {uuid.uuid5(uuid.NAMESPACE_OID, str(n))}", "Request "),
+        (lambda n: str(uuid.uuid5(uuid.NAMESPACE_OID, str(n))), ""),
+    ],
+)
+def test_calls_that_part_at_a_changing_value_are_one_place(cli, changing, after):
+    for number in range(20):
+        ask(f"{changing(number)} {POLICY}", number, usage=(620, 1))
+    (place,) = places(cli)
+    assert (place["kind"], place["after"], place["calls"]) == ("edit", after, 19)
+    assert 520 < place["tokens_per_call"] < 600
+    assert "The system message differs" in cli("prefix").out
+    assert cli("diff", *place["example"]).status == 1
+
+
+def test_a_stable_prefix_and_conversations_that_only_grow_have_no_finding(cli):
+    for number in range(5):
+        ask(f"{POLICY} It is 09:{number}", number)
+    chat(10)
+    chat(10)
+    assert places(cli) == []
+    assert "--enable-cache-report" in cli("prefix").err
+
+
+def test_places_are_ranked_by_cost_and_the_filters_apply(cli):
+    for number in range(4):
+        ask(f"Hello {number}. {prose(50, 1)}", number, model="small")
+        ask(f"Time {number}. {POLICY}", number)
+    assert [place["after"] for place in places(cli)] == ["Time ", "Hello "]
+    assert len(places(cli, "--attribute", "gen_ai.request.model=small")) == 1
+
+
+def test_reordered_tools_are_told_from_an_edited_one(cli):
+    tools = [tool(name, prose(40, seed)) for seed, name in enumerate("abc")]
+    for number in range(3):
+        ask("S", number, tools=tools[number:] + tools[:number])
+        ask("S", number, tools=[tool("clock", f"Now {number}"), *tools], model="other")
+    found = {place["model"]: place for place in places(cli)}
+    assert (found["m"]["kind"], found["m"]["now"]) == ("reordered_tools", "b, c, a")
+    assert found["other"]["summary"].startswith("the tool clock differs")
+
+
+def test_a_sliding_window_is_a_rewritten_history(cli):
+    chat(12, rewrite=lambda history, turn: [history[0], *history[1:][-7:]])
+    (place,) = places(cli)
+    assert (place["kind"], place["calls"]) == ("rewritten_history", 8)
+
+
+def test_a_prefix_that_was_the_same_and_missed_is_told_by_the_servers_counts(cli):
+    for number, cached in enumerate([0, 580, None, 576]):  # SGLang leaves out a count of 0.
+        ask(POLICY, number, usage=(620, 1, cached), attributes={"server.address": "one"})
+    ask(POLICY, 9, usage=(620, 1, 0), attributes={"server.address": "two"})
+    found = places(cli)
+    assert [(place["kind"], place["calls"]) for place in found] == [("missed", 1)] * 2
+    assert sum("another server" in place["summary"] for place in found) == 1
+
+
+def test_an_edit_costs_nothing_where_the_server_had_the_prompt_anyway(cli):
+    for number in range(3):
+        ask(f"Shop {number}. {POLICY}", number, usage=(620, 1, 585))
+    assert places(cli) == []
+
+
+def test_a_date_that_the_chat_template_adds_is_found_in_the_rendered_prompt(cli):
+    for number in range(3):
+        with sgl_otel.region("R"), sgl_otel.generation(prompt=[system(POLICY), user(str(number))]):
+            rendered = f"<|start|>Date: {number}\n{POLICY}<|user|>{number}"
+            call(rendered, attributes={"sgl.server.prompt.index": 0})
+    (place,) = places(cli)
+    assert (place["kind"], place["after"], place["calls"]) == ("template", "<|start|>Date: ", 2)
+
+
+def test_a_call_in_nested_regions_counts_once(cli):
+    with sgl_otel.region("OUTER"):
+        for number in range(3):
+            ask(POLICY, number)
+    for flags in ([], ["--region", "R"]):
+        assert json.loads(cli("prefix", "--json", *flags).out)["calls"] == 3
+
+
+def test_every_source_gives_the_same_answer(source, corpus, cli):
+    flags = ("prefix", "--json", "--since", "30m", "--source")
+    assert cli(*flags, source).out == cli(*flags, corpus).out

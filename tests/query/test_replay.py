@@ -1,0 +1,125 @@
+"""`sgl-otel replay`. tests/server/test_explain.py replays on a real server."""
+
+import json
+
+import pytest
+import requests
+
+import sgl_otel
+from tests.support import scripted
+from tests.support.conversations import call, tool, user
+from tests.support.jaeger import free_ports
+
+pytestmark = pytest.mark.usefixtures("tracing")
+
+TOOLS = [{"type": "function", "function": {"name": "price", "parameters": {"type": "object"}}}]
+BODY = {"model": "m", "messages": [user("hi, Ann")], "tools": TOOLS, "temperature": 0.5}
+
+
+@pytest.fixture(autouse=True)
+def _same_folder(tracing, monkeypatch):
+    monkeypatch.setenv("SGL_OTEL_DIR", str(tracing))
+
+
+def record(body=BODY, path="/v1/chat/completions"):
+    with scripted.Server() as first, sgl_otel.region("R") as region:
+        requests.post(first.url + path, json=body)
+    return region.trace_id
+
+
+@pytest.mark.parametrize("suffix", ["", "/", "/v1", "/v1/"])
+def test_the_same_body_goes_to_the_named_server_and_is_recorded(cli, model, suffix):
+    done = cli("replay", record(), "--url", model.url + suffix)
+    (request,) = model.requests
+    assert (request.path, request.body) == ("/v1/chat/completions", BODY)
+    assert (done.status, done.out.splitlines()[-1]) == (0, "The answer is the same.")
+    again, first = sgl_otel.search()
+    assert again.generations[0].request == first.generations[0].request == BODY
+    assert again.attributes["sgl.replay.of"] == first.generations[0].span_id
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/v1/chat/completions", {**BODY, "stream": True}),
+        ("/v1/completions", {"model": "m", "prompt": "hi"}),
+        ("/generate", {"text": "hi", "sampling_params": {"temperature": 0}}),
+    ],
+)
+def test_streams_and_other_apis_are_replayed(cli, model, path, body):
+    assert cli("replay", record(body, path), "--url", model.url).status == 0
+    assert (model.requests[0].path, model.requests[0].body) == (path, body)
+
+
+def test_changes_are_sent_and_the_diff_is_shown(cli, model, monkeypatch):
+    monkeypatch.setenv("SGL_OTEL_REPLAY_API_KEY", "key-for-replay")
+    model.reply(scripted.chat(" no"))
+    changes = ["--model", "n", "--set", "tools=null", "--set", "messages.0.content=bye"]
+    done = cli("replay", record(), "--url", model.url, *changes, "--set", "temperature=0")
+    assert model.requests[0].body == {"model": "n", "messages": [user("bye")], "temperature": 0}
+    assert model.requests[0].headers["authorization"] == "Bearer key-for-replay"
+    assert (done.status, "[-ok-]{+no+}" in done.out) == (1, True)
+
+
+def test_a_refusal_is_a_finding(cli, model):
+    model.reply(scripted.Failure(400, "too long"))
+    done = cli("replay", record(), "--url", model.url, "--json")
+    assert (done.status, json.loads(done.out)["same_answer"]) == (1, False)
+    assert "too long" in done.out
+
+
+def redacted(folder):
+    sgl_otel.configure(directory=folder, redact=lambda text: text.replace("Ann", "X"))
+    record()
+
+
+def with_an_unknown_field(folder):
+    record({**BODY, "vendor_secret": "s"})
+
+
+def cut(folder):
+    record({**BODY, "messages": [user("z" * 1_100_000)]})
+    next(folder.glob("content/*.txt")).unlink()
+
+
+def with_no_body(folder):
+    with sgl_otel.region("R"):
+        call([user("hi")], tools=[tool("price")], attributes={"gen_ai.request.top_k": 3.0})
+
+
+@pytest.mark.parametrize(
+    ("make", "said"),
+    [
+        (redacted, "redact"),
+        (with_an_unknown_field, "vendor_secret"),
+        (cut, "cut"),
+        (with_no_body, "rebuilt"),
+    ],
+)
+def test_a_record_that_is_not_exact_is_sent_only_when_forced(tracing, cli, model, make, said):
+    make(tracing)
+    done = cli("replay", "last", "--url", model.url)
+    assert (done.status, said in done.err, model.requests) == (2, True, [])
+    body = json.loads(cli("replay", "last", "--url", model.url, "--dry-run").out)["body"]
+    assert model.requests == []
+    assert said in cli("replay", "last", "--url", model.url, "--force").err
+    assert [each.body for each in model.requests] == [body]
+
+
+def test_bad_input_is_named_and_nothing_is_sent(cli, model, monkeypatch):
+    with sgl_otel.region("TWO") as two:
+        record(), record()
+    one = record()
+    (closed,) = free_ports(1)
+    for arguments, message in [
+        ([one], "required: --url"),
+        ([one, "--url", "ftp://127.0.0.1"], "must be a server's root"),
+        ([one, "--url", f"127.0.0.1:{closed}"], "that the server is up"),
+        ([one, "--url", model.url, "--set", "model.x=1"], "has no place 'model.x'"),
+        ([two.trace_id, "--url", model.url], "holds 2 calls"),
+    ]:
+        done = cli("replay", *arguments)
+        assert (done.status, message in done.err) == (2, True), done.err
+    monkeypatch.setenv("OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT", "false")
+    assert "content capture is off" in cli("replay", one, "--url", model.url).err
+    assert model.requests == []
