@@ -8,7 +8,7 @@ import sgl_otel
 pytest_plugins = ["pytester", "tests.support.jaeger"]
 
 NO_GPU = "no GPU"
-SERVER_FIXTURES = {"jaeger", "llama", "corpus_in_jaeger"}
+SERVER_FIXTURES = {"jaeger", "own_jaeger", "llama", "corpus_in_jaeger"}
 OUR_VARIABLES = ("OTEL_", "SGL_OTEL", "SGLANG_GRAPH_DEBUG")
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)

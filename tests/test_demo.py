@@ -1,5 +1,6 @@
 import json
 
+import pytest
 import safetensors.numpy
 
 import sgl_otel
@@ -29,6 +30,7 @@ def test_the_demo_is_one_trace_from_prompt_to_tensor_in_jaeger(own_jaeger, tmp_p
     assert "logits" in cli("dump", "show", found.trace_id, cwd=tmp_path).stdout
 
 
+@pytest.mark.slow
 def test_a_folder_that_holds_no_model_is_named(tmp_path):
     done = cli("demo", "--model", tmp_path, cwd=tmp_path, check=False)
     assert (done.returncode, "Traceback" in done.stderr) == (2, False)

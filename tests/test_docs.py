@@ -7,6 +7,7 @@ import re
 import pytest
 
 from sgl_otel._core import names
+from sgl_otel._setup import ignored
 from tests.support.docs import ROOT, examples
 from tests.support.programs import python
 
@@ -22,6 +23,7 @@ def anchors(path):
     return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)])
 def test_a_pages_examples_run(page, tmp_path):
     for test, _ in examples(page):
@@ -49,5 +51,6 @@ def test_the_reference_lists_every_name_on_the_wire_and_every_variable():
     ours = {v for v in values if isinstance(v, str) and re.fullmatch(r"sgl\.[\w.]*\w", v)}
     for path in ROOT.glob("sgl_otel/**/*.py"):
         ours.update(re.findall(r'"((?:SGL_OTEL|SGLANG_GRAPH_DEBUG)\w*)"', path.read_text()))
+    ours -= {ignored.PREFIX, *ignored._GUESSES}  # names that only get a warning
     reference = "".join(path.read_text() for path in ROOT.glob("docs/reference/*.md"))
     assert sorted(name for name in ours if f"`{name}`" not in reference) == []

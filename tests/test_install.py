@@ -20,7 +20,7 @@ with sgl_otel.region("R"), sgl_otel.generation("answer", prompt="the prompt") as
 print(sgl_otel.search("R")[0].generations[0].completion, sgl_otel.flush(30).sent)
 """
 
-pytestmark = pytest.mark.timeout(900)
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
 
 def run(*command, status=0, **options):

@@ -127,10 +127,8 @@ class Checker:
             lose("taps", describe_skipped(lost), len(lost))
         elif not snapshot.taps and not error:
             warn_once("no taps", _NO_TAPS)
-        if bad is not None:
-            key = (
-                f"non-finite {bad.tap} {step.number}" if is_news and mode != FULL else "non-finite"
-            )
+        if bad is not None and is_news:
+            key = "non-finite" if mode == FULL else f"non-finite in step {step.number}"
             warn_once(key, f"{describe_bad(bad, snapshot.info)}: dumps are in {self._writer.store}")
         checked = CheckedStep(step, snapshot, spans, bad, error)
         if mode == FLIGHT:
