@@ -18,18 +18,21 @@ def subset(location: str, keep: Callable[[RequestRows], bool]) -> bytes | None:
     """The file's bytes, with rows renumbered. None if the requests' rows cannot be told apart.
 
     A tap that has no rows could hold anyone's data, so it is left out and listed as skipped.
+    A dump with no requests keeps its real rows, without the padding.
     """
     with DumpReader(location) as reader:
         info = reader.info
         kept = {at: request for at, request in enumerate(info.requests) if keep(request)}
-        if not reader.has_tensors or not kept or any(r.start is None for r in kept.values()):
+        is_divisible = kept and all(r.start is not None for r in kept.values())
+        if not reader.has_tensors or not (is_divisible if info.requests else info.rows):
             return None
         rows = [row for r in kept.values() for row in range(r.start or 0, r.stop or 0)]
+        rows = rows if info.requests else list(range(info.rows or 0))
         taps, arrays, skipped = [], [], list(info.skipped)
         for tap in reader.taps.values():
             if dims := info.row_dims(tap):
                 values = reader.take(tap, dims, rows)
-            elif tap.shape[:1] == (len(info.requests),):
+            elif kept and tap.shape[:1] == (len(info.requests),):
                 values = reader.take(tap, 1, list(kept))
             else:
                 values = None

@@ -177,6 +177,19 @@ def test_flush_counts_a_deleted_backlog_of_several_segments(tmp_path, monkeypatc
     assert sgl_otel.flush().dropped == 40
 
 
+def test_an_unsent_segment_is_counted_once_whoever_deletes_it(tmp_path, monkeypatch):
+    monkeypatch.setenv("SGL_OTEL_JOURNAL_MB", "1")
+    sgl_otel.configure(directory=tmp_path, endpoint=Receiver().url)
+    for number in range(1, 201):
+        region("R", {"text": "x" * 10_000}).end()
+        if number == 40:
+            min(tmp_path.glob("journal/*.jsonl")).unlink()
+        if number in (40, 200):
+            result = sgl_otel.flush(0)
+            assert (result.pending + result.dropped, result.dropped > 0) == (number, True)
+    shutil.rmtree(tmp_path)  # Or exit waits for the receiver.
+
+
 def test_a_folder_that_was_cleaned_up_is_not_made_again_at_exit(tracing, caplog):
     region("R").end()
     shutil.rmtree(tracing)

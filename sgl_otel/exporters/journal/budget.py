@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from sgl_otel._core.guard import lose
-from sgl_otel.exporters.journal import content_files, cursors, segments, unfinished
+from sgl_otel.exporters.journal import content_files, cursors, segments, unfinished, unsent
 
 MAX_SEGMENT_BYTES = 16 << 20
 STEP_SECONDS = 0.01
@@ -50,12 +50,12 @@ class Budget:
             self._sweep = None
         finally:
             if self._deleted:
-                unsent, self._deleted = sum(self._deleted), []
+                count, self._deleted = sum(self._deleted), []
                 lose(
                     "deleted for the disk budget",
                     f"{self._directory} reached its disk budget, so its oldest files were deleted, "
-                    f"with {unsent} unsent spans or texts. Raise SGL_OTEL_JOURNAL_MB to keep more",
-                    unsent,
+                    f"with {count} unsent spans or texts. Raise SGL_OTEL_JOURNAL_MB to keep more",
+                    count,
                 )
 
     def _share(self, writers: int) -> int:
@@ -106,11 +106,12 @@ class Budget:
                 continue
             path = self._directory / folder / name
             with suppress(*_GONE_OR_FOREIGN):
-                unsent = 1
+                count = 1
                 if is_segment:
-                    unsent = cursors.count_unsent(path, segments.read_header(path).endpoint)
+                    count = cursors.count_unsent(path, segments.read_header(path).endpoint)
+                unsent.note_sweep(self._directory)
                 path.unlink()  # Of several writers that sweep at once, only one gets past this.
-                self._deleted.append(unsent)
+                self._deleted.append(count)
                 for cursor in cursors_of[name]:
                     path.with_name(cursor).unlink()
             if not os.access(path, os.F_OK):

@@ -8,36 +8,28 @@ import errno
 import fcntl
 import os
 import weakref
-from contextlib import suppress
 from pathlib import Path
 
-_open_files: "weakref.WeakSet[OwnedFile]" = weakref.WeakSet()
+_Identity = tuple[int, int, int]
+_open_files: dict[int, tuple["weakref.ref[OwnedFile]", _Identity]] = {}
 
 
 class OwnedFile:
-    """Closed with its last reference, so that no thread closes it under another's write."""
-
-    descriptor = -1
+    """Drop it rather than `close` it if another thread may be writing: see `close_unused`."""
 
     def __init__(self, path: Path, flags: int) -> None:
+        close_unused()
         self.path = str(path)
         # O_NONBLOCK has no effect on a file. It tells ours from a new file on a reused inode.
-        descriptor = os.open(path, flags | os.O_RDWR | os.O_CREAT | os.O_NONBLOCK, 0o600)
-        status = os.fstat(descriptor)
-        self._identity = (status.st_ino, status.st_dev, fcntl.fcntl(descriptor, fcntl.F_GETFL))
-        self.descriptor = descriptor
-        _open_files.add(self)
+        self.descriptor = os.open(path, flags | os.O_RDWR | os.O_CREAT | os.O_NONBLOCK, 0o600)
+        self._identity = _identity(self.descriptor)
+        if (entry := _open_files.get(self.descriptor)) and (closed_by_program := entry[0]()):
+            closed_by_program.descriptor = -1
+        _open_files[self.descriptor] = (weakref.ref(self), self._identity)
 
     def is_ours(self) -> bool:
         """Whether the descriptor still refers to the file that we opened."""
-        try:
-            status = os.fstat(self.descriptor)
-            flags = fcntl.fcntl(self.descriptor, fcntl.F_GETFL)
-        except OSError as error:
-            if error.errno == errno.EBADF:
-                return False
-            raise
-        return (status.st_ino, status.st_dev, flags) == self._identity
+        return _identity(self.descriptor) == self._identity
 
     def is_in_place(self) -> bool:
         """Whether the path still leads to this file: its folder was not moved or deleted."""
@@ -53,20 +45,41 @@ class OwnedFile:
         return OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     def close(self) -> None:
-        descriptor = self.descriptor
-        if descriptor >= 0 and self.is_ours():
-            self.descriptor = -1
-            os.close(descriptor)
+        descriptor, self.descriptor = self.descriptor, -1
+        _close(descriptor)
 
-    def __del__(self) -> None:
-        with suppress(Exception):  # At interpreter exit, even `os` may be gone.
-            self.close()
+
+def close_unused() -> None:
+    """Close the files that nothing refers to any more.
+
+    A `__del__` method would do the same, but Python discards what a signal handler raises in one.
+    """
+    for descriptor, entry in _open_files.copy().items():
+        if entry[0]() is None and _open_files.get(descriptor) is entry:
+            _close(descriptor)
+
+
+def _close(descriptor: int) -> None:
+    if (entry := _open_files.pop(descriptor, None)) and _identity(descriptor) == entry[1]:
+        os.close(descriptor)
+
+
+def _identity(descriptor: int) -> _Identity:
+    try:
+        status = os.fstat(descriptor)
+        return status.st_ino, status.st_dev, fcntl.fcntl(descriptor, fcntl.F_GETFL)
+    except OSError as error:
+        if error.errno == errno.EBADF:
+            return (-1, -1, -1)
+        raise
 
 
 def _close_in_child() -> None:
     """A forked child would otherwise hold its parent's locks after the parent's death."""
-    for file in list(_open_files):
-        file.close()
+    for reference, _ in _open_files.copy().values():
+        if (file := reference()) is not None:
+            file.close()
+    close_unused()
 
 
 os.register_at_fork(after_in_child=_close_in_child)

@@ -15,7 +15,7 @@ from pathlib import Path
 import orjson
 
 from sgl_otel._core.names.graph import DUMP_URI
-from sgl_otel.exporters.journal import content_files, cursors, segments, unfinished
+from sgl_otel.exporters.journal import content_files, cursors, segments, unfinished, unsent
 
 _TRACE_ID = re.compile(rb'"spans":\[(?:\{"traceId":|\[)"([0-9a-f]{32})"')
 """In a line, or in the draft of an open span."""
@@ -110,8 +110,8 @@ class Pruning:
 
     def _prune_segment(self, path: Path) -> None:
         header, status = segments.read_header(path), path.stat()
-        is_final = not unfinished.is_running(self.directory, segments.writer_of(path))
-        is_final = is_final or path != _newest_segment(self.directory, path)
+        is_running = unfinished.is_running(self.directory, segments.writer_of(path))
+        is_final = not is_running or path != _newest_segment(self.directory, path)
         taken = left = 0
         with open(path, "rb" if self.dry_run else "r+b") as file:
             for offset, line in _with_offsets(file):
@@ -126,6 +126,8 @@ class Pruning:
             self.endpoints.add(header.endpoint)
         if is_final and not self.dry_run:
             if not left:
+                if is_running:
+                    unsent.note_sweep(self.directory)
                 path.unlink()
             elif taken:  # The disk budget goes by this time.
                 os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))

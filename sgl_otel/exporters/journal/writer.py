@@ -13,18 +13,17 @@ import os
 import time
 import weakref
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 
 from sgl_otel._core.endpoint import Endpoint
 from sgl_otel._core.files import private_directory
 from sgl_otel._core.guard import lose, reraise_interruption, warn_once
-from sgl_otel.exporters.journal import content_files, cursors, segments, unfinished
+from sgl_otel.exporters.journal import content_files, segments, unfinished
 from sgl_otel.exporters.journal.budget import Budget
-from sgl_otel.exporters.journal.owned import OwnedFile
+from sgl_otel.exporters.journal.owned import OwnedFile, close_unused
 from sgl_otel.exporters.journal.trylock import TryLock
+from sgl_otel.exporters.journal.unsent import UnsentSpans
 
-_RECOUNT_SECONDS = 1.0
 _journals: "weakref.WeakSet[Journal]" = weakref.WeakSet()
 
 
@@ -48,7 +47,7 @@ class Journal:
         self._numbers = itertools.count(1)
         self._segment: OwnedFile | None = None
         self._room = 0
-        self._unsent = _UnsentSpans(self._endpoint, len(self._header))
+        self._unsent = UnsentSpans(self._endpoint, len(self._header))
 
     def opened(self, span_id: str, line: bytes) -> None:
         """Note a span that is to come back as unfinished if the process dies before it ends."""
@@ -91,11 +90,12 @@ class Journal:
 
     def check(self) -> None:
         """Count what a moved or deleted folder took with it, without waiting for the next span."""
+        self._unsent.recount_at = 0
         self._run_exclusive(self._check_folder)
 
     def close(self) -> None:
         """Let go of the files. Spans that are still open may end later, and are still written."""
-        self._closed = True
+        self._closed, self._unsent.recount_at = True, 0
         self._run_exclusive(self._release)
 
     def _write(self, span_id: str, line: bytes, written: list[int]) -> None:
@@ -130,6 +130,7 @@ class Journal:
             self._lock.run(work)
         except OSError as error:
             self._failed(error, count=0)
+        close_unused()
 
     def _housekeep(self) -> None:
         self._check_folder()
@@ -168,16 +169,14 @@ class Journal:
         return segment
 
     def _check_folder(self) -> None:
-        segment = self._segment
-        if segment is None or segment.is_in_place():
-            self._unsent.recount()
-            return
-        self._segment = None
+        is_gone = self._segment is not None and not self._segment.is_in_place()
+        if is_gone:
+            self._segment, self._unsent.recount_at = None, 0
         gone = f"the journal in {self.directory} was moved or deleted"
-        if count := self._unsent.take():
+        if count := self._unsent.take_lost():
             advice = "If it was moved, `sgl-otel push --source NEW_PLACE` sends them"
             lose("journal gone", f"{gone}, with up to {count} unsent spans. {advice}", count)
-        elif not self._closed:
+        elif is_gone and not self._closed:
             warn_once("journal moved", f"{gone}: later spans go to a new one there")
 
     def _release(self) -> None:
@@ -186,7 +185,7 @@ class Journal:
         if not self._open.records:
             self._open.discard()
             self._segment = None
-            self._unsent = _UnsentSpans(self._endpoint, len(self._header))
+            self._unsent = UnsentSpans(self._endpoint, len(self._header))
 
     def _failed(self, error: OSError, count: int) -> None:
         reraise_interruption(error)
@@ -196,49 +195,6 @@ class Journal:
             "Free some space, or set SGL_OTEL_DIR to a writable folder",
             count,
         )
-
-
-class _UnsentSpans:
-    """Knows how many of this writer's spans are unsent, even after their folder has gone.
-
-    The current segment and its cursor are kept open, so their count is exact. Earlier segments
-    with unsent spans are counted when they are rotated out, and forgotten once they are sent.
-    """
-
-    def __init__(self, endpoint: str | None, header_bytes: int) -> None:
-        self.earlier: dict[Path, int] = {}
-        self._endpoint = endpoint
-        self._header_bytes = header_bytes
-        self._current: tuple[OwnedFile, OwnedFile] | None = None
-        self._recount_at = 0.0
-
-    def follow(self, segment: OwnedFile) -> None:
-        if self._endpoint is not None:
-            cursor = OwnedFile(cursors.Cursor(Path(segment.path), self._endpoint).path, 0)
-            if (previous := self._current) and (count := self._count(*previous)):
-                self.earlier[Path(previous[0].path)] = count
-            self._current = (segment, cursor)
-
-    def recount(self) -> None:
-        if self._endpoint is None or time.monotonic() < self._recount_at:
-            return
-        self._recount_at = time.monotonic() + _RECOUNT_SECONDS
-        for path in list(self.earlier):
-            with suppress(FileNotFoundError):
-                if cursors.Cursor(path, self._endpoint).position() < path.stat().st_size:
-                    break  # Segments are sent in order.
-            self.earlier.pop(path, None)
-
-    def take(self) -> int:
-        current, earlier, self._current, self.earlier = self._current, self.earlier, None, {}
-        return sum(earlier.values()) + (self._count(*current) if current else 0)
-
-    def _count(self, segment: OwnedFile, cursor: OwnedFile) -> int:
-        if not (segment.is_ours() and cursor.is_ours()):
-            return 0
-        position = os.pread(cursor.descriptor, 20, 0)
-        start = int(position) if position.isdigit() else self._header_bytes
-        return segments.count_spans(segment.descriptor, start)
 
 
 def _reset_in_child() -> None:

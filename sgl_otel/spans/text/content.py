@@ -3,8 +3,10 @@
 `rejoin` reverses the splitting.
 """
 
+import re
 from collections.abc import Callable, Iterator, Mapping
 from itertools import chain
+from typing import Any
 
 from sgl_otel._core import names
 from sgl_otel._core.guard import lose, reraise_interruption
@@ -25,6 +27,7 @@ _EXCERPT_BYTES = 4_000
 _SMALL_BYTES = 256
 _MIN_FILE_BYTES = 2 * _EXCERPT_BYTES
 """Shorter text stays inline even on a full span, or each further event would make a file."""
+_IDENTIFIER = re.compile(r"[\w./:-]*", re.ASCII)
 _NUMBERS = (int, float, bool)
 _Slot = tuple[str, str, int]
 """A text's event name, key and index."""
@@ -48,6 +51,15 @@ class Body:
         self._room = MAX_SPAN_BYTES
         self._sizes: dict[_Slot, int] = {}
         """The room that each text takes, which is given back when it is replaced."""
+
+    def label(self, text: Any) -> Any:
+        """An id, a model's name, a finish reason or an error code that a server has chosen.
+
+        Like a span's name it is not redacted, unless it is more than an identifier.
+        """
+        if not self.redacts or text is None or _IDENTIFIER.fullmatch(values.describe(text)):
+            return text
+        return self.redact(values.describe(text))
 
     def events(self) -> list[Event]:
         return [*chain(*self._contents.values()), *self._events]

@@ -1,0 +1,68 @@
+"""Counts a writer's unsent spans even after their files were moved or deleted.
+
+The current segment and its cursor are kept open, so their count is exact. Earlier segments are
+counted when they are rotated out, and forgotten once they are sent, so theirs is an upper bound.
+"""
+
+import os
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from sgl_otel.exporters.journal import segments
+from sgl_otel.exporters.journal.cursors import Cursor
+from sgl_otel.exporters.journal.owned import OwnedFile
+
+_RECOUNT_SECONDS = 1.0
+_SWEPT = ".swept"
+
+
+def note_sweep(directory: Path) -> None:
+    """Call this before deleting a running writer's segments, or it counts their spans as well."""
+    (directory / segments.FOLDER / _SWEPT).touch(0o600)
+
+
+class UnsentSpans:
+    def __init__(self, endpoint: str | None, header_bytes: int) -> None:
+        self.earlier: dict[Path, tuple[int, float]] = {}
+        """Each segment's unsent spans, and the time of its last write."""
+        self.recount_at = 0.0
+        self._endpoint = endpoint
+        self._header_bytes = header_bytes
+        self._current: tuple[OwnedFile, OwnedFile] | None = None
+
+    def follow(self, segment: OwnedFile) -> None:
+        if self._endpoint is not None:
+            self._retire((segment, OwnedFile(Cursor(Path(segment.path), self._endpoint).path, 0)))
+
+    def take_lost(self) -> int:
+        """The unsent spans of segments that have gone since the last call."""
+        if self._current is not None and not self._current[0].is_in_place():
+            self._retire(None)
+            self.recount_at = 0
+        if self._endpoint is None or time.monotonic() < self.recount_at:
+            return 0
+        self.recount_at, lost = time.monotonic() + _RECOUNT_SECONDS, 0
+        for path, (count, written) in self.earlier.copy().items():
+            try:
+                if path.stat().st_size > Cursor(path, self._endpoint).position():
+                    continue
+            except (FileNotFoundError, NotADirectoryError):
+                lost += 0 if _was_swept(path, written) else count
+            del self.earlier[path]
+        return lost
+
+    def _retire(self, successor: tuple[OwnedFile, OwnedFile] | None) -> None:
+        previous, self._current = self._current, successor
+        if previous is not None and all(file.is_ours() for file in previous):
+            segment, cursor = previous
+            position = os.pread(cursor.descriptor, 20, 0)
+            start = int(position) if position.isdigit() else self._header_bytes
+            if count := segments.count_spans(segment.descriptor, start):
+                self.earlier[Path(segment.path)] = (count, os.fstat(segment.descriptor).st_mtime)
+
+
+def _was_swept(segment: Path, since: float) -> bool:
+    with suppress(FileNotFoundError, NotADirectoryError):
+        return segment.with_name(_SWEPT).stat().st_mtime >= since
+    return False
