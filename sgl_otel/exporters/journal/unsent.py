@@ -29,17 +29,28 @@ class UnsentSpans:
         self.recount_at = 0.0
         self._endpoint = endpoint
         self._header_bytes = header_bytes
-        self._current: tuple[OwnedFile, OwnedFile] | None = None
+        self.cursors: dict[OwnedFile, OwnedFile | None] = {}
+        """By open segment. There are several if threads or signal handlers start one at once."""
 
-    def follow(self, segment: OwnedFile) -> None:
-        if self._endpoint is not None:
-            self._retire((segment, OwnedFile(Cursor(Path(segment.path), self._endpoint).path, 0)))
+    def is_due(self) -> bool:
+        return bool(self.earlier) and time.monotonic() > self.recount_at
+
+    def open_cursor(self, segment: Path) -> OwnedFile | None:
+        return OwnedFile(Cursor(segment, self._endpoint).path, 0) if self._endpoint else None
+
+    def retire(self, segment: OwnedFile) -> None:
+        """Count a segment that will not grow any more, and let go of it."""
+        cursor = self.cursors[segment]
+        if cursor is not None and cursor.is_ours() and segment.is_ours():
+            position = os.pread(cursor.descriptor, 20, 0)
+            start = int(position) if position.isdigit() else self._header_bytes
+            if count := segments.count_spans(segment.descriptor, start):
+                self.earlier[Path(segment.path)] = (count, os.fstat(segment.descriptor).st_mtime)
+                self.recount_at = 0
+        del self.cursors[segment]
 
     def take_lost(self) -> int:
-        """The unsent spans of segments that have gone since the last call."""
-        if self._current is not None and not self._current[0].is_in_place():
-            self._retire(None)
-            self.recount_at = 0
+        """The unsent spans of retired segments that have gone since the last call."""
         if self._endpoint is None or time.monotonic() < self.recount_at:
             return 0
         self.recount_at, lost = time.monotonic() + _RECOUNT_SECONDS, 0
@@ -51,15 +62,6 @@ class UnsentSpans:
                 lost += 0 if _was_swept(path, written) else count
             del self.earlier[path]
         return lost
-
-    def _retire(self, successor: tuple[OwnedFile, OwnedFile] | None) -> None:
-        previous, self._current = self._current, successor
-        if previous is not None and all(file.is_ours() for file in previous):
-            segment, cursor = previous
-            position = os.pread(cursor.descriptor, 20, 0)
-            start = int(position) if position.isdigit() else self._header_bytes
-            if count := segments.count_spans(segment.descriptor, start):
-                self.earlier[Path(segment.path)] = (count, os.fstat(segment.descriptor).st_mtime)
 
 
 def _was_swept(segment: Path, since: float) -> bool:

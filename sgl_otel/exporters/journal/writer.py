@@ -74,7 +74,7 @@ class Journal:
             raise
         if self._closed:
             self.close()
-        elif self._room <= 0 or self._budget.is_sweeping or self._unsent.earlier:
+        elif self._room <= 0 or self._budget.is_sweeping or self._unsent.is_due():
             self._run_exclusive(self._housekeep)
 
     def store(self, data: bytes) -> str:
@@ -147,6 +147,7 @@ class Journal:
             self._open.write()
             self._start_segment()
             self._open.write()
+            self._check_folder()
             self._budget.start_sweep()
         share = self._budget.segment_bytes
         self._budget.advance()
@@ -161,17 +162,22 @@ class Journal:
         try:
             if (written := os.write(segment.descriptor, self._header)) < len(self._header):
                 raise segment.undo_short_write(written)
-            self._unsent.follow(segment)
+            cursor = self._unsent.open_cursor(path)
         except BaseException:
             path.unlink(missing_ok=True)
             raise
         self._segment, self._room = segment, self._budget.segment_bytes
+        self._unsent.cursors[segment] = cursor
         return segment
 
     def _check_folder(self) -> None:
-        is_gone = self._segment is not None and not self._segment.is_in_place()
-        if is_gone:
+        current = self._segment
+        is_gone = current is not None and not current.is_in_place()
+        if is_gone and self._segment is current:
             self._segment, self._unsent.recount_at = None, 0
+        for segment in list(self._unsent.cursors):
+            if segment is not self._segment:
+                self._unsent.retire(segment)
         gone = f"the journal in {self.directory} was moved or deleted"
         if count := self._unsent.take_lost():
             advice = "If it was moved, `sgl-otel push --source NEW_PLACE` sends them"
