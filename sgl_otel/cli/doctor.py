@@ -25,9 +25,7 @@ from sgl_otel._core.endpoint import Endpoint
 from sgl_otel._core.errors import SettingError
 from sgl_otel._core.settings import Settings, env_flag
 from sgl_otel._core.version import __version__
-from sgl_otel.cli.render.messages import one_line
-from sgl_otel.cli.render.terminal import print_json
-from sgl_otel.cli.render.tree import print_lines
+from sgl_otel.cli.render.terminal import one_line, print_json, print_lines
 from sgl_otel.exporters.journal import budget, losses, unfinished
 from sgl_otel.exporters.otlp import backlog
 from sgl_otel.query.backends import canary

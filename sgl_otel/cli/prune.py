@@ -12,7 +12,7 @@ from pathlib import Path
 from sgl_otel._core.environment import env
 from sgl_otel._core.errors import SettingError
 from sgl_otel._core.files import write_atomically
-from sgl_otel.cli.render.terminal import print_json, safe
+from sgl_otel.cli.render.terminal import counted, print_json, safe
 from sgl_otel.dumps import locations
 from sgl_otel.dumps.errors import DumpError
 from sgl_otel.dumps.reader import DumpReader
@@ -30,7 +30,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     which.add_argument(
         "--older-than", metavar="AGE", help="every trace that ended longer ago, such as 7d or 12h"
     )
-    parser.add_argument("--source", metavar="DIR", help="data folder (default: SGL_OTEL_DIR)")
+    parser.add_argument(
+        "--source", metavar="DIR", help="default: SGL_OTEL_DIR, or the nearest .sgl-otel"
+    )
     parser.add_argument("--dry-run", action="store_true", help="only say what would be deleted")
     parser.add_argument("--json", action="store_true", help="print the counts as JSON")
 
@@ -69,8 +71,8 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         print_json({"dry_run": args.dry_run, **counts, "remaining": remaining, "notes": notes})
     else:
-        what = f"trace {min(doomed)}" if args.trace is not None else _count(len(doomed), "trace")
-        parts = [_count(counts[key], key[:-1].replace("_", " ")) for key in list(counts)[1:4]]
+        what = f"trace {min(doomed)}" if args.trace is not None else counted(len(doomed), "trace")
+        parts = [counted(counts[key], key[:-1].replace("_", " ")) for key in list(counts)[1:4]]
         verb = "Would delete" if args.dry_run else "Deleted"
         print(safe(f"{verb} {what} from {directory}: {', '.join(parts)}."))
         for line in (*notes, *remaining):
@@ -163,7 +165,7 @@ def _remaining(journal: Pruning) -> list[str]:
     lines = []
     if journal.open_spans:
         lines.append(
-            f"Still open in a running process: {_count(journal.open_spans, 'span')}. "
+            f"Still open in a running process: {counted(journal.open_spans, 'span')}. "
             "Run this again when the trace has ended."
         )
     remote = Counter(
@@ -173,10 +175,6 @@ def _remaining(journal: Pruning) -> list[str]:
     )
     for folder, count in sorted(remote.items()):
         lines.append(
-            f"Not deleted: {_count(count, 'dump')} in {folder}. Use the store's own tools."
+            f"Not deleted: {counted(count, 'dump')} in {folder}. Use the store's own tools."
         )
     return lines
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -16,13 +17,17 @@ from sgl_otel.exporters.journal.cursors import Cursor
 from sgl_otel.exporters.journal.losses import LossLog
 from sgl_otel.exporters.otlp.backlog import Backlog
 from sgl_otel.exporters.otlp.sender import DeliveryError, Sender, connect
+from sgl_otel.query.export import ExportSource
+from sgl_otel.query.find import own_folder
 
 _ATTEMPTS = 4
 _MAX_WAIT_SECONDS = 30.0
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--source", metavar="DIR", help="data folder (default: SGL_OTEL_DIR)")
+    parser.add_argument(
+        "--source", help="a data folder or an export (default: SGL_OTEL_DIR, or the nearest one)"
+    )
     parser.add_argument(
         "--endpoint", metavar="URL", help="OTLP receiver (default: OTEL_EXPORTER_OTLP_ENDPOINT)"
     )
@@ -34,13 +39,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    directory = data_directory(args.source)
     endpoint = find_endpoint(args.endpoint)
     if endpoint is None:
         raise Error("there is no endpoint: give --endpoint, or set OTEL_EXPORTER_OTLP_ENDPOINT")
+    if args.source and (export := Path(args.source).expanduser()).is_file():
+        with tempfile.TemporaryDirectory() as folder:
+            segment = segments.segment_path(Path(folder), "export", 1)
+            segment.parent.mkdir()
+            segment.write_bytes(b"".join(ExportSource(export).lines()))
+            return _push(Path(folder), endpoint, args)
+    directory = data_directory(args.source) if args.source else own_folder()
     if not (directory / segments.FOLDER).is_dir():
         raise Error(f"{directory} has no journal: name the data folder with --source")
+    return _push(directory, endpoint, args)
 
+
+def _push(directory: Path, endpoint: Endpoint, args: argparse.Namespace) -> int:
     unfinished.recover(directory)
     backlog = Backlog(directory, endpoint)
     sizes, foreign = _segment_sizes(directory, endpoint, any_tenant=args.any_tenant)

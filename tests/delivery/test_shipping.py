@@ -10,6 +10,7 @@ from google.rpc.error_details_pb2 import RetryInfo
 from google.rpc.status_pb2 import Status
 
 import sgl_otel
+from sgl_otel.cli import main
 from tests.support.programs import cli, script
 from tests.support.receiver import Answer, Receiver
 
@@ -347,6 +348,18 @@ def test_a_forked_child_can_flush(protocol, tmp_path):
         )
     assert done.stdout.split() == ["0", "0"]
     assert sorted(span.name for span in receiver.spans) == ["child", "parent"]
+
+
+def test_an_export_can_be_pushed(tracing, tmp_path):
+    record("R", text="x" * 70_000)
+    with Receiver() as receiver:
+        assert main(["export", "last", "-o", str(tmp_path / "trace.zip")]) == 0
+        assert (
+            main(["push", "--source", str(tmp_path / "trace.zip"), "--endpoint", receiver.url]) == 0
+        )
+    (span,) = receiver.spans
+    parts = [each.value.string_value for event in span.events for each in event.attributes]
+    assert (span.name, "".join(part for part in parts if part[:2] == "xx")) == ("R", "x" * 70_000)
 
 
 @pytest.mark.slow
