@@ -1,4 +1,4 @@
-"""What dumping costs a step: python -m benchmarks.dumps [blocked] [memory] [recorder] [gpu]"""
+"""What dumping costs a step: python -m benchmarks.dumps [blocked] [memory] [recorder] [spans] [gpu]"""
 
 import argparse
 import statistics
@@ -11,11 +11,12 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import sgl_otel
-from sgl_otel.graph import gdebug
+from sgl_otel.graph import batch, gdebug
 from sgl_otel.graph import recorder as active
+from sgl_otel.graph.capture import arena
 from sgl_otel.graph.replayable import capture_graph
 from sgl_otel.graph.selftest import overhead
-from tests.support import cuda, cuda_graph
+from tests.support import cuda
 
 TAPS, ROWS, WIDTH = 120, 8, 4096
 
@@ -25,9 +26,9 @@ def tap_all(tensors):
         gdebug.capture_tensor("hidden", tensor, layer)
 
 
-def stepping(forward, key=None):
+def stepping(forward):
     def step():
-        with gdebug.step(key, rows=ROWS):
+        with gdebug.step(rows=ROWS):
             forward()
 
     return step
@@ -54,8 +55,6 @@ def blocked(folder, args):
     tensors = [torch.randn(ROWS, WIDTH).bfloat16() for _ in range(TAPS)]
     copies = [torch.empty_like(tensor) for tensor in tensors]
     traced = make_fx(tap_all)(tensors)
-    with gdebug.capturing("replay"):
-        replay = cuda_graph.capture_graph(lambda: tap_all(tensors))
     eager = stepping(lambda: tap_all(tensors))
 
     def save():
@@ -72,7 +71,6 @@ def blocked(folder, args):
         "eager step": (None, eager),
         "eager step, while the last one is being written": (eager, eager),
         "traced step (`make_fx`)": (None, stepping(lambda: traced(tensors))),
-        "replayed step (CPU double of a CUDA graph)": (None, stepping(replay, "replay")),
     }
     times = {name: [] for name in cases}
     for _ in range(args.rounds):
@@ -150,10 +148,28 @@ def recorder(folder, args):
     table((f"64 taps of 256×{WIDTH} bf16", *heads, "caller's CPU ÷ one copy"), *rows)
 
 
+def spans(folder, args):
+    """What the checker spends on the span of each traced request in a server's step."""
+    gdebug.enable(mode="flight")
+    with sgl_otel.region("R") as region:
+        pass
+    x, rows = torch.randn(256, 64), []
+    for context in (None, region.context):
+        requests = [batch.Request(str(number), 1, context) for number in range(256)]
+        start = time.process_time()
+        for _ in range(args.rounds):
+            with batch.batch_step(requests):
+                tap_all([x])
+        settle(folder)
+        each = (time.process_time() - start) / args.rounds
+        rows.append(("traced" if context else "untraced", f"{each * 1e3:.2f}"))
+    table(("a clean step of 256 requests", "CPU, ms"), *rows)
+
+
 def bytes_to_host(tensors, mode):
     """The share of the taps' bytes that an eager step and a replay send, on the CUDA double."""
     with cuda.installed() as gpu:
-        gdebug.enable(mode=mode)
+        gdebug.enable(mode=mode, queue_bytes="512M")
         on_gpu = [tensor.cuda() for tensor in tensors]
         with gdebug.capturing(mode):
             replay = capture_graph(lambda: tap_all(on_gpu), on_gpu[0].device)
@@ -166,6 +182,8 @@ def bytes_to_host(tensors, mode):
             sent = sum(gpu.copied_to_host.values()) - before
             shares.append(sent / sum(tensor.nbytes for tensor in tensors))
         gdebug.disable()
+        batch.forget(mode)
+        arena.arenas.clear()
     return shares
 
 
@@ -190,7 +208,7 @@ def gpu(folder, args):
 
 
 def main():
-    parts = {part.__name__: part for part in (blocked, memory, recorder, gpu)}
+    parts = {part.__name__: part for part in (blocked, memory, recorder, spans, gpu)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help="default: all")
     parser.add_argument("--rounds", type=int, default=40)

@@ -159,6 +159,13 @@ def test_a_step_larger_than_the_history_is_checked(recorded):
     assert "SGLANG_GRAPH_DEBUG_QUEUE_BYTES" in dump.info.skipped[0].reason
 
 
+def test_one_large_step_does_not_push_out_the_history(recorded):
+    gdebug.enable(mode="flight", queue_bytes="4K")
+    for x in (CLEAN, CLEAN.repeat(1, 100), NAN):
+        one_step({"x": x})
+    assert [list(dump) for dump in recorded.load()] == [["x"], ["x.range"], ["x"]]
+
+
 def test_a_step_with_more_rows_than_the_pool_for_results_is_checked(recorded, monkeypatch):
     monkeypatch.setattr("sgl_otel.graph.step.device._RESULT_BYTES", 128)
     gdebug.enable(mode="flight")

@@ -9,7 +9,7 @@ from sgl_otel._core.guard import warn_once
 from sgl_otel.dumps.records import BadRow
 from sgl_otel.graph.options import variable
 from sgl_otel.graph.output.writer import CheckedStep, Writer
-from sgl_otel.graph.step.pool import Pool
+from sgl_otel.graph.step.pool import Lease, Pool
 from sgl_otel.graph.step.record import Step
 
 MAX_REPORTS = 5
@@ -27,21 +27,25 @@ class History:
         self._held: Counter[Pool] = Counter()
 
     def add(self, checked: CheckedStep) -> None:
+        copies, keep, short = checked.step.copies, checked.step.options.keep, False
+        if any(lease.nbytes > _room(lease) for lease in copies.leases()):
+            # Its tensors would push out every other step, so it keeps only its ranges.
+            for data in checked.snapshot.taps:
+                data.values = None
+            copies.release()
         self._steps.append(checked)
-        keep, leases = checked.step.options.keep, checked.step.copies.leases()
-        self._held.update({lease.pool: lease.nbytes for lease in leases})
+        self._held.update({lease.pool: lease.nbytes for lease in copies.leases()})
         while len(self._steps) > keep:
             self._pop().step.copies.release()
-        for lease in leases:
-            pool = lease.pool
-            room = pool.size - min(_STEPS_IN_FLIGHT * lease.nbytes, pool.size // 2)
-            while self._held[pool] > room:
-                self._pop().step.copies.release()
-                warn_once(
-                    "flight recorder short",
-                    f"the flight recorder has room for {len(self._steps)} steps, not {keep}: "
-                    f"raise {variable('queue_bytes')}",
-                )
+        while any(self._held[lease.pool] > _room(lease) for lease in copies.leases()):
+            self._pop().step.copies.release()
+            short = True
+        if short:
+            warn_once(
+                "flight recorder short",
+                f"the flight recorder has room for {len(self._steps)} steps, not {keep}: "
+                f"raise {variable('queue_bytes')}",
+            )
 
     def save(self, most: int | None = None) -> None:
         """Write the last `most` steps, newest first in case the disk budget runs out."""
@@ -57,6 +61,11 @@ class History:
         checked = self._steps.popleft()
         self._held.subtract({lease.pool: lease.nbytes for lease in checked.step.copies.leases()})
         return checked
+
+
+def _room(lease: Lease) -> int:
+    """What the history may hold of a pool. The rest is for steps that are yet to be checked."""
+    return lease.pool.size - min(_STEPS_IN_FLIGHT * lease.nbytes, lease.pool.size // 2)
 
 
 class Repeats:
