@@ -1,4 +1,4 @@
-"""What dumping costs a step: python -m benchmarks.dumps [blocked] [memory] [recorder] [spans] [gpu]"""
+"""What dumping costs a step: python -m benchmarks.dumps [blocked memory recorder spans gpu]"""
 
 import argparse
 import statistics
@@ -122,6 +122,8 @@ def recorder(folder, args):
     rows, steps = [], max(4, args.rounds // 2)
     for mode in ("flight", "stats"):
         gdebug.enable(mode=mode)
+        stepping(lambda: tap_all(tensors))()  # the first step starts threads and opens files
+        settle(folder)
         copying, own, total = 0, 0, time.process_time()
         for _ in range(steps):
             start = time.thread_time()
@@ -133,7 +135,7 @@ def recorder(folder, args):
             own += time.thread_time() - start
         settle(folder)
         background = time.process_time() - total - own
-        unchecked = steps - active.current.checker.checked
+        unchecked = 1 + steps - active.current.checker.checked
         rows.append(
             (
                 mode,

@@ -1,4 +1,5 @@
 import threading
+from collections import Counter
 from dataclasses import asdict
 
 import pytest
@@ -270,6 +271,22 @@ def test_untraced_requests_are_checked_and_cost_no_span_while_clean(recorded, mo
     blamed = [spans[False].attributes[f"sgl.graph.bad.{what}"] for what in ("request", "position")]
     assert blamed == ["b", 6]
     assert numbers(recorded) == ([0, 1] if mode == "flight" else [1])
+
+
+def test_a_large_batch_of_traced_requests_gets_its_spans_only_if_it_is_saved(recorded):
+    gdebug.enable(mode="flight", keep=2)
+    with sgl_otel.region("R") as region:
+        pass
+    x = torch.ones(20, 4)
+    for step in range(5):
+        x[7] = torch.nan if step >= 3 else 1
+        with batch_step([Request(str(n), 1, region.context) for n in range(20)]):
+            gdebug.capture_tensor("x", x)
+    spans = [(span.attributes["sgl.graph.step"], span.status) for span in recorded.spans()]
+    assert Counter(spans) == {(2, "ok"): 20, (3, "ok"): 19, (3, "error"): 1, (4, "error"): 1}
+    links = {span.attributes["sgl.dump.uri"] for span in recorded.spans("graph.save")}
+    assert links == {recorded.files()[0].as_uri()}
+    assert {request.trace_id for request in recorded.load()[0].info.requests} == {region.trace_id}
 
 
 @pytest.mark.parametrize("mode", ["flight", "full"])

@@ -116,7 +116,7 @@ class Checker:
         )
         is_repeat = mode != FULL and self._repeats.is_repeat(step, found, error)
         is_news = bool(bad or error) and not is_repeat
-        spans = StepSpans(step, (bad or step.error) if is_news else None)
+        spans = StepSpans(step, found, is_news)
         if not snapshot.taps and any(tap.reason == STALE for tap in lost):
             self._writer.drop(spans, "stale", f"step {step.number} was not saved, being {STALE}")
             return False

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from sgl_otel._core.names import graph as names
 from sgl_otel.dumps.records import BadRow, RequestRows, Skipped, StepInfo
+from sgl_otel.graph.options import FLIGHT
 from sgl_otel.graph.step.record import Request, Step
 from sgl_otel.spans.base import Span
 from sgl_otel.spans.regions import start_in_region
@@ -21,17 +22,23 @@ class Link:
     """Why the URI is of the local copy."""
 
 
-class StepSpans:
-    """A server's step with no traced request has none, unless it went wrong."""
+MAX_ROUTINE_SPANS = 8
+"""In flight mode, a batch with more traced requests gets its spans only if it is saved. Spans are
+made under the GIL, and 256 of them take longer than a GPU's step."""
 
-    def __init__(self, step: Step, fault: BadRow | BaseException | None = None) -> None:
-        """`fault` must show on some span, even if the request that it hit is not traced."""
+
+class StepSpans:
+    """A server's step has none for an untraced request, unless that request went wrong."""
+
+    def __init__(self, step: Step, found: Sequence[BadRow] = (), is_news: bool = False) -> None:
+        """`is_news` says that a fault must show on some span, whichever request it hit."""
         self._step = step
         self._end_ns: int | None = step.end_ns
         self._spans: list[tuple[Span, str | None]] = []
+        self._ended: list[tuple[Span, str | None]] = []
         self._ids: dict[int, tuple[str | None, str | None]] = {}
         self._has_failed: set[Span] = set()
-        attributes = {
+        self._attributes = {
             **step.attributes,
             names.MODE: step.copies.mode,
             names.STEP_NUMBER: step.number,
@@ -39,22 +46,29 @@ class StepSpans:
             names.KEY: step.label,
             names.ROWS: step.copies.rows,
         }
-        rows = _row_ranges(step.requests) if step.is_served and step.is_traced else ()
-        for at, (request, start, stop) in enumerate(rows):
-            if request.context is not None:
+        traced = [request.id for request in step.requests if request.context is not None]
+        is_routine = step.options.mode == FLIGHT and not is_news
+        if is_routine and len(traced) > MAX_ROUTINE_SPANS:
+            self._start_for({bad.request for bad in found})
+        else:
+            self._start_for(set(traced))
+        victim = found[0].request if found else None
+        is_shown = any(victim in (None, request) for _, request in self._spans)
+        if not step.is_served or (is_news and not is_shown):
+            span = start_in_region(
+                names.STEP, self._attributes, parent=step.parent, force=True, start_ns=step.start_ns
+            )
+            self._spans.append((span, None))
+
+    def _start_for(self, ids: Collection[str | None]) -> None:
+        step = self._step
+        for at, (request, start, stop) in enumerate(_row_ranges(step.requests) if ids else ()):
+            if request.context is not None and request.id in ids and at not in self._ids:
                 bounds = None if start is None else [start, stop]
-                own = {**attributes, names.REQUEST_ID: request.id, names.REQUEST_ROWS: bounds}
+                own = {**self._attributes, names.REQUEST_ID: request.id, names.REQUEST_ROWS: bounds}
                 span = start_span(names.STEP, own, parent=request.context, start_ns=step.start_ns)
                 self._spans.append((span, request.id))
                 self._ids[at] = _ids(span)
-        victim = fault.request if isinstance(fault, BadRow) else None
-        is_shown = any(victim in (None, request) for _, request in self._spans)
-        if not step.is_served or (fault is not None and not is_shown):
-            span = start_in_region(
-                names.STEP, attributes, parent=step.parent, force=True, start_ns=step.start_ns
-            )
-            self._spans.append((span, None))
-        self._only_span = _ids(self._spans[0][0]) if len(self._spans) == 1 else (None, None)
 
     def identify(self, info: StepInfo) -> StepInfo:
         """Add the requests, and the ids of the spans."""
@@ -62,7 +76,8 @@ class StepSpans:
             RequestRows(request.id, start, stop, *self._ids.get(at, (None, None)))
             for at, (request, start, stop) in enumerate(_row_ranges(self._step.requests))
         )
-        trace_id, span_id = self._only_span
+        steps = self._ended or self._spans
+        trace_id, span_id = _ids(steps[0][0]) if len(steps) == 1 else (None, None)
         return replace(info, trace_id=trace_id, span_id=span_id, requests=requests)
 
     def describe(self, mode: str, taps: int, lost: Sequence[Skipped]) -> None:
@@ -118,10 +133,13 @@ class StepSpans:
     def reopen(self) -> None:
         """A step that is saved after its spans have ended is linked from a child of each."""
         attributes = {names.STEP_NUMBER: self._step.number, names.RANK: self._step.rank}
-        self._end_ns = None
+        ended, self._spans = self._spans, []
+        self._start_for({request.id for request in self._step.requests})
+        self.end()
+        self._ended, self._end_ns = ended + self._spans, None
         self._spans = [
             (start_span(names.SAVE, attributes, parent=span.context), request)
-            for span, request in self._spans
+            for span, request in self._ended
         ]
 
 
