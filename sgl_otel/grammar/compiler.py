@@ -187,6 +187,7 @@ class _Compilation:
     def build(self, compiled: Compiled) -> Grammar:
         grammar = self.grammar_of(compiled)
         if compiled.engine == "llguidance":
+            self.trace.enter(names.PARSER_SPAN)
             if time.monotonic() + (compiled.build_seconds or 0) > self.deadline:
                 raise self.timed_out(f"in {self.trace.phase}")
             grammar._build_parser()

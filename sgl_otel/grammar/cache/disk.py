@@ -12,6 +12,7 @@ import struct
 import time
 import zlib
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 
 from sgl_otel._core.errors import SettingError
@@ -33,11 +34,16 @@ _unlisted: dict[Path, float] = {}
 
 
 def directory() -> Path:
-    if named := env("SGL_OTEL_CACHE_DIR"):
+    return _directory(env("SGL_OTEL_CACHE_DIR"), env("XDG_CACHE_HOME"), env("HOME"))
+
+
+@lru_cache(maxsize=1)
+def _directory(named: str | None, caches: str | None, _home: str | None) -> Path:
+    if named:
         if "://" in named:
             raise SettingError(f"SGL_OTEL_CACHE_DIR={named!r} is not a local folder: name one")
         return Path(os.path.expanduser(named))
-    return Path(os.path.expanduser(env("XDG_CACHE_HOME") or "~/.cache"), "sgl-otel", "grammars")
+    return Path(os.path.expanduser(caches or "~/.cache"), "sgl-otel", "grammars")
 
 
 def load(key: str) -> Compiled | None:
@@ -61,7 +67,9 @@ def store(key: str, compiled: Compiled) -> None:
     if len(data) > limit:
         return
     try:
-        write_atomically(private_directory(folder) / (key + _SUFFIX), data)
+        if not folder.is_dir():
+            private_directory(folder)
+        write_atomically(folder / (key + _SUFFIX), data)
         # Listing the folder costs more than a compile, so it waits until 1% of the budget is new.
         _unlisted[folder] = _unlisted.get(folder, limit) + len(data)
         if _unlisted[folder] > limit / 100:

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Iterable
+from functools import cached_property
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
 from urllib.parse import unquote
@@ -32,6 +35,17 @@ MAX_SUBSCHEMAS = 20_000
 
 _COUNTS = ("Length", "Items", "Properties", "Contains")
 _IN_PLACE = {"$ref", "$dynamicRef", "$recursiveRef", "allOf", "anyOf", "oneOf", "if", *DEPENDENCIES}
+_ID = re.compile(r'"\$?id":"')
+_UNUSUAL_REFERENCE = re.compile(r'"\$ref":(?!"#/)|Ref":')
+_RENAMED = {
+    "prefixItems": ("items",),
+    "items": ("additionalItems", "unevaluatedItems"),
+    "additionalProperties": ("unevaluatedProperties",),
+}
+_READ = {*APPLIES_TO, "type", "const", "additionalItems"}
+# These mean the same in every draft, and always constrain something.
+_PLAIN = frozenset({"type", "properties", "additionalProperties", "enum", "$ref", "maxLength"})
+_PLAIN |= {"pattern", "format", "minimum", "maximum", "allOf", "anyOf", "oneOf"}
 # Keywords that jsonschema checks as part of another.
 _OWNERS = {"then": "if", "else": "if", "minContains": "dependentRequired"}
 _OWNERS |= {"maxContains": "dependentRequired", "exclusiveMinimum": "minimum"}
@@ -40,37 +54,52 @@ _OWNERS |= {"exclusiveMaximum": "maximum", **dict.fromkeys(CONTENT, "format")}
 
 def analyse(schema: Schema) -> Node:
     """The root node. Raises GrammarError for a schema that is invalid or that nothing satisfies."""
-    root = _Reader(schema).read()
-    narrow_types(root)
-    return root
+    nodes = _Reader(schema).read()
+    narrow_types(nodes)
+    return nodes[0]
 
 
 class _Reader:
     def __init__(self, schema: Schema) -> None:
-        self.document = schema.parse()
+        self.text, self.document = schema.text, schema.parse()
         self.draft = dialect.checked_draft(self.document)
         self.declared = dialect.declared_draft(self.document) is not None
-        self.specification = specification_with(self.draft.ID_OF(self.draft.META_SCHEMA))
         # With one anchor or none, a dynamic reference has only one place to go.
         self.static = sum(map(schema.text.count, ('"$dynamicAnchor"', '"$recursiveAnchor"'))) <= 1
-        self.pointers = _pointers(self.document)
         self.nodes: dict[int, Node] = {}
         self.unread: list[tuple[Node, Any]] = []
         self.finite: list[tuple[Node, Any]] = []
 
-    def read(self) -> Node:
-        resource = self.specification.create_resource(self.document)
-        if isinstance(self.document, bool):
-            return self.node(self.document, "", None)
-        root = self.node(self.document, "", NO_FETCH.resolver_with_root(resource))
+    def read(self) -> list[Node]:
+        """Every node, the root first."""
+        # A resolver is slow, and pointers from the root need none unless an id changes their base.
+        resolver = None
+        if _UNUSUAL_REFERENCE.search(self.text) or (
+            '"$ref"' in self.text and _ID.search(self.text)
+        ):
+            resolver = NO_FETCH.resolver_with_root(
+                self.specification.create_resource(self.document)
+            )
+        root = self.node(self.document, "", resolver)
         while self.unread:
             time_left()
             self.fill(*self.unread.pop())
-        _refuse_loops(root)
-        validator = validator_for(self.document, self.draft)
+        _refuse_loops(self.nodes.values())
         for node, resolver in self.finite:
-            self.keep_valid_values(node, validator, resolver)
-        return root
+            self.keep_valid_values(node, resolver)
+        return reachable(root)
+
+    @cached_property
+    def specification(self) -> Any:
+        return specification_with(self.draft.ID_OF(self.draft.META_SCHEMA))
+
+    @cached_property
+    def validator(self) -> Any:
+        return validator_for(self.document, self.draft)
+
+    @cached_property
+    def pointers(self) -> dict[int, str]:
+        return _pointers(self.document)
 
     def node(self, source: Any, pointer: str, resolver: Any) -> Node:
         if isinstance(source, bool):
@@ -85,22 +114,26 @@ class _Reader:
 
     def child(self, source: Any, pointer: str, resolver: Any) -> Node:
         if isinstance(source, dict):
-            resolver = resolver.in_subresource(self.specification.create_resource(source))
+            if resolver is not None and ("$id" in source or "id" in source):
+                resolver = resolver.in_subresource(self.specification.create_resource(source))
         elif not isinstance(source, bool):
             raise GrammarError(f"The schema is invalid at {pointer}: expected a schema.", pointer)
         return self.node(source, pointer, resolver)
 
     def active(self, source: dict[str, Any]) -> dict[str, Any]:
         """The keywords that the draft gives force to. With no draft declared, all of them."""
+        source = {key: rule for key, rule in source.items() if key in _READ}
         if not self.declared:
-            return dict(source)
+            return source
         known = self.draft.VALIDATORS
         if "$ref" in source and "dependentRequired" not in known:
             return {"$ref": source["$ref"]}
         return {key: rule for key, rule in source.items() if _OWNERS.get(key, key) in known}
 
     def fill(self, node: Node, resolver: Any) -> None:
-        source = _without_no_ops(_modernised(self.active(node.source)))
+        source = self.active(node.source)
+        if not _PLAIN.issuperset(source):
+            source = _without_no_ops(_modernised(source))
         if "type" in source:
             named = {source["type"]} if isinstance(source["type"], str) else set(source["type"])
             node.types = ANY_TYPE.intersection(named | NUMBER if "number" in named else named)
@@ -115,16 +148,18 @@ class _Reader:
             self.finite.append((node, resolver))
 
     def rule(self, node: Node, keyword: str, rule: Any, resolver: Any) -> Any:
-        at = join(node.pointer, keyword)
         if keyword == "$ref":
             return self.follow(rule, node.pointer, resolver)
+        # The author's own spelling: a tuple's `items` is now `prefixItems`, for example.
+        renamed = keyword in _RENAMED and node.source.get(keyword) is not rule
+        written = (key for key in _RENAMED.get(keyword, ()) if node.source.get(key) is rule)
+        at = join(node.pointer, next(written, keyword) if renamed else keyword)
         if keyword in ("pattern", "patternProperties"):
             for pattern in [rule] if keyword == "pattern" else rule:
                 _check_pattern(pattern, at)
         if keyword in ("items", "additionalProperties", "propertyNames"):
-            return self.child(rule, self.pointers.get(id(rule), at), resolver)
+            return self.child(rule, at, resolver)
         if keyword in ("allOf", "anyOf", "oneOf", "prefixItems"):
-            at = self.pointers[id(rule)]
             return [self.child(member, join(at, i), resolver) for i, member in enumerate(rule)]
         if keyword in ("properties", "patternProperties", *DEPENDENCIES):
             return {
@@ -136,8 +171,11 @@ class _Reader:
     def follow(self, reference: Any, pointer: str, resolver: Any) -> Node:
         said = f"$ref {reference!r} at {place(pointer)}"
         try:
-            resolved = resolver.lookup(reference)
-            target, resolver = resolved.contents, resolved.resolver
+            if resolver is None:
+                target = _lookup(self.document, reference)
+            else:
+                resolved = resolver.lookup(reference)
+                target, resolver = resolved.contents, resolved.resolver
         except (Unresolvable, AttributeError, TypeError, ValueError) as error:
             # Schemas in the wild give subschemas ids, yet mean their pointers from the root.
             target = _lookup(self.document, reference)
@@ -150,7 +188,7 @@ class _Reader:
             return self.node(target, pointer, resolver)
         if not isinstance(target, dict):
             raise GrammarError(f"{said} does not lead to a schema.", pointer)
-        at = self.pointers[id(target)]
+        at = unquote(reference[1:]) if resolver is None else self.pointers[id(target)]
         if id(target) not in self.nodes and not self.was_checked(at):
             dialect.check_part(target, self.draft, at)
         return self.node(target, at, resolver)
@@ -161,7 +199,7 @@ class _Reader:
         known = ("definitions", "$defs") if "dependentRequired" in self.draft.VALIDATORS else ()
         return len(steps) == 3 and steps[1] in ("definitions", *known)
 
-    def keep_valid_values(self, node: Node, validator: Any, resolver: Any) -> None:
+    def keep_valid_values(self, node: Node, resolver: Any) -> None:
         """Testing each value of an enum enforces all its sibling keywords, whatever they are."""
         values = list({identity(value): value for value in node.rules["enum"]}.values())
         values = [value for value in values if type_of(value) in node.types]
@@ -171,7 +209,7 @@ class _Reader:
                 values = [
                     value
                     for value in values
-                    if next(validator.descend(value, rest, resolver=resolver), None) is None
+                    if next(self.validator.descend(value, rest, resolver=resolver), None) is None
                 ]
             except Unresolvable:
                 return
@@ -233,9 +271,10 @@ def _check_pattern(pattern: str, pointer: str) -> None:
         raise GrammarError(message, pointer, "limit") from None
 
 
-def _refuse_loops(root: Node) -> None:
+def _refuse_loops(nodes: Iterable[Node]) -> None:
+    applying = (node for node in nodes if not _IN_PLACE.isdisjoint(node.rules))
     try:
-        TopologicalSorter({node: _same_value(node) for node in reachable(root)}).prepare()
+        TopologicalSorter({node: _same_value(node) for node in applying}).prepare()
     except CycleError as error:
         pointer = next(node.pointer for node in error.args[1] if "$ref" in node.rules)
         message = f"$ref at {place(pointer)} leads back to itself outside any object or array."

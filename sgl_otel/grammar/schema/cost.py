@@ -6,7 +6,8 @@ The unit is one state of outlines' automaton, each of which is tried against eve
 from __future__ import annotations
 
 import json
-from collections import Counter
+from heapq import nlargest
+from operator import itemgetter
 
 from sgl_otel.grammar.schema.nodes import BOUNDS, Node
 from sgl_otel.grammar.schema.parse import join
@@ -14,6 +15,7 @@ from sgl_otel.grammar.schema.parse import join
 # Ten states spell one UTF-8 character or escape, and one of them lets most tokens through.
 _PER_CHARACTER = 20
 _PER_NUMBER = 8
+_REGEX_KEYWORDS = (*BOUNDS, "multipleOf", "format")
 _CEILING = 10**30
 
 
@@ -23,26 +25,29 @@ class Cost:
     def __init__(self, root: Node, *, unrolled: bool) -> None:
         self._unrolled = unrolled
         self._totals: dict[Node, int] = {}
-        self._blame: Counter[str] = Counter()
+        self._blame: list[tuple[int, Node, str]] = []
         self.total = self._visit(root)
 
     def hotspots(self) -> tuple[str, ...]:
         """Up to three keywords by JSON pointer, each with its share, largest first."""
-        whole = sum(self._blame.values())
-        shares = ((where, cost / whole) for where, cost in self._blame.most_common(3))
-        return tuple(f"{where} {share:.0%}" for where, share in shares if share >= 0.01)
+        whole = sum(map(itemgetter(0), self._blame))
+        return tuple(
+            f"{join(node.pointer, keyword)} {cost / whole:.0%}"
+            for cost, node, keyword in nlargest(3, self._blame, key=itemgetter(0))
+            if cost * 100 >= whole
+        )
 
     def _visit(self, root: Node) -> int:
-        pending, entered = [root], set()
+        pending, entered = [root], dict[Node, list[Node]]()
         while pending:
             node = pending[-1]
             if node not in entered:
-                entered.add(node)
-                pending += [child for child in node.children() if child not in entered]
+                entered[node] = node.children()
+                pending += [child for child in entered[node] if child not in entered]
             elif pending.pop() not in self._totals:
-                own = {keyword: cost for keyword, cost in self._own(node).items() if cost}
-                self._blame.update({join(node.pointer, key): cost for key, cost in own.items()})
-                below = sum(map(self._of, node.children()))
+                own = self._own(node)
+                self._blame += [(cost, node, keyword) for keyword, cost in own.items() if cost]
+                below = sum(map(self._of, entered[node]))
                 self._totals[node] = min(sum(own.values()) + below, _CEILING)
         return self._totals[root]
 
@@ -57,13 +62,15 @@ class Cost:
                 node.spelling("enum"): len(json.dumps(rules["enum"], ensure_ascii=False).encode())
             }
         properties = rules.get("properties", {})
-        costs = {"properties": sum(len(key.encode()) + 6 for key in properties)}
+        costs = {"properties": len("".join(properties).encode()) + 6 * len(properties)}
         if node.types and not node.in_place():
             costs["type"] = _PER_CHARACTER if "string" in node.types else _PER_NUMBER
+        if not rules and not self._unrolled:
+            return costs
         if not self._unrolled:
             costs["pattern"] = 10 * len(rules.get("pattern", ""))
             costs["patternProperties"] = 10 * sum(map(len, rules.get("patternProperties", ())))
-            return costs | {key: 50 for key in (*BOUNDS, "multipleOf", "format") if key in rules}
+            return costs | dict.fromkeys(filter(rules.__contains__, _REGEX_KEYWORDS), 50)
         for keyword in ("maxLength", "minLength"):
             if keyword in rules:
                 costs[keyword] = _PER_CHARACTER * rules[keyword]

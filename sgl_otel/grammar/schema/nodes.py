@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -32,6 +31,8 @@ _KEYWORDS_BY_TYPE = {
     ),
 }
 APPLIES_TO = {keyword: types for types, group in _KEYWORDS_BY_TYPE.items() for keyword in group}
+_IN_PLACE = frozenset({"$ref", "allOf", *CHOICES})
+_HOLD_SEVERAL = {"allOf", *CHOICES, "prefixItems", "properties", "patternProperties", *DEPENDENCIES}
 _OTHER_SPELLINGS = {
     "$ref": ("$dynamicRef", "$recursiveRef"),
     "additionalProperties": ("unevaluatedProperties",),
@@ -66,20 +67,25 @@ class Node:
 
     def also(self) -> list[Node]:
         """The nodes that a value must satisfy besides this one."""
-        reference = [self.rules["$ref"]] if "$ref" in self.rules else []
-        return [*reference, *self.rules.get("allOf", ())]
+        rules = self.rules
+        reference = [rules["$ref"]] if "$ref" in rules else []
+        return reference + rules["allOf"] if "allOf" in rules else reference
 
     def in_place(self) -> list[Node]:
         """The nodes that apply to the same value as this one."""
+        if _IN_PLACE.isdisjoint(self.rules):
+            return []
         return [*self.also(), *(node for key in CHOICES for node in self.rules.get(key, ()))]
 
-    def children(self) -> Iterator[Node]:
+    def children(self) -> list[Node]:
+        found = []
         for keyword, rule in self.rules.items():
-            if isinstance(rule, Node):
-                yield rule
-            elif isinstance(rule, dict | list) and keyword != "enum":
-                members = rule.values() if isinstance(rule, dict) else rule
-                yield from (member for member in members if isinstance(member, Node))
+            if type(rule) is Node:
+                found.append(rule)
+            elif keyword in _HOLD_SEVERAL:
+                members = rule.values() if type(rule) is dict else rule
+                found += [member for member in members if type(member) is Node]
+        return found
 
     def member(self, key: str) -> Node | None:
         """The node that this object surely applies to the value of `key`, if any."""
@@ -102,7 +108,7 @@ def reachable(root: Node) -> list[Node]:
         node = pending.pop()
         if node not in seen:
             seen[node] = None
-            pending += reversed(list(node.children()))
+            pending += reversed(node.children())
     return list(seen)
 
 

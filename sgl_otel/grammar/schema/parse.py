@@ -62,11 +62,13 @@ def read_schema(given: object) -> Schema:
 
 
 def join(pointer: str, *steps: str | int) -> str:
-    return pointer + pointer_to(steps)
+    for step in steps:
+        pointer += "/" + str(step).replace("~", "~0").replace("/", "~1")
+    return pointer
 
 
 def pointer_to(steps: Iterable[str | int]) -> str:
-    return "".join("/" + str(step).replace("~", "~0").replace("/", "~1") for step in steps)
+    return join("", *steps)
 
 
 def place(pointer: str) -> str:

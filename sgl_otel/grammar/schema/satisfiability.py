@@ -8,19 +8,22 @@ from itertools import combinations
 
 from sgl_otel.grammar.errors import GrammarError
 from sgl_otel.grammar.schema.bounded import time_left
-from sgl_otel.grammar.schema.nodes import APPLIES_TO, CHOICES, Node, conjuncts, identity, reachable
+from sgl_otel.grammar.schema.nodes import APPLIES_TO, BOUNDS, CHOICES, Node, conjuncts, identity
 from sgl_otel.grammar.schema.parse import place
 
 _Possible = dict[Node, frozenset[str]]
+# The keywords that can contradict others in the same subschema, and those that can rule out a type.
+_LIMITS = frozenset({*BOUNDS, "maxLength", "maxItems", "maxProperties"})
+_NARROWING = _LIMITS | {"required", "minItems", "$ref", "allOf", *CHOICES}
 
 
-def narrow_types(root: Node) -> None:
+def narrow_types(nodes: list[Node]) -> None:
     """Drop the types that no finite value has, and the keywords that then apply to nothing.
 
-    This is a least fixed point, so recursion with no base case comes out unsatisfiable.
+    This is a least fixed point, so recursion with no base case comes out unsatisfiable. `nodes`
+    are all that the first, the root, leads to.
     """
-    nodes = reachable(root)
-    parents = defaultdict(list)
+    root, parents = nodes[0], defaultdict(list)
     for node in nodes:
         for child in node.children():
             parents[child].append(node)
@@ -111,6 +114,8 @@ def _needed_items(node: Node) -> list[Node]:
 
 
 def _types(node: Node, possible: _Possible) -> frozenset[str]:
+    if _NARROWING.isdisjoint(node.rules):
+        return node.types
     types = node.types.difference(_contradictions(node))
     if not all(possible[member] for member in _needed_members(node)):
         types -= {"object"}
@@ -126,7 +131,9 @@ def _types(node: Node, possible: _Possible) -> frozenset[str]:
 
 def _contradictions(node: Node) -> dict[str, str]:
     """The types that the node's own bounds rule out, each with the reason."""
-    rules, found = node.rules, {}
+    rules, found = node.rules, dict[str, str]()
+    if _LIMITS.isdisjoint(rules):
+        return found
     for name, counted in (("string", "Length"), ("array", "Items"), ("object", "Properties")):
         if rules.get(f"min{counted}", 0) > rules.get(f"max{counted}", math.inf):
             found[name] = f"min{counted} is above max{counted}"

@@ -26,7 +26,6 @@ _OUTLINES_BUDGET = 60_000_000
 # Below this, the time goes to building the automaton and not to trying tokens.
 _SMALL_VOCABULARY = 30_000
 _LONGEST_REGEX = 10_000
-_TEXT_BYTES = {bytes([byte]) for byte in range(0x20, 0xF5) if byte not in b"\xc0\xc1"}
 # The limits of a simple schema, whose parser the host builds without a trial here.
 _SIMPLE_NODES, _SIMPLE_COST, _SIMPLE_ITEMS = 300, 30_000, 100
 _INTERSECTED = {"multipleOf", "minProperties", "maxProperties", "propertyNames", *DEPENDENCIES}
@@ -58,10 +57,9 @@ def build(
 ) -> Compiled:
     """With `trial`, llguidance's parser is built here first even if the schema is simple."""
     refine_until = time.monotonic() + seconds / 2
-    progress(names.ANALYSIS_SPAN, {})
     root = analyse(schema)
     nodes = reachable(root)
-    _check_alphabet(nodes, tokens)
+    _check_alphabet(schema, nodes, tokens)
     reason = "requested"
     if options.engine != "llguidance":
         try:
@@ -70,11 +68,11 @@ def build(
             reason = str(obstacle)
     cost = Cost(root, unrolled=False)
     hotspots = cost.hotspots()
-    progress(names.PARSER_SPAN, _decision("llguidance", reason, hotspots))
     unicode_escapes, exposed = plan_escapes(nodes)
     write = partial(llguidance.write_grammar, options=options, unicode_escapes=unicode_escapes)
     build_seconds = None
     if trial or not _is_simple(nodes, cost):
+        progress(names.PARSER_SPAN, _decision("llguidance", reason, hotspots))
         # The host must build its own parser. Building one here shows that to be safe, and its cost.
         lowering, build_seconds = relax(root, write, refine_until)
     else:
@@ -146,9 +144,9 @@ def _decision(engine: str, reason: str, hotspots: tuple[str, ...]) -> dict[str, 
     return {names.ENGINE: engine, names.ENGINE_REASON: reason, names.HOTSPOTS: hotspots}
 
 
-def _check_alphabet(nodes: list[Node], tokens: Tokens) -> None:
+def _check_alphabet(schema: Schema, nodes: list[Node], tokens: Tokens) -> None:
     """Without byte fallback, a tokenizer may have no way to write what the schema asks for."""
-    if tokens.alphabet >= _TEXT_BYTES:
+    if all(map(tokens.can_write, {*schema.text, *"{}[]:,"})):
         return
     marks = {"object": '{}":,', "array": "[],", "string": '"'}
     for node in nodes:

@@ -8,7 +8,6 @@ import select
 import signal
 import sys
 from contextlib import suppress
-from pathlib import Path
 from typing import Any, BinaryIO
 
 from sgl_otel.grammar.engines import CompileOptions
@@ -70,7 +69,8 @@ def _send(replies: BinaryIO, header: dict[str, Any], parts: list[bytes]) -> None
 def _address_space() -> int:
     """Zero where there is no /proc, which is also where the limit would not be enforced."""
     try:
-        return int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+        with open("/proc/self/statm", "rb", buffering=0) as statistics:
+            return int(statistics.read(64).split()[0]) * resource.getpagesize()
     except OSError:
         return 0
 

@@ -45,7 +45,7 @@ class WorkerCrashed(Exception):
 
 
 class IdleWorkerDied(Exception):
-    """An idle worker had died, or was dying, before it got the job."""
+    """A reused worker ended without a word, perhaps before it got the job."""
 
 
 class CompileWorker:
@@ -65,6 +65,7 @@ class CompileWorker:
                 start_new_session=True,
             )
         self._vocabulary = ""
+        self._received = bytearray()
         self.idle_since: float | None = None
         self.reusable = True
 
@@ -100,12 +101,12 @@ class CompileWorker:
                 self.idle_since = None
                 progress(reply["phase"], reply["attributes"])
         except (EOFError, ConnectionError):
-            if self.idle_since is not None:
-                raise IdleWorkerDied from None
             with suppress(subprocess.TimeoutExpired):
                 self._process.wait(0.2)
             self._printed.seek(0)
             printed = self._printed.read()[-4000:].decode(errors="replace")
+            if self.idle_since is not None and not printed:
+                raise IdleWorkerDied from None
             raise WorkerCrashed(printed, self._process.returncode) from None
         self.reusable = not reply["retire"]
         if "error" in reply:
@@ -113,13 +114,14 @@ class CompileWorker:
         return Compiled.from_header(reply["compiled"], parts)
 
     def _read(self, count: int, deadline: float) -> bytes:
-        data = bytearray()
-        while len(data) < count:
+        while len(self._received) < count:
             self._socket.settimeout(_left(deadline))
-            if not (piece := self._socket.recv(min(count - len(data), 1 << 20))):
+            if not (piece := self._socket.recv(1 << 16)):
                 break
-            data += piece
-        return bytes(data)
+            self._received += piece
+        data = bytes(self._received[:count])
+        del self._received[:count]
+        return data
 
     def is_fresh(self) -> bool:
         """Alive, and not about to reach its idle timeout."""

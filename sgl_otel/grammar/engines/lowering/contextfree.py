@@ -73,7 +73,9 @@ class ContextFreeLowering:
             return False
         if node.unconstrained:
             return True
-        loosened = any((node, keyword) in self._dropped for keyword in node.rules)
+        loosened = bool(self._dropped) and any(
+            (node, keyword) in self._dropped for keyword in node.rules
+        )
         schema = _type_keyword(node, loosened)
         self._depth += 1
         for keyword, rule in node.rules.items():
@@ -256,7 +258,7 @@ def _only(keys: dict[str, Any]) -> dict[str, Any]:
 
 def _type_keyword(node: Node, loosened: bool) -> dict[str, Any]:
     # Beside a reference, a keyword forces llguidance to expand it, which recursion forbids.
-    implied = ANY_TYPE.intersection(*(other.types for other in node.also()))
+    implied = ANY_TYPE.intersection(*[other.types for other in node.also()])
     for keyword in CHOICES:
         if keyword in node.rules:
             implied &= frozenset().union(*(branch.types for branch in node.rules[keyword]))

@@ -17,6 +17,7 @@ from sgl_otel.grammar.schema.nodes import DEPENDENCIES, Node
 from sgl_otel.grammar.worker.protocol import Unenforced
 
 _KEY_RULES = ("properties", "patternProperties", "minProperties", *DEPENDENCIES)
+_KEY_RULES_AND_ONE_OF = frozenset({*_KEY_RULES, "oneOf"})
 
 
 def plan_escapes(nodes: Sequence[Node]) -> tuple[bool, list[Unenforced]]:
@@ -24,7 +25,7 @@ def plan_escapes(nodes: Sequence[Node]) -> tuple[bool, list[Unenforced]]:
     exposed = [(node, keyword) for node in nodes for keyword in _exposed_keywords(node)]
     if not exposed:
         return True, []
-    if any(map(_needs_escapes, nodes)):
+    if any(_needs_escapes(node) for node in nodes if node.rules):
         reason = "the schema needs \\u escapes, and a key spelt with them counts as another key"
     elif not llguidance.can_forbid_escaped_keys():
         reason = "a key spelt with escapes counts as another key: upgrade llguidance to 1.9"
@@ -34,7 +35,7 @@ def plan_escapes(nodes: Sequence[Node]) -> tuple[bool, list[Unenforced]]:
 
 
 def _exposed_keywords(node: Node) -> list[str]:
-    if is_closed(node):
+    if _KEY_RULES_AND_ONE_OF.isdisjoint(node.rules) or is_closed(node):
         return []
     keywords = [keyword for keyword in _KEY_RULES if keyword in node.rules]
     if "oneOf" in node.rules and any((separated(node) or {}).values()):

@@ -69,6 +69,8 @@ def translate(pattern: str, *, cautious: bool = True) -> tuple[list[str], bool]:
 
 def needs_unicode_escape(pattern: str) -> bool:
     """Whether some part of the pattern can match only characters of `ESCAPE_ONLY`."""
+    if "\\" not in pattern and pattern.isprintable():
+        return False
     printer = _Printer(cautious=True)
     printer.sequence(_parse(pattern) or ())
     return printer.needs_escape
