@@ -2,9 +2,9 @@
 
 Use these in place of the functions of the same names in `opentelemetry.context`.
 
-Before Python 3.12, the cycle collector can start in the middle of `ContextVar.set`, and a
-finalizer that sets a variable too then crashes the interpreter. So while a thread runs the
-collector, its current context is kept here and the variable is left alone.
+Before Python 3.12, the cycle collector can start in the middle of `ContextVar.set` or `reset`,
+and a finalizer that sets or even reads the variable can then crash the interpreter. So while a
+thread runs the collector, its current context is kept here and the variable is left alone.
 """
 
 import contextvars
@@ -14,7 +14,7 @@ import threading
 from collections.abc import Callable
 from functools import partial
 from operator import methodcaller
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 from opentelemetry import context as otel
 from opentelemetry.context import Context, create_key, set_value
@@ -23,6 +23,7 @@ from sgl_otel._core.guard import reraise_interruption
 
 __all__ = ["attach", "attached", "create_key", "detach", "get_current", "set_value"]
 
+R = TypeVar("R")
 Token: TypeAlias = contextvars.Token[Context] | Context
 
 
@@ -46,14 +47,22 @@ def watch_collector() -> None:
 
 
 def get_current() -> Context:
-    return _collector.context or otel.get_current()
+    if (context := _collector.context) is None:
+        return otel.get_current()
+    return context or call_isolated(otel.get_current)
 
 
 def attach(context: Context) -> Token:
-    if (before := _collector.context) is None:
-        return otel.attach(context)
-    _collector.context = context
-    return before
+    if (before := _collector.context) is not None:
+        _collector.context = context
+        return before
+    token = otel.attach(context)
+    if token.old_value is token.MISSING:
+        # `reset` would unset the variable. If a finalizer reads it just then, Python 3.10 and 3.11
+        # keep a pointer to the freed value.
+        token.var.set(Context())
+        token = token.var.set(context)
+    return token
 
 
 def detach(token: Token | None) -> bool:
@@ -87,9 +96,8 @@ class attached:
         detach(self._token)
 
 
-def call_isolated(function: Callable[..., object], *args: object) -> None:
-    """Call another library's code, which may set context variables, from a possible finalizer."""
+def call_isolated(function: Callable[..., R], *args: object) -> R:
+    """Call another library's code, which may use context variables, from a possible finalizer."""
     if _collector.context is None:
-        function(*args)
-    else:
-        contextvars.copy_context().run(function, *args)
+        return function(*args)
+    return contextvars.copy_context().run(function, *args)

@@ -7,6 +7,7 @@ ids from the program's `random`.
 import os
 import traceback
 from collections.abc import Mapping, Sequence
+from functools import partial
 from random import Random
 from time import time_ns
 
@@ -252,7 +253,8 @@ def _start(owner: Runtime, name: str, parent: Context, kind: SpanKind, start_ns:
         parent_span.has_children = True
     twin = None
     if owner.tracer is not None:
-        twin = owner.tracer.start_span(name, parent, kind, start_time=start_ns)
+        start_twin = partial(owner.tracer.start_span, start_time=start_ns)
+        twin = contexts.call_isolated(start_twin, name, parent, kind)
         identity, sampled = twin.get_span_context(), twin.is_recording()
     else:
         trace_id = above.trace_id if above.is_valid else ids.getrandbits(128) or 1

@@ -185,15 +185,18 @@ class Run:
         gc.disable()  # Python itself discards what a handler raises in a finalizer.
         try:
             with sgl_otel.region("timeout"):
-                signal.setitimer(signal.ITIMER_REAL, 0)
-                end, self.raises_at_alarm = time.monotonic() + 2, True
-                signal.setitimer(signal.ITIMER_REAL, 0.0001 + choice / 50e6)
-                while time.monotonic() < end:
-                    self.generation(choice, [], [])
+                self.work_until_alarm(choice)
         except TimeoutError:
             log.append("timed out")
         gc.enable()
         signal.setitimer(signal.ITIMER_REAL, 0.001)
+
+    def work_until_alarm(self, choice):
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        end, self.raises_at_alarm = time.monotonic() + 2, True
+        signal.setitimer(signal.ITIMER_REAL, 0.0001 + choice / 50e6)
+        while time.monotonic() < end:
+            self.generation(choice, [], [])
 
     def fork(self, choice, body, log):
         reader, writer = os.pipe()
@@ -257,10 +260,12 @@ class Run:
 
     async def cancel(self, choice, body, log):
         task = asyncio.ensure_future(sgl_otel.traced(self.async_region)(choice, body, log))
-        for _ in range(choice % 5):
-            await asyncio.sleep(0)
-        task.cancel()
-        log.append(repr(await asyncio.gather(task, return_exceptions=True)))
+        try:
+            for _ in range(choice % 5):
+                await asyncio.sleep(0)
+        finally:
+            task.cancel()
+            log.append(repr(await asyncio.gather(task, return_exceptions=True)))
 
     async def async_generator(self, choice, body, log):
         async def items():
@@ -291,7 +296,7 @@ class Run:
 
     def report(self, **more):
         """Leave this process's part of the result in a file."""
-        signal.signal(signal.SIGALRM, signal.SIG_IGN)
+        signal.signal(signal.SIGALRM, lambda *_: None)
         span_ids, dropped = self.span_ids[:], sgl_otel.flush(20).dropped
         fields = {"span_ids": span_ids, "dropped": dropped, "faults": self.faults, **more}
         Path(f"report-{os.getpid()}").write_text(repr({**fields, "problems": self.problems}))

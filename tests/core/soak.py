@@ -5,6 +5,7 @@ python -m tests.core.soak [--first SEED] [--programs N] [--minutes M]
 
 import argparse
 import ast
+import difflib
 import faulthandler
 import gc
 import itertools
@@ -38,7 +39,6 @@ def run_program(seed, folder, endpoint, is_traced):
     (folder / "traces").mkdir()
     os.chdir(folder)
     signal.signal(signal.SIGALRM, run.on_alarm)
-    warnings.simplefilter("ignore")
 
     # Our own warnings say what was lost. Anything else that is logged or raised is a harm.
     handler = logging.Handler(logging.WARNING)
@@ -100,7 +100,8 @@ def check(seed, receiver, folder):
     traced, reports = run_in_child(seed, folder / "on", endpoint, True)
 
     for part in ("log", "cleanups"):
-        assert plain[part] == traced[part], pprint.pformat([part, plain[part], traced[part]])
+        off, on = (pprint.pformat(report[part]).splitlines() for report in (plain, traced))
+        assert off == on, "\n".join(difflib.unified_diff(off, on, "off", "on", lineterm=""))
     off, on = ({f.name: f.read_bytes() for f in folder.glob(f"{x}/own-*")} for x in ("off", "on"))
     assert off == on, "the program's own files differ"
     assert not (problems := [each for one in reports for each in one["problems"]]), problems
@@ -121,6 +122,8 @@ def main():
     parser.add_argument("--programs", type=int)
     parser.add_argument("--minutes", type=float, default=20)
     args = parser.parse_args()
+    warnings.filterwarnings("ignore", "This process .* is multi-threaded")
+    faulthandler.enable()
     deadline, spans, failed, count = time.monotonic() + args.minutes * 60, 0, [], 0
     with Receiver() as receiver:
         with tempfile.TemporaryDirectory() as folder:  # Imports once what every child needs.

@@ -50,6 +50,31 @@ found = sgl_otel.search("closing", limit=None)
 print(sum(len(each.generations) for each in found), sgl_otel.flush().dropped)
 """
 
+READING_FINALIZERS = """
+import contextvars, gc, sgl_otel
+from opentelemetry import trace
+from opentelemetry.sdk.trace import TracerProvider
+sgl_otel.configure()
+tracer = TracerProvider().get_tracer("app")
+
+class Garbage:
+    def __init__(self):
+        self.cycle = self
+    def __del__(self):
+        %s
+
+def request(allocations):
+    contextvars.ContextVar("another").set(1)
+    with %s:
+        gc.collect(0), Garbage()
+        gc.set_threshold(gc.get_count()[0] + allocations)
+    gc.set_threshold(700)
+    assert trace.get_current_span() is trace.INVALID_SPAN
+
+for allocations in range(1, 40):
+    contextvars.Context().run(request, allocations)
+"""
+
 
 def ask(prompt):
     with generation(prompt=prompt):
@@ -72,6 +97,19 @@ def stream(name="stream"):
 def test_finalizers_may_run_while_the_program_sets_a_context_variable(provider, tmp_path):
     done = script(FINALIZERS % provider, cwd=tmp_path, env={"PYTHONMALLOC": "debug"})
     assert (done.stdout, done.stderr) == ("400 0\n", "")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("finalizer", "block"),
+    [
+        ("trace.get_current_span()", 'sgl_otel.region("R")'),
+        ('sgl_otel.region("R").end()', 'tracer.start_as_current_span("theirs")'),
+    ],
+)
+def test_finalizers_may_read_the_context_while_a_block_ends(finalizer, block, tmp_path):
+    source = READING_FINALIZERS % (finalizer, block)
+    assert script(source, cwd=tmp_path, env={"PYTHONMALLOC": "debug"}).stderr == ""
 
 
 def test_a_generator_that_the_collector_closes_leaves_its_consumer_where_it_was(tracing):
