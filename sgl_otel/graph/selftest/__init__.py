@@ -12,9 +12,9 @@ import torch
 from sgl_otel._setup import configure, shutdown
 from sgl_otel.graph import gdebug
 from sgl_otel.graph.selftest import faults, replays
-from sgl_otel.graph.selftest.harness import NotHere, Rig
+from sgl_otel.graph.selftest.harness import Harness, Unsupported
 
-Check = Callable[[Rig], None]
+Check = Callable[[Harness], None]
 
 CHECKS: dict[str, Check] = {**faults.CHECKS, **replays.CHECKS}
 
@@ -30,8 +30,8 @@ def run_checks(device: str) -> Iterator[Outcome]:
     for name, check in CHECKS.items():
         with tempfile.TemporaryDirectory(prefix="sgl-otel-selftest-") as folder:
             try:
-                run_check(check, Rig(device, Path(folder)))
-            except NotHere as reason:
+                run_check(check, Harness(device, Path(folder)))
+            except Unsupported as reason:
                 yield Outcome(name, "skipped", str(reason))
             except Exception as error:
                 yield Outcome(name, "failed", f"{type(error).__name__}: {error}")
@@ -39,12 +39,12 @@ def run_checks(device: str) -> Iterator[Outcome]:
                 yield Outcome(name, "passed")
 
 
-def run_check(check: Check, rig: Rig) -> None:
-    configure(directory=rig.folder, endpoint="")
+def run_check(check: Check, harness: Harness) -> None:
+    configure(directory=harness.folder, endpoint="")
     try:
         gdebug.enable(wait=True)
         with torch.no_grad():
-            check(rig)
+            check(harness)
     finally:
         gdebug.disable()
         shutdown()

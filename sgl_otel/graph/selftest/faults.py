@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from sgl_otel.dumps import Comparison, diff
 from sgl_otel.graph import gdebug
-from sgl_otel.graph.selftest.harness import Rig, expect
+from sgl_otel.graph.selftest.harness import Harness, expect
 
 _LAYERS, _BUCKET, _ROWS, _WIDTH, _STEPS = 6, 8, 5, 64, 4
 _DTYPES = (torch.float32, torch.bfloat16)
@@ -30,19 +30,20 @@ _SCALAR, _ADDRESS, _LEAK, _NAN, _OVERWRITE, _STREAM, _CACHE = _FAULTS
 
 
 class _Decoder:
-    def __init__(self, rig: Rig, dtype: torch.dtype, fault: str | None) -> None:
-        self._fault = fault
-        self._random_batch = lambda: rig.random(_BUCKET, _WIDTH).to(dtype)
+    def __init__(self, harness: Harness, dtype: torch.dtype, fault: str | None) -> None:
+        self._harness, self._dtype, self._fault = harness, dtype, fault
         self.hidden = self._random_batch()
-        self._weights = _random_weights(rig, dtype)
-        self._is_real = (torch.arange(_BUCKET, device=rig.device) < _ROWS)[:, None]
+        self._weights = _random_weights(harness, dtype)
+        self._is_real = (torch.arange(_BUCKET, device=harness.device) < _ROWS)[:, None]
         self._position, self._static_position = 0, self.hidden.new_zeros(())
         self._context = self._newest_context = self._random_batch()
         self._length = self._first_length = self.hidden.new_ones(_BUCKET, 1)
         self._scratch = [torch.zeros_like(self.hidden) for _ in range(2)]
         # The capture takes the branch that overwrites the residual. No eager step does.
         self._scratch_in_use = 0 if fault == _OVERWRITE else 1
-        self._eager_stream = torch.cuda.current_stream(rig.device) if self.hidden.is_cuda else None
+        self._eager_stream = (
+            torch.cuda.current_stream(harness.device) if self.hidden.is_cuda else None
+        )
 
     def prepare(self, step: int) -> None:
         self.hidden.copy_(self._random_batch())
@@ -85,6 +86,9 @@ class _Decoder:
             tap("output", hidden)
         return hidden
 
+    def _random_batch(self) -> torch.Tensor:
+        return self._harness.random(_BUCKET, _WIDTH).to(self._dtype)
+
     def _outside_the_capture(self) -> AbstractContextManager[object]:
         """Like an extension that ignores the current stream. On a CPU, hide from the tracer."""
         if self._eager_stream is None:
@@ -119,29 +123,29 @@ class _CachedDecoder:
             hidden = hidden + attention
 
 
-def _random_weights(rig: Rig, dtype: torch.dtype) -> list[torch.Tensor]:
-    return [(rig.random(_WIDTH, _WIDTH) / _WIDTH**0.5).to(dtype) for _ in range(_LAYERS)]
+def _random_weights(harness: Harness, dtype: torch.dtype) -> list[torch.Tensor]:
+    return [(harness.random(_WIDTH, _WIDTH) / _WIDTH**0.5).to(dtype) for _ in range(_LAYERS)]
 
 
-def _compare_steps(rig: Rig, dtype: torch.dtype, fault: str | None) -> Comparison:
-    model = _Decoder(rig, dtype, fault)
+def _compare_steps(harness: Harness, dtype: torch.dtype, fault: str | None) -> Comparison:
+    model = _Decoder(harness, dtype, fault)
     return gdebug.compare(
         model.forward, model.hidden, steps=_STEPS, prepare=model.prepare, rows=_ROWS, poison=True
     )
 
 
-def _compare_runs(rig: Rig, dtype: torch.dtype, fault: str | None) -> Comparison:
+def _compare_runs(harness: Harness, dtype: torch.dtype, fault: str | None) -> Comparison:
     """Two separate runs, since an eager step after the capture would read the same bad cache."""
-    weights = _random_weights(rig, dtype)
-    batches = [rig.random(_ROWS, _WIDTH) for _ in range(_STEPS)]
-    eager, graph = (rig.folder / f"{side}-{dtype}" for side in ("eager", "graph"))
+    weights = _random_weights(harness, dtype)
+    batches = [harness.random(_ROWS, _WIDTH) for _ in range(_STEPS)]
+    eager, graph = (harness.folder / f"{side}-{dtype}" for side in ("eager", "graph"))
     for folder in (eager, graph):
         gdebug.enable(directory=folder, wait=True)
         model = _CachedDecoder(weights, fault)
         forward: Callable[[], object] = model.forward
         if folder == graph:
             with gdebug.capturing():
-                forward = rig.capture(forward)
+                forward = harness.capture(forward)
         for step, hidden in enumerate(batches):
             model.load(step, hidden)
             with gdebug.step():
@@ -150,22 +154,22 @@ def _compare_runs(rig: Rig, dtype: torch.dtype, fault: str | None) -> Comparison
     return diff(eager, graph)
 
 
-def _clean(rig: Rig) -> None:
+def _clean(harness: Harness) -> None:
     for dtype in _DTYPES:
         for compare in (_compare_steps, _compare_runs):
-            comparison = compare(rig, dtype, None)
+            comparison = compare(harness, dtype, None)
             expect(comparison.ok and comparison.steps == _STEPS, f"in {dtype}: {comparison}")
 
 
-def _finds(fault: str, rig: Rig) -> None:
+def _finds(fault: str, harness: Harness) -> None:
     for dtype in _DTYPES:
-        comparison = (_compare_runs if fault == _CACHE else _compare_steps)(rig, dtype, fault)
+        comparison = (_compare_runs if fault == _CACHE else _compare_steps)(harness, dtype, fault)
         first = comparison.first_divergence
         found = first and (first.key, first.step, first.row)
         expect(found == _FAULTS[fault], f"in {dtype}: {comparison}")
 
 
-CHECKS = {
+CHECKS: dict[str, Callable[[Harness], None]] = {
     "a clean model shows no fault": _clean,
     **{f"finds {fault}": partial(_finds, fault) for fault in _FAULTS},
 }

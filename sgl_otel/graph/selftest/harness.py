@@ -12,20 +12,20 @@ from sgl_otel.dumps import Dump, load_dump
 from sgl_otel.graph.replayable import capture_graph
 
 
-class NotHere(Exception):
+class Unsupported(Exception):
     """The check needs something that this machine lacks."""
 
 
-class Rig:
+class Harness:
     def __init__(self, device: str, folder: Path) -> None:
         self.device = torch.device(device)
         self.folder = folder
-        self.has_graph_objects = self.device.type == "cuda"
-        self._pool = torch.cuda.graph_pool_handle() if self.has_graph_objects else None
+        self.is_gpu = self.device.type == "cuda"
+        self._pool = torch.cuda.graph_pool_handle() if self.is_gpu else None
         self._random = torch.Generator().manual_seed(0)
 
     def capture(self, forward: Callable[[], object]) -> Callable[[], object]:
-        """All of a rig's graphs share one memory pool, as an engine's buckets do."""
+        """All of a harness's graphs share one memory pool, as an engine's buckets do."""
         return capture_graph(forward, self.device, self._pool)
 
     def random(self, *shape: int) -> torch.Tensor:
@@ -35,13 +35,9 @@ class Rig:
         expect(flush(timeout=60).pending == 0, "the writer did not finish within a minute")
         return [load_dump(path) for path in sorted(self.folder.rglob("*.safetensors"))]
 
-    def needs_graph_objects(self) -> None:
-        if not self.has_graph_objects:
-            raise NotHere("needs CUDA graphs")
-
     def needs_gpu(self) -> None:
-        if self.device.type != "cuda":
-            raise NotHere("needs a GPU")
+        if not self.is_gpu:
+            raise Unsupported("needs a GPU")
 
 
 def expect(condition: object, otherwise: str) -> None:

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 
 from sgl_otel.graph import gdebug
-from sgl_otel.graph.selftest.harness import Rig, expect, expect_equal
+from sgl_otel.graph.selftest.harness import Harness, expect, expect_equal
 
 _TAPS = 200
 _BUCKETS = (8, 4, 2)
@@ -15,15 +15,17 @@ _DTYPES = (torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.int64, torc
 
 
 def _chain(x: torch.Tensor, taps: int = _TAPS, first: int = 0) -> torch.Tensor:
-    """Each intermediate is freed at once, so a shared pool hands its memory on."""
+    """Each intermediate is freed at once, so that a shared pool reuses its memory."""
     for layer in range(first, first + taps):
         x = x + 1
         gdebug.capture_tensor("x", x, layer)
     return x
 
 
-def _expect_chains(rig: Rig, starts: list[torch.Tensor], taps: int, mode: str | None) -> None:
-    dumps = rig.dumps()
+def _expect_chains(
+    harness: Harness, starts: list[torch.Tensor], taps: int, mode: str | None
+) -> None:
+    dumps = harness.dumps()
     expect(len(dumps) == len(starts), f"{len(starts)} steps gave {len(dumps)} dumps")
     for dump, start in zip(dumps, starts, strict=True):
         expect(list(dump) == [f"layers.{at}.x" for at in range(taps)], "taps are out of order")
@@ -36,37 +38,37 @@ def _whole_numbers(step: int, rows: int) -> torch.Tensor:
     return torch.full((rows, 64), 1000.0 * step)
 
 
-def buckets(rig: Rig) -> None:
-    static = torch.zeros(max(_BUCKETS), 64, device=rig.device)
+def buckets(harness: Harness) -> None:
+    static = torch.zeros(max(_BUCKETS), 64, device=harness.device)
     graphs = {}
     for size in _BUCKETS:
         with gdebug.capturing(key=size):
-            graphs[size] = rig.capture(partial(_chain, static[:size]))
+            graphs[size] = harness.capture(partial(_chain, static[:size]))
     starts = []
     for step, size in enumerate(_BUCKETS * 8):  # nothing here waits for the device
         static.fill_(1000.0 * step)
         with gdebug.step(key=size, rows=size - 1):
             graphs[size]()
         starts.append(_whole_numbers(step, size - 1))
-    _expect_chains(rig, starts, _TAPS, "replay" if rig.has_graph_objects else "compiled")
+    _expect_chains(harness, starts, _TAPS, "replay" if harness.is_gpu else "compiled")
 
 
-def segments(rig: Rig) -> None:
-    static, between = (torch.zeros(4, 64, device=rig.device) for _ in range(2))
+def segments(harness: Harness) -> None:
+    static, between = (torch.zeros(4, 64, device=harness.device) for _ in range(2))
     with gdebug.capturing(key=4):
-        first = rig.capture(lambda: between.copy_(_chain(static, 3)))
-        second = rig.capture(lambda: _chain(between, 3, first=4))
+        first = harness.capture(lambda: between.copy_(_chain(static, 3)))
+        second = harness.capture(lambda: _chain(between, 3, first=4))
     for step in range(3):
         static.fill_(1000.0 * step)
         with gdebug.step(key=4):
             first()
             between.copy_(_chain(between, 1, first=3))
             second()
-    _expect_chains(rig, [_whole_numbers(step, 4) for step in range(3)], 7, None)
+    _expect_chains(harness, [_whole_numbers(step, 4) for step in range(3)], 7, None)
 
 
-def awkward_tensors(rig: Rig) -> None:
-    static = rig.random(4, 6)
+def awkward_tensors(harness: Harness) -> None:
+    static = harness.random(4, 6)
 
     def forward() -> None:
         for dtype in _DTYPES:
@@ -76,13 +78,13 @@ def awkward_tensors(rig: Rig) -> None:
         gdebug.capture_tensor("twice", changing.mul_(2))
 
     with gdebug.capturing():
-        replay = rig.capture(forward)
-    static.copy_(rig.random(4, 6))
+        replay = harness.capture(forward)
+    static.copy_(harness.random(4, 6))
     with gdebug.step():
         replay()
     with gdebug.step():
         forward()
-    dumps = rig.dumps()
+    dumps = harness.dumps()
     expect(len(dumps) == 2, f"2 steps gave {len(dumps)} dumps")
     for dump in dumps:
         for dtype in _DTYPES:
@@ -91,50 +93,50 @@ def awkward_tensors(rig: Rig) -> None:
         expect_equal(dump, "twice#2", static * 2)
 
 
-def plain_graphs(rig: Rig) -> None:
+def plain_graphs(harness: Harness) -> None:
     """Each capture begins while the writer may still be waiting for the last one's replays."""
-    rig.needs_graph_objects()
-    static = torch.zeros(4, 64, device=rig.device)
+    harness.needs_gpu()
+    static = torch.zeros(4, 64, device=harness.device)
     starts: list[torch.Tensor] = []
     for _ in range(3):
-        replay = rig.capture(partial(_chain, static, 20))
+        replay = harness.capture(partial(_chain, static, 20))
         for _ in range(4):
             static.fill_(1000.0 * len(starts))
             replay()
             starts.append(_whole_numbers(len(starts), 4))
-    _expect_chains(rig, starts, 20, "replay")
+    _expect_chains(harness, starts, 20, "replay")
 
 
-def stale_buffers(rig: Rig) -> None:
-    rig.needs_graph_objects()
-    static = torch.zeros(4, 64, device=rig.device)
+def stale_buffers(harness: Harness) -> None:
+    harness.needs_gpu()
+    static = torch.zeros(4, 64, device=harness.device)
     with gdebug.capturing(key=4):
-        replay = rig.capture(partial(_chain, static, 3))
+        replay = harness.capture(partial(_chain, static, 3))
     with gdebug.step(key=4):
         replay()
     with gdebug.step(key=4):
         pass
-    _expect_chains(rig, [_whole_numbers(0, 4)], 3, "replay")
+    _expect_chains(harness, [_whole_numbers(0, 4)], 3, "replay")
 
 
-def flight_recorder(rig: Rig) -> None:
+def flight_recorder(harness: Harness) -> None:
     gdebug.enable(mode="flight", keep=3, wait=True)
-    static = torch.zeros(4, 64, device=rig.device)
+    static = torch.zeros(4, 64, device=harness.device)
     with gdebug.capturing(key=4):
-        replay = rig.capture(partial(_chain, static, 3))
+        replay = harness.capture(partial(_chain, static, 3))
     for step in range(10):
         static.fill_(0)[1 if step == 7 else 3].fill_(torch.nan)
         with gdebug.step(key=4, rows=3):
             replay()
-    saved = [dump.info.step for dump in rig.dumps()]
+    saved = [dump.info.step for dump in harness.dumps()]
     expect(saved == [5, 6, 7], f"a NaN in step 7 saved steps {saved}")
 
 
-def no_waiting(rig: Rig) -> None:
-    rig.needs_gpu()
-    static = torch.zeros(4, 64, device=rig.device)
+def no_waiting(harness: Harness) -> None:
+    harness.needs_gpu()
+    static = torch.zeros(4, 64, device=harness.device)
     with gdebug.capturing(key=4):
-        replay = rig.capture(partial(_chain, static, 3))
+        replay = harness.capture(partial(_chain, static, 3))
     for is_busy in (False, True):  # CUDA waits for the device when it first loads a kernel
         if is_busy:
             torch.cuda._sleep(2_000_000_000)  # type: ignore[no-untyped-call]
@@ -143,32 +145,34 @@ def no_waiting(rig: Rig) -> None:
         with gdebug.step():
             _chain(static, 3)
     expect(not torch.cuda.current_stream().query(), "a step waited for the GPU")
-    _expect_chains(rig, [_whole_numbers(0, 4)] * 4, 3, None)
+    _expect_chains(harness, [_whole_numbers(0, 4)] * 4, 3, None)
 
 
-def two_streams(rig: Rig) -> None:
-    rig.needs_gpu()
-    statics = [_whole_numbers(step, 4).to(rig.device) for step in range(2)]
-    graphs = [rig.capture(partial(_chain, static, 50)) for static in statics]
+def two_streams(harness: Harness) -> None:
+    harness.needs_gpu()
+    statics = [_whole_numbers(step, 4).to(harness.device) for step in range(2)]
+    graphs = [harness.capture(partial(_chain, static, 50)) for static in statics]
     streams = [torch.cuda.Stream() for _ in graphs]  # type: ignore[no-untyped-call]
     torch.cuda.synchronize()
     for step in range(10):
         with torch.cuda.stream(streams[step % 2]):
             graphs[step % 2]()
-    _expect_chains(rig, [_whole_numbers(step % 2, 4) for step in range(10)], 50, "replay")
+    _expect_chains(harness, [_whole_numbers(step % 2, 4) for step in range(10)], 50, "replay")
 
 
-def reduce_overhead(rig: Rig) -> None:
-    rig.needs_gpu()
+def reduce_overhead(harness: Harness) -> None:
+    harness.needs_gpu()
     compiled = torch.compile(partial(_chain, taps=8), mode="reduce-overhead", fullgraph=True)
     starts = [_whole_numbers(step, 4) for step in range(6)]
     for start in starts:
         torch.compiler.cudagraph_mark_step_begin()  # type: ignore[no-untyped-call]
         with gdebug.step():
-            result = compiled(start.to(rig.device))
+            result = compiled(start.to(harness.device))
         expect(torch.equal(result.cpu(), start + 8), "the taps changed the result")
-    _expect_chains(rig, starts, 8, None)
-    expect(rig.dumps()[-1].info.mode == "replay", "the taps kept inductor from using CUDA graphs")
+    _expect_chains(harness, starts, 8, None)
+    expect(
+        harness.dumps()[-1].info.mode == "replay", "the taps kept inductor from using CUDA graphs"
+    )
 
 
 CHECKS = {
