@@ -1,5 +1,6 @@
-"""The CUDA double. Tests under `on_each_device` hold it to what a real GPU does."""
+"""The CUDA double. Tests that take `device` hold it to what a real GPU does."""
 
+import ctypes
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -8,9 +9,7 @@ import pytest
 import torch
 
 from tests.support import cuda
-from tests.support.dumps import breaks_cuda, gpu, on_each_device
-
-__all__ = ["gpu"]
+from tests.support.dumps import breaks_cuda
 
 A_WHILE = 400_000_000  # cycles: about 0.2 s
 
@@ -40,7 +39,6 @@ def eventually(condition):
 
 
 class TestTensors:
-    @on_each_device
     def test_they_are_plain_and_say_where_they_are(self, device):
         x = torch.arange(6.0, device="cuda")
         made = [x, x + 1, x.view(2, 3).t(), x.view(torch.uint8), x.new_ones(2), x[x > 2]]
@@ -56,7 +54,6 @@ class TestTensors:
         assert pinned(4)[1:].is_pinned()
         assert x.to(device) is x
 
-    @on_each_device
     def test_misuse_raises_at_once_and_is_not_sticky(self, device):
         x = torch.ones(3, device=device)
         with pytest.raises(TypeError, match="numpy"):
@@ -69,16 +66,17 @@ class TestTensors:
             torch.amax(x, 0, out=torch.empty((), dtype=torch.int64, device=device))
         assert (x * torch.tensor(2)).tolist() == [2, 2, 2]
 
-    @on_each_device
     def test_reductions_write_into_views_of_a_byte_buffer(self, device):
         buffer = torch.zeros(64, dtype=torch.uint8, device=device).view(torch.float32)
         x = torch.tensor([[1.0, 2.0], [3.0, torch.nan]], device=device)
-        torch.aminmax(x, dim=1, out=(buffer.narrow(0, 0, 2), buffer.as_strided((2,), (2,), 2)))
+        low, high = buffer.as_strided((2, 2), (2, 1)).unbind(1)
+        torch.aminmax(x, dim=1, out=(low, high))
+        with pytest.raises(RuntimeError, match="same strides"):
+            torch.aminmax(x, dim=1, out=(buffer.narrow(0, 4, 2), high))
         resized = torch.sum(x, 0, out=torch.empty(0, device=device))
-        assert buffer[:5].nan_to_num(9).tolist() == [1, 9, 2, 0, 9]
+        assert buffer[:5].nan_to_num(9).tolist() == [1, 2, 9, 9, 0]
         assert resized.nan_to_num(9).tolist() == [4, 9]
 
-    @on_each_device
     @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
     def test_a_module_gives_what_it_gives_on_the_host(self, device, mode):
         model = torch.nn.Sequential(
@@ -92,7 +90,6 @@ class TestTensors:
         assert found.is_cuda
         torch.testing.assert_close(found.cpu(), wanted, rtol=1e-3, atol=1e-3)
 
-    @on_each_device
     def test_a_seed_repeats_its_numbers(self, device):
         def draw():
             torch.manual_seed(0)
@@ -102,7 +99,6 @@ class TestTensors:
 
 
 class TestStreams:
-    @on_each_device
     def test_a_copy_to_pinned_memory_lands_later_with_no_further_call(self, device):
         x, host = torch.ones(4, device=device), pinned(4)
         array = host.numpy()
@@ -112,14 +108,12 @@ class TestStreams:
         assert not torch.cuda.current_stream().query()
         eventually(lambda: (array == 1).all())
 
-    @on_each_device
     def test_a_copy_to_pageable_or_strided_memory_waits(self, device):
         x = torch.ones(4, device=device)
         for host in (torch.zeros(4), pinned(8)[::2]):
             torch.cuda._sleep(A_WHILE // 10)
             assert host.copy_(x, non_blocking=True).tolist() == [1] * 4
 
-    @on_each_device
     def test_a_copy_from_pinned_memory_reads_it_when_it_runs(self, device):
         late, early = torch.zeros(2, 1, device=device)
         host, pageable = pinned(1), torch.zeros(1)
@@ -185,10 +179,10 @@ class TestStreams:
         assert gpu.pinned_bytes == 0
 
 
-@on_each_device
 @breaks_cuda
 def test_an_assert_is_sticky_and_only_earlier_work_has_run(device):
     x, before, after = torch.ones(4, device=device), pinned(4), pinned(4)
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object((before, after)))  # freeing them would abort
     bad = x * torch.nan
     torch.multinomial(x, 1).item()  # loading a kernel may wait for the device
     torch.cuda._sleep(A_WHILE)
@@ -202,8 +196,18 @@ def test_an_assert_is_sticky_and_only_earlier_work_has_run(device):
     assert (before.tolist(), after.tolist()) == ([1] * 4, [0] * 4)
 
 
+def test_freeing_pinned_memory_after_an_error_fails_the_test():
+    def program():
+        host = pinned(1).copy_(x := torch.ones(1, device="cuda"), non_blocking=True)
+        with pytest.raises(RuntimeError, match="CUDA error"):
+            torch.multinomial(x * torch.nan, 1).item()
+        del host
+
+    with pytest.raises(AssertionError, match="aborts"), cuda.installed():
+        program()
+
+
 class TestGraphs:
-    @on_each_device
     def test_a_capture_runs_nothing_and_freezes_host_values(self, device):
         x, scale = torch.zeros(1, device=device), torch.tensor(1.0)
         graph, _ = captured(lambda: x.add_(scale))
@@ -213,7 +217,6 @@ class TestGraphs:
         graph.replay()
         assert x.item() == 3
 
-    @on_each_device
     @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
     def test_view_operators_that_copy_are_replayed(self, device, mode):
         with mode():
@@ -225,7 +228,6 @@ class TestGraphs:
             graph.replay()
             assert [each.flatten().tolist() for each in results] == [[0, 2, 1, 3]] * 4
 
-    @on_each_device
     def test_a_replay_overwrites_what_a_later_graph_allocated_in_its_pool(self, device):
         x, pool = torch.ones(128, device=device), torch.cuda.graph_pool_handle()
         first, _ = captured(lambda: x.copy_(x * 1), pool=pool)
@@ -242,7 +244,6 @@ class TestGraphs:
         graph.replay()
         assert result.isnan().item()
 
-    @on_each_device
     @pytest.mark.parametrize("is_forked", [False, True])
     def test_another_stream_is_captured_only_if_it_forks_from_the_capture(self, device, is_forked):
         x, side = torch.zeros(1, device=device), torch.cuda.Stream()
@@ -262,7 +263,6 @@ class TestGraphs:
         torch.cuda.synchronize()
         assert x.item() == (6 if is_forked else 2)
 
-    @on_each_device
     def test_a_copy_to_pinned_memory_is_replayed(self, device):
         x, host = torch.zeros(1, device=device), pinned(1)
         graph, _ = captured(lambda: host.copy_(x, non_blocking=True))
@@ -271,7 +271,6 @@ class TestGraphs:
         torch.cuda.synchronize()
         assert host.item() == 3
 
-    @on_each_device
     @pytest.mark.parametrize(
         "misuse", ["item", "cpu", "tolist", "host data", "foreign wait", "outside event", "fork"]
     )
@@ -299,7 +298,6 @@ class TestGraphs:
         with pytest.raises(RuntimeError, match="freed"), torch.cuda.graph(torch.cuda.CUDAGraph()):
             buffers.clear()
 
-    @on_each_device
     @breaks_cuda
     def test_a_thread_local_capture_allows_a_foreign_wait(self, device):
         x = torch.zeros(1, device=device)

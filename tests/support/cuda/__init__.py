@@ -8,7 +8,8 @@ say `is_cuda`. It punishes what CUDA leaves undefined:
 - New memory, freed memory and the target of a copy to the host that has not yet run all hold
   0xFF bytes, which read as NaN or -1. Graphs that share a pool reuse each other's freed memory.
 - A kernel that fails, such as `multinomial` on NaN, is a sticky error. No queued work runs after
-  it, on any stream, and every later CUDA call raises.
+  it, on any stream, and every later CUDA call raises. Freeing pinned memory then, which
+  aborts a real process, fails the test at its end.
 - During a capture, a wait or query on any thread raises and invalidates the capture.
 
 `gpu` has the controls and counters. Kernels are torch's CPU kernels. Calls that bypass

@@ -236,7 +236,7 @@ def synchronize(device=None):
 
 
 def is_current_stream_capturing():
-    gpu.call(gpu.thread.device)
+    gpu.raise_if_failed()  # torch opens no context to answer this
     return current_stream().capture is not None
 
 

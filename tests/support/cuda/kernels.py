@@ -45,7 +45,7 @@ class Launcher(TorchDispatchMode):
         # A GPU sees only the kernels that a custom operator launches.
         if op.namespace != "aten" and _has_kernel(op, DispatchKey.CompositeExplicitAutograd):
             with self._interceptor, torch._C._EnableTorchFunction():
-                return op._op_dk(DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
+                return op.redispatch(torch._C.DispatchKeySet(DispatchKey.CPU), *args, **kwargs)
         is_view = op.is_view or op is aten._unsafe_view.default or Tag.inplace_view in op.tags
         if is_view and op is not aten.resize_.default:
             return op(*args, **kwargs)
@@ -63,6 +63,8 @@ class Launcher(TorchDispatchMode):
         stream = api.current_stream(min(devices) if devices and not is_factory else self._device)
         if not (is_factory or gpu.is_unified):
             _check_devices(op, tensors, stream)
+        if op is aten.aminmax.out and kwargs["min"].stride() != kwargs["max"].stride():
+            raise RuntimeError("reduce_op(): expected both outputs to have same strides")
         if _reads_values(op, args, kwargs):
             return _run_now(op, args, kwargs, stream)
         return _launch(op, args, kwargs, stream)

@@ -1,7 +1,6 @@
 """Device and pinned memory: host bytes, marked through the storage of the tensors on them."""
 
 import weakref
-from collections import deque
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -10,9 +9,6 @@ import torch
 POISON = 0xFF
 POISONED_AT_FIRST = 4 << 20
 """Only the start of a large new block is poisoned, so that its other pages stay untouched."""
-
-freed = deque()
-"""Blocks whose last tensor has died. Finalizers can run anywhere, so they only append here."""
 
 
 @contextmanager
@@ -53,10 +49,10 @@ class Block:
         self.is_shared = False
         """A graph or another stream has used it, so a use after its free is possible."""
 
-    def lend(self, layout):
+    def lend(self, layout, on_free):
         storage = self.bytes.untyped_storage()[: layout.nbytes]
         storage.block = self
-        weakref.finalize(storage, freed.append, self).atexit = False
+        weakref.finalize(storage, on_free, self).atexit = False
         return layout.on(storage)
 
     def poison(self):

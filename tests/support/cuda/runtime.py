@@ -1,6 +1,7 @@
 """The driver: queues of work, the order in which it runs, captures, allocation and errors."""
 
 import itertools
+import math
 import threading
 import time
 from collections import Counter, defaultdict, deque
@@ -81,6 +82,7 @@ class Gpu:
         waits: How often each thread waited for the device, by the thread's name.
         kernels: How many kernels and copies were launched, those in replays included.
         error: The sticky error, once the kernel that causes it has run.
+        largest_allocation: Set it to make larger allocations on a device run out of memory.
     """
 
     def __init__(self):
@@ -89,6 +91,7 @@ class Gpu:
         self.is_installed = self.is_unified = False
         self._changed = threading.Condition()
         self._order = itertools.count()
+        self._freed = deque()
         self._reset()
 
     def _reset(self):
@@ -101,6 +104,8 @@ class Gpu:
         self._busy, self._capturing = set(), set()
         self._held = {}
         self._pinned = set()
+        self._would_abort = False
+        self.largest_allocation = math.inf
         self._pools = defaultdict(list)
 
     @contextmanager
@@ -120,6 +125,7 @@ class Gpu:
                     stream.capture = None
                 self._changed.notify_all()
             device.join()
+        assert not self._would_abort, "freeing pinned memory after a CUDA error aborts the process"
 
     @contextmanager
     def held(self, stream=None):
@@ -143,6 +149,9 @@ class Gpu:
         """Every CUDA call starts here."""
         self.is_initialized = True
         self.touched[threading.current_thread().name].add(device)
+        self.raise_if_failed()
+
+    def raise_if_failed(self):
         if self.error is not None:
             raise CudaError(f"CUDA error: device-side assert triggered ({self.error})")
 
@@ -214,23 +223,30 @@ class Gpu:
         with self._changed:
             self.call(stream.device_index)
             self._reclaim()
+            if layout.nbytes > self.largest_allocation:
+                raise torch.OutOfMemoryError("CUDA out of memory")
             pool = stream.capture and stream.capture.pool
             free = self._pools[pool, stream]
             if fitting := [block for block in free if len(block.bytes) >= layout.nbytes]:
                 free.remove(block := min(fitting, key=lambda each: len(each.bytes)))
-                return block.lend(layout)
-            return Block(layout.nbytes, stream, pool).lend(layout)
+                return block.lend(layout, self._on_free)
+            return Block(layout.nbytes, stream, pool).lend(layout, self._on_free)
 
     def allocate_pinned(self, layout):
         with self._changed:
             self.unsafe_call(self.thread.device)
             self._pinned.add(block := Block(layout.nbytes))
-            return block.lend(layout)
+            return block.lend(layout, self._on_free)
+
+    def _on_free(self, block):
+        """A finalizer, which can run anywhere, so it leaves the work to `_reclaim`."""
+        self._would_abort |= self.error is not None and block in self._pinned and block.is_shared
+        self._freed.append(block)
 
     def _reclaim(self):
         """A freed block is its stream's to reuse at once, which poison stands for."""
-        while memory.freed:
-            block = memory.freed.popleft()
+        while self._freed:
+            block = self._freed.popleft()
             poison = Work(block.poison, is_kernel=False)
             if block in self._pinned:
                 self._pinned.remove(block)
