@@ -79,9 +79,9 @@ def test_traces_are_compared_by_their_own_rows(recorded):
     assert (found.rows, found.request, found.count) == ((6,), "c", 1)
 
 
-def test_an_engine_writes_only_steps_with_a_traced_request(device, recorded):
+def test_an_engine_writes_only_steps_with_a_traced_request(gpu, recorded):
     explicit_only()
-    static, graph = torch.zeros(4, 1), torch.cuda.CUDAGraph()
+    static, graph = torch.zeros(4, 1, device="cuda"), torch.cuda.CUDAGraph()
     gdebug.capture_tensor("profiling", static)
     with gdebug.capturing("decode"), torch.cuda.graph(graph):
         gdebug.capture_tensor("x", static + 1)

@@ -24,8 +24,7 @@ def test_the_tutorial_prints_what_the_guide_shows(reader, capsys):
     assert place[0] in (ROOT / PAGE).read_text()
 
 
-def test_the_engine_examples_run(device, reader, capsys, monkeypatch):
-    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+def test_the_engine_examples_run(device, reader, capsys):
     sgl_otel.configure()
     reader(blocks(PAGE)[2:])
     assert main(["dump", "show", ".sgl-otel/dumps"]) == 0

@@ -1,19 +1,18 @@
-"""The CUDA code path: on a GPU where there is one, and with the double on a CPU."""
+"""The CUDA code path: on the double, and on a GPU where there is one."""
 
 import gc
-import importlib
 import weakref
+from functools import partial
 
 import pytest
 import torch
 
 import sgl_otel
 from sgl_otel.graph import gdebug, selftest
-from sgl_otel.graph.selftest.harness import Rig
+from sgl_otel.graph.selftest.harness import Harness
 from tests.support import cuda_graph
-from tests.support.dumps import on_each_device
 
-NEED_A_GPU = {"no_waiting", "two_streams", "reduce_overhead"}
+NEEDS_INDUCTOR = "torch.compile with reduce-overhead"
 
 
 def model(x, taps=3):
@@ -23,15 +22,14 @@ def model(x, taps=3):
     return x
 
 
-def captured(forward, graph_class=None):
+def captured(forward):
     forward()
-    graph = (graph_class or torch.cuda.CUDAGraph)()
+    graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         forward()
     return graph
 
 
-@on_each_device
 def test_a_replay_runs_no_python_and_dumps_the_new_input(device, recorded):
     static, calls = torch.zeros(8, 2, device=device), []
     with sgl_otel.region("R"):
@@ -52,26 +50,20 @@ def test_a_replay_runs_no_python_and_dumps_the_new_input(device, recorded):
     assert "sgl.dump.uri" not in capture.attributes
 
 
-@pytest.mark.parametrize(
-    "name", [n for n, c in selftest.CHECKS.items() if getattr(c, "__name__", "") not in NEED_A_GPU]
-)
-def test_the_selftest_passes_with_the_double(device, name, monkeypatch, tmp_path):
-    for module in ("compare", "selftest.harness"):
-        user = importlib.import_module(f"sgl_otel.graph.{module}")
-        monkeypatch.setattr(user, "capture_graph", cuda_graph.capture_graph)
-    rig = Rig("cpu", tmp_path)
-    rig.has_graph_objects = True
-    selftest.run_check(selftest.CHECKS[name], rig)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name in selftest.CHECKS if name != NEEDS_INDUCTOR])
+def test_the_selftest_passes_with_the_double(gpu, name, tmp_path):
+    selftest.run_check(selftest.CHECKS[name], Harness("cuda", tmp_path))
 
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("name", selftest.CHECKS)
 def test_the_selftest_passes_on_a_gpu(name, tmp_path):
-    selftest.run_check(selftest.CHECKS[name], Rig("cuda", tmp_path))
+    selftest.run_check(selftest.CHECKS[name], Harness("cuda", tmp_path))
 
 
-def test_off_or_unselected_a_tap_adds_no_kernel(device, recorded):
-    static = torch.zeros(2)
+def test_off_or_unselected_a_tap_adds_no_kernel(gpu, recorded):
+    static = torch.zeros(2, device="cuda")
     assert captured(lambda: model(static)).kernel_count == 3 + 3 + 1  # adds, copies, the counter
     gdebug.enable(layers=9)
     assert captured(lambda: model(static)).kernel_count == 3
@@ -79,7 +71,6 @@ def test_off_or_unselected_a_tap_adds_no_kernel(device, recorded):
     assert captured(lambda: model(static)).kernel_count == 3
 
 
-@on_each_device
 def test_overflow_is_loud_and_saves_no_stale_tap(device, recorded, caplog):
     gdebug.enable(arena_bytes=50 * 256)
     static = torch.zeros(64, device=device)
@@ -94,7 +85,6 @@ def test_overflow_is_loud_and_saves_no_stale_tap(device, recorded, caplog):
     assert sgl_otel.flush().dropped >= 10
 
 
-@on_each_device
 def test_a_segment_replayed_twice_in_a_step_keeps_both_replays(device, recorded):
     static = torch.zeros(1, device=device)
     graph = captured(lambda: model(static, 1))
@@ -108,7 +98,6 @@ def test_a_segment_replayed_twice_in_a_step_keeps_both_replays(device, recorded)
     }
 
 
-@on_each_device
 def test_graphs_are_held_weakly_and_forgotten_on_reset(device, recorded):
     static = torch.zeros(1, device=device)
     with gdebug.capturing(key=1):
@@ -124,7 +113,6 @@ def test_graphs_are_held_weakly_and_forgotten_on_reset(device, recorded):
     assert recorded.files() == []
 
 
-@on_each_device
 def test_a_graph_outlives_a_new_configuration(device, recorded):
     static = torch.zeros(1, device=device)
     graph = captured(lambda: model(static))
@@ -136,19 +124,21 @@ def test_a_graph_outlives_a_new_configuration(device, recorded):
     assert [int(dump["layers.0.x"]) for dump in recorded.load()] == [5]
 
 
-def test_a_failed_capture_leaves_dumps_working(device, recorded):
+def test_a_failed_capture_leaves_dumps_working(gpu, recorded):
+    static = torch.zeros(1, device="cuda")
     with pytest.raises(RuntimeError, match="capturing"), gdebug.capturing(key=1):
-        captured(lambda: model(torch.zeros(1)).item())
+        captured(lambda: model(static).item())
     with gdebug.step(key=1):
-        model(torch.zeros(1))
+        model(static)
     assert [dump.info.mode for dump in recorded.load()] == ["eager"]
     assert recorded.spans("graph.capture")[0].status == "error"
 
 
+@pytest.mark.slow
 def test_compiled_taps_are_captured_too(device, recorded):
     """As under reduce-overhead: one live run, then capture and replay within a step."""
     traced = torch.fx.experimental.proxy_tensor.make_fx(lambda x: model(x))(torch.zeros(2))
-    static, graph = torch.zeros(2), torch.cuda.CUDAGraph()
+    static, graph = torch.zeros(2, device=device), torch.cuda.CUDAGraph()
     for step in range(3):
         static.fill_(10 * step)
         with gdebug.step():
@@ -164,18 +154,15 @@ class TestReplaysThatBypassTheGraphClass:
     """Only the counter inside the graph can tell what ran."""
 
     @pytest.fixture
-    def graphs(self, recorded):
-        self.static = torch.zeros(8, 16)
+    def graphs(self, gpu, recorded):
+        self.static = torch.zeros(8, 16, device="cuda")
         graphs = {}
         for size in (8, 4):
-            graphs[size] = cuda_graph.DoubleGraph()
             with gdebug.capturing(key=size):
-                model(self.static[:size])
-                with cuda_graph.capture(graphs[size]):
-                    model(self.static[:size])
+                graphs[size] = captured(partial(model, self.static[:size]))
         return graphs
 
-    def test_each_bucket_is_dumped(self, recorded, graphs):
+    def test_each_bucket_is_dumped(self, graphs, recorded):
         for value, size in enumerate((8, 4, 4, 8)):
             self.static.fill_(value)
             with gdebug.step(key=size):
@@ -187,7 +174,7 @@ class TestReplaysThatBypassTheGraphClass:
             assert torch.equal(dump["layers.2.x"], torch.full((size, 16), value + 3.0))
 
     @pytest.mark.parametrize("launched", [(), (4,), (8, 4), (4, 8)])
-    def test_a_stale_or_overwritten_buffer_is_never_saved(self, recorded, graphs, launched):
+    def test_a_stale_or_overwritten_buffer_is_never_saved(self, graphs, recorded, launched):
         graphs[8].launch()
         with gdebug.step(key=8):
             for size in launched:
@@ -196,7 +183,7 @@ class TestReplaysThatBypassTheGraphClass:
         assert recorded.files() == []
         assert (span.status, span.attributes["sgl.dump.dropped"]) == ("error", "stale")
 
-    def test_a_replay_that_overwrote_another_is_reported(self, recorded, graphs):
+    def test_a_replay_that_overwrote_another_is_reported(self, graphs, recorded):
         with gdebug.step(key=8):
             graphs[8].launch()
             graphs[8].launch()
@@ -204,7 +191,7 @@ class TestReplaysThatBypassTheGraphClass:
         assert "replayed 2 times" in recorded.spans()[0].error
 
     @pytest.mark.parametrize("taps", [3, 2])
-    def test_an_eager_fallback_under_the_same_key_is_not_stale(self, recorded, graphs, taps):
+    def test_an_eager_fallback_under_the_same_key_is_not_stale(self, graphs, recorded, taps):
         with gdebug.step(key=8):
             model(self.static, taps)
         assert len(recorded.load()[0]) == taps
@@ -212,8 +199,8 @@ class TestReplaysThatBypassTheGraphClass:
         assert (span.status, span.attributes["sgl.graph.mode"]) == ("ok", "eager")
 
 
-def test_a_segment_that_did_not_run_is_left_out_and_named(device, recorded):
-    static = torch.zeros(2)
+def test_a_segment_that_did_not_run_is_left_out_and_named(gpu, recorded):
+    static = torch.zeros(2, device="cuda")
     with gdebug.capturing(key=2):
         first = captured(lambda: gdebug.capture_tensor("a", static + 1))
         second = captured(lambda: gdebug.capture_tensor("b", static + 2))
@@ -221,13 +208,23 @@ def test_a_segment_that_did_not_run_is_left_out_and_named(device, recorded):
         with gdebug.step(key=2):
             for graph in graphs:
                 graph.launch()
-    both, partial = recorded.load()
-    assert (list(both), list(partial)) == (["a", "b"], ["a"])
-    assert [(tap.key, tap.reason[:5]) for tap in partial.info.skipped] == [("b", "stale")]
+    both, short = recorded.load()
+    assert (list(both), list(short)) == (["a", "b"], ["a"])
+    assert [(tap.key, tap.reason[:5]) for tap in short.info.skipped] == [("b", "stale")]
 
 
-@pytest.mark.cuda
-def test_a_host_tensor_in_a_cuda_capture_is_reported_not_frozen(recorded):
+def test_a_host_tensor_in_a_cuda_capture_is_reported_not_frozen(device, recorded):
     static, host = torch.zeros(2, device="cuda"), torch.zeros(2)
     captured(lambda: (model(static), gdebug.capture_tensor("host", host))).replay()
     assert [tap.key for tap in recorded.load()[0].info.skipped] == ["host"]
+
+
+def test_a_graph_of_cpu_operators_is_dumped_too(recorded):
+    static = torch.zeros(2)
+    with gdebug.capturing(key=2):
+        replay = cuda_graph.capture_graph(lambda: model(static))
+    static.fill_(10)
+    with gdebug.step(key=2):
+        replay()
+    (dump,) = recorded.load()
+    assert (dump.info.mode, dump["layers.2.x"].tolist()) == ("replay", [13, 13])

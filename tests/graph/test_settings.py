@@ -105,8 +105,8 @@ def test_shutdown_restores_torch(from_environment):
 def test_the_variable_and_taps_are_enough_for_plain_graphs(tmp_path):
     program = """
         import torch
-        from tests.support import cuda_graph
-        torch.cuda.CUDAGraph, torch.cuda.graph = cuda_graph.DoubleGraph, cuda_graph.capture
+        from tests.support import cuda
+        cuda.install()
         import sgl_otel
         from sgl_otel.graph import gdebug
 
@@ -114,8 +114,8 @@ def test_the_variable_and_taps_are_enough_for_plain_graphs(tmp_path):
             gdebug.capture_tensor("y", x * 2, layer_id=0)
 
         with sgl_otel.region("ENGINE"):
-            model(torch.ones(7))  # prefill
-            static = torch.zeros(2)
+            model(torch.ones(7, device="cuda"))  # prefill
+            static = torch.zeros(2, device="cuda")
             for _ in range(3):
                 model(static)
             graph = torch.cuda.CUDAGraph()

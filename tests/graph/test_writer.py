@@ -11,7 +11,7 @@ import torch
 import sgl_otel
 from sgl_otel.dumps import diff
 from sgl_otel.graph import gdebug
-from tests.support.dumps import DEVICES, Recorded
+from tests.support.dumps import Recorded
 from tests.support.programs import script
 
 KIB = 1024
@@ -134,13 +134,11 @@ def test_runs_in_one_folder_do_not_collide(recorded):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("device", DEVICES)
-def test_two_ranks_dump_200_taps_in_three_buckets(tmp_path, device):
+@pytest.mark.parametrize("kind", ["double", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_two_ranks_dump_200_taps_in_three_buckets(tmp_path, kind):
     program = f"""
         import multiprocessing, torch, torch.distributed as dist
-        from tests.support import cuda_graph
-        if {device!r} == "cpu":
-            torch.cuda.CUDAGraph, torch.cuda.graph = cuda_graph.DoubleGraph, cuda_graph.capture
+        from tests.support import cuda
         from sgl_otel.graph import gdebug
 
         def forward(x, leak):
@@ -153,7 +151,10 @@ def test_two_ranks_dump_200_taps_in_three_buckets(tmp_path, device):
 
         def rank_main(rank):
             dist.init_process_group("gloo", "file://{tmp_path}/meet", rank=rank, world_size=2)
-            static = torch.zeros(8, 16, device={device!r})
+            if {kind!r} == "double":
+                gdebug.disable()
+                cuda.install()
+            static = torch.zeros(8, 16, device="cuda")
             for side in ("eager", "graph"):
                 gdebug.enable(directory="{tmp_path}/" + side, wait=True)
                 graphs = {{size: torch.cuda.CUDAGraph() for size in (8, 4, 2) if side == "graph"}}

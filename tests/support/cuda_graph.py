@@ -1,8 +1,7 @@
-"""A CPU stand-in for `torch.cuda.CUDAGraph`.
+"""A graph of CPU operators, with the interface of `torch.cuda.CUDAGraph`.
 
-Like the real one, it records kernels with the addresses of their arguments, leaves no effect of
-the capture behind, refuses to read a value during it, and replays with no model Python. It models
-neither streams nor memory pools.
+It is for timing a replay's recording at a CPU's own speed. To test behaviour, use the strict
+double in `tests.support.cuda`: this one models no streams, devices, errors or memory pools.
 """
 
 from contextlib import contextmanager
@@ -67,10 +66,6 @@ class DoubleGraph:
     def reset(self):
         self._recording = None
 
-    @property
-    def kernel_count(self):
-        return len(self._recording.kernels)
-
 
 @contextmanager
 def capture(graph, pool=None, **options):
@@ -88,9 +83,3 @@ def capture_graph(forward, *_):
     with capture(graph):
         forward()
     return lambda: graph.replay()
-
-
-def install(monkeypatch):
-    """Stand in for torch's class. Call this before dumps are turned on."""
-    monkeypatch.setattr(torch.cuda, "CUDAGraph", DoubleGraph)
-    monkeypatch.setattr(torch.cuda, "graph", capture)

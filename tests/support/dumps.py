@@ -13,10 +13,11 @@ import torch
 
 import sgl_otel
 from sgl_otel.graph import batch, gdebug
-from sgl_otel.graph.capture import captures
+from sgl_otel.graph.capture import arena, captures
 from tests.support import cuda, cuda_graph
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
+_CUDA_DEVICES = ["double", pytest.param("cuda", marks=pytest.mark.cuda)]
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,7 @@ def recorded(tracing):
     gdebug.disable()
     batch.explicit_only(False)
     captures.by_key.clear()
+    arena.arenas.clear()  # the double's cuda:0 is not a real GPU's
 
 
 @pytest.fixture
@@ -54,19 +56,20 @@ def gpu():
         yield double
 
 
-@pytest.fixture
+@pytest.fixture(params=_CUDA_DEVICES)
 def device(request, monkeypatch):
-    """A CUDA device: the double's, and under `on_each_device` a real one too. Ask for it first."""
-    name = getattr(request, "param", "cpu")
-    if name == "cpu":
-        cuda_graph.install(monkeypatch)
-    with cuda.installed() if name == "double" else nullcontext():
-        yield torch.device("cpu" if name == "cpu" else "cuda:0")
+    """`cuda:0`, on the double and then on a real GPU. Ask for it first."""
+    if request.path.name in ("test_watch.py", "test_diff.py"):  # their tensors are on the CPU
+        monkeypatch.setattr(torch.cuda, "CUDAGraph", cuda_graph.DoubleGraph)
+        monkeypatch.setattr(torch.cuda, "graph", cuda_graph.capture)
+        yield torch.device("cpu")
+        return
+    with cuda.installed() if request.param == "double" else nullcontext():
+        yield torch.device("cuda:0")
 
 
 def on_each_device(test):
-    devices = ["double", pytest.param("cuda", marks=pytest.mark.cuda)]
-    return pytest.mark.parametrize("device", devices, indirect=True)(test)
+    return pytest.mark.parametrize("device", _CUDA_DEVICES, indirect=True)(test)
 
 
 def breaks_cuda(test):
