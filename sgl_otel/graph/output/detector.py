@@ -29,8 +29,11 @@ class Detector:
     def check(self, step: Step, snapshot: Snapshot) -> list[BadRow]:
         """The first bad row of each request, and of no request, in execution order."""
         found: dict[str | None, BadRow] = {}
+        is_suspect = step.options.mode == FULL or any(
+            non_finite(ranges).any() for ranges in snapshot.all_ranges
+        )
         for data in snapshot.taps:
-            values = _checkable(data, step, snapshot)
+            values = _checkable(data, step, snapshot) if is_suspect else None
             if values is not None and (flags := non_finite(values)).any():
                 rows = self._bad_rows(data.tap, values, flags, snapshot)
                 for bad in _attribute(data.tap, rows, step.requests, snapshot):
@@ -59,8 +62,8 @@ class Detector:
 
 def _checkable(data: TapData, step: Step, snapshot: Snapshot) -> Array | None:
     """A matrix with a row for each of the tap's: its ranges, or in full mode the tensor itself."""
-    if data.ranges is not None:
-        return data.ranges.reshape(-1, 2)
+    if data.flat_ranges is not None:
+        return data.flat_ranges.reshape(-1, 2)
     tap, dtype = data.tap, DTYPES[data.tap.dtype]
     if step.options.mode != FULL or data.values is None or not (dtype.tolerance and tap.nbytes):
         return None

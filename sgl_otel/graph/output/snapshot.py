@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
+import torch
 
 from sgl_otel._core.names.graph import MODE_REPLAY
 from sgl_otel.dumps.dtypes import DTYPES, Array
@@ -28,11 +29,16 @@ _NOT_ARRIVED = "a CUDA error came before it had reached the host"
 class TapData:
     tap: Tap
     values: Block | None
-    ranges: Array | None
-    """The minimum and maximum of each row, in a last dimension of size 2."""
     totals: Array | None
     """The `MOMENTS` of the real rows, and those of the others."""
     is_over_budget: bool
+    row_shape: tuple[int, ...]
+    flat_ranges: Array | None = None
+
+    @property
+    def ranges(self) -> Array | None:
+        """The minimum and maximum of each row, in a last dimension of size 2."""
+        return None if self.flat_ranges is None else self.flat_ranges.reshape(*self.row_shape, 2)
 
 
 class Snapshot:
@@ -57,14 +63,18 @@ class Snapshot:
                     overwritten.append(Skipped(key, _OVERWRITTEN.format(replays)))
         if any(copy.place for copy in copies):
             copies = [copies[at] for at in source_order([copy.place for copy in copies])]
+        reduced: dict[torch.dtype, list[tuple[TapData, Block]]] = defaultdict(list)
         for copy, tap in zip(copies, _as_taps(tuple(c.spec for c in copies)), strict=True):
             reason = copy.spec.skipped
             if reason and (reason != OVERFLOW or step.options.mode == FULL):
                 self.lost.append(Skipped(tap.key, reason))
             if reason in ("", OVERFLOW):
-                self.taps.append(
-                    TapData(tap, copy.values, _ranges(copy), _totals(copy), bool(reason))
-                )
+                data = TapData(tap, copy.values, _totals(copy), bool(reason), copy.row_shape)
+                self.taps.append(data)
+                if copy.ranges is not None:
+                    reduced[copy.spec.dtype].append((data, copy.ranges))
+        self.all_ranges = [_gather_ranges(dtype, taps) for dtype, taps in reduced.items()]
+        """An array for each dtype, so that a clean step is checked in one pass."""
         self.lost += overwritten
         self.integers = {
             name: _integers(copy) if isinstance(copy, IntegerCopy) else copy
@@ -80,10 +90,10 @@ class Snapshot:
     def _padded_rows(self, rows: int, key: object) -> int:
         """The size of the bucket: the key if taps have that many rows, else what most taps have."""
         sizes: Counter[int] = Counter()
-        for shape in (data.tap.shape for data in self.taps if data.tap.shape):
+        for shape, count in Counter([data.tap.shape for data in self.taps]).items():
             is_flat_grid = len(shape) > 2 and shape[0] == 1 and (rows > 1 or shape[1] == key)
-            if (size := shape[is_flat_grid]) >= rows:
-                sizes[size] += 1
+            if shape and (size := shape[is_flat_grid]) >= rows:
+                sizes[size] += count
         if isinstance(key, int) and key in sizes:
             return key
         return sizes.most_common(1)[0][0] if sizes else rows
@@ -127,11 +137,15 @@ def _counter(part: ReplayCopy) -> int:
     return int(part.ranges.plus(part.segment.ranges.start).read(8).view(np.int64)[0])
 
 
-def _ranges(copy: TapCopy) -> Array | None:
-    if copy.ranges is None or (dtype := reductions.range_dtype(copy.spec.dtype)) is None:
-        return None
-    stored = copy.ranges.read(2 * math.prod(copy.row_shape) * dtype.itemsize)
-    return DTYPES[CODES[dtype]].view(stored.copy(), (*copy.row_shape, 2))
+def _gather_ranges(tapped: torch.dtype, taps: list[tuple[TapData, Block]]) -> Array:
+    dtype = reductions.range_dtype(tapped) or tapped
+    counts = [2 * math.prod(data.row_shape) for data, _ in taps]
+    stored = [block.read(n * dtype.itemsize) for (_, block), n in zip(taps, counts, strict=True)]
+    gathered, start = np.concatenate(stored).view(DTYPES[CODES[dtype]].numpy), 0
+    for (data, _), count in zip(taps, counts, strict=True):
+        data.flat_ranges = gathered[start : start + count]
+        start += count
+    return gathered
 
 
 def _totals(copy: TapCopy) -> Array | None:
