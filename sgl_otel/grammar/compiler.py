@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from sgl_otel._core.errors import require
+from sgl_otel._core.guard import reraise_interruption
 from sgl_otel._core.names import grammar as names
 from sgl_otel._core.version import __version__
 from sgl_otel.grammar.cache import disk
@@ -239,7 +240,8 @@ class _Compilation:
                     self.trace.enter,
                     trial=trial,
                 )
-        except TimeoutError:
+        except TimeoutError as error:
+            reraise_interruption(error)
             if self.trace.phase:
                 raise self.timed_out(f"in {self.trace.phase}") from None
             self.trace.waited += time.monotonic() - asked

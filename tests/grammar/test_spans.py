@@ -77,3 +77,20 @@ def test_the_schemas_words_are_content(privacy, tmp_path, by_byte):
     written = b"".join(p.read_bytes() for p in (tmp_path / "data").rglob("*") if p.is_file())
     assert b"uniqueItems" in written
     assert b"hunter2" not in written
+
+
+def test_redact_sees_a_secret_before_it_is_cut_or_escaped(tmp_path, by_byte):
+    secret = "key/" + "hunter2" * 9
+    sgl_otel.configure(directory=tmp_path / "data", redact=lambda text: text.replace(secret, "#"))
+    schema = object_of(**{secret: {"type": "array", "uniqueItems": True}})
+    for padding in range(420, 500, 20):
+        with sgl_otel.region("QA"), sgl_otel.generation("answer") as generation:
+            compile_schema(schema, by_byte).matcher()
+            generation.completion(json.dumps({secret: f"{secret} {'x' * padding}"}))
+    for broken in (f"{{{secret}", json.dumps(secret), {"type": f"{secret} {'x' * 100}"}):
+        with pytest.raises(GrammarError), sgl_otel.region("QA"):
+            compile_schema(broken, by_byte)
+    sgl_otel.shutdown()
+    written = b"".join(p.read_bytes() for p in (tmp_path / "data").rglob("*") if p.is_file())
+    assert b"/properties/#/uniqueItems" in written
+    assert b"hunter2" not in written

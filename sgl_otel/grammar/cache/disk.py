@@ -17,7 +17,7 @@ from pathlib import Path
 
 from sgl_otel._core.errors import SettingError
 from sgl_otel._core.files import private_directory, write_atomically
-from sgl_otel._core.guard import warn_once
+from sgl_otel._core.guard import ignoring, reraise_interruption, warn_once
 from sgl_otel._core.settings import env, env_number
 from sgl_otel.grammar.worker import protocol
 from sgl_otel.grammar.worker.protocol import Compiled
@@ -50,13 +50,14 @@ def load(key: str) -> Compiled | None:
     path = directory() / (key + _SUFFIX)
     try:
         data = path.read_bytes()
-    except OSError:
+    except OSError as error:
+        reraise_interruption(error)
         return None
     compiled = decode(data, key)
     if compiled is None:
         warn_once("damaged grammar", f"{path} is damaged, so its schema is compiled again")
     else:
-        with suppress(OSError):
+        with ignoring(OSError):
             os.utime(path)  # eviction goes by last use
     return compiled
 
@@ -76,6 +77,7 @@ def store(key: str, compiled: Compiled) -> None:
             _unlisted[folder] = 0
             _evict(folder, limit)
     except OSError as error:
+        reraise_interruption(error)
         advice = "Set SGL_OTEL_CACHE_DIR to a writable folder."
         warn_once("grammar cache", f"Compiled grammars are not kept on disk: {error}. {advice}")
 

@@ -11,7 +11,7 @@ from typing import Any
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from sgl_otel.grammar.engines import CompileOptions
-from sgl_otel.grammar.errors import GrammarError
+from sgl_otel.grammar.errors import GrammarError, excerpt
 
 # The defaults refuse, in mid-output, objects with a few hundred optional properties. Verbose
 # errors would quote the output.
@@ -137,5 +137,5 @@ class ParserState:
 
 
 def _gave_up(matcher: Any) -> GrammarError:
-    said = matcher.get_error().partition("\n")[0][:200]
+    said = excerpt(matcher.get_error().partition("\n")[0], 200)
     return GrammarError(f"llguidance gave up ({said}). Simplify the schema.", kind="engine")

@@ -10,7 +10,7 @@ from typing import Any
 import jsonschema
 from jsonschema.exceptions import best_match
 
-from sgl_otel.grammar.errors import GrammarError
+from sgl_otel.grammar.errors import GrammarError, excerpt
 from sgl_otel.grammar.schema.keywords import validator_for
 from sgl_otel.grammar.schema.nodes import identity
 from sgl_otel.grammar.schema.parse import place, pointer_to
@@ -81,7 +81,7 @@ def check_part(part: Any, draft: Any, at: str) -> None:
         while fault.context:  # "Not valid under any of the given schemas" names no remedy.
             fault = fault.context[0]
         pointer = at + pointer_to(fault.absolute_path)
-        message = f"The schema is invalid at {place(pointer)}: {fault.message[-200:]}."
+        message = f"The schema is invalid at {place(pointer)}: {excerpt(fault.message, -200)}."
         raise GrammarError(message, pointer)
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any
 
-from sgl_otel.grammar.errors import GrammarError
+from sgl_otel.grammar.errors import GrammarError, excerpt
 from sgl_otel.grammar.schema.nodes import APPLIES_TO
 
 MAX_BYTES = 1 << 20
@@ -99,13 +99,13 @@ def _from_text(text: str | bytes) -> Schema:
     except RecursionError:
         raise _too_deep("") from None
     except json.JSONDecodeError as error:
-        rest = error.doc[error.pos : error.pos + 20]
+        rest = excerpt(error.doc[error.pos :], 20)
         found = repr(rest) if rest else "the end of the text"
         raise GrammarError(f"The schema is not JSON: {error}, at {found}.") from None
     except ValueError as error:
         raise GrammarError(f"The schema is not JSON: {error}.") from None
     if not isinstance(document, dict | bool):
-        found = json.dumps(document)[:40]
+        found = excerpt(json.dumps(document), 40)
         raise GrammarError(f"A schema is a JSON object or a boolean, but this one is {found}.")
     return _from_document(document)
 
@@ -171,7 +171,7 @@ def _check_depth(document: object) -> None:
 
 
 def _too_deep(pointer: str) -> GrammarError:
-    shown = pointer if len(pointer) <= 60 else pointer[:60] + "..."
+    shown = "/".join(pointer.split("/")[:10]) + "/..." if pointer else ""
     return GrammarError(
         f"The schema nests deeper than the limit of {MAX_DEPTH} levels of JSON, at {place(shown)}. "
         "Move the inner parts to $defs.",

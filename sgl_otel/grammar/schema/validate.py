@@ -10,19 +10,18 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import islice
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from sgl_otel._core.guard import contained
+from sgl_otel._core.guard import contained, reraise_interruption
 from sgl_otel._core.names import grammar as names
 from sgl_otel.grammar.errors import GrammarError
 from sgl_otel.grammar.schema.parse import Schema, pointer_to, read_schema, refuse_constant
+from sgl_otel.spans.span import RecordingSpan, Span
 
-if TYPE_CHECKING:
-    from sgl_otel.spans.span import Span
-
-__all__ = ["record_rejection", "record_schema", "record_validity"]
+__all__ = ["record_rejection", "record_schema", "record_validity", "redact_steps"]
 
 _SECONDS_PER_CALL = 1.0
+_LONGEST_MESSAGE = 500
 _TOKEN_LIMIT_REASONS = ("length", "max_tokens", "max_output_tokens")
 
 
@@ -102,6 +101,7 @@ def find_violation(schema: Schema, text: str, finish_reason: str | None) -> Viol
         try:
             schema.model.model_validate_json(text)
         except (ValueError, TypeError, LookupError, ArithmeticError, AttributeError) as error:
+            reraise_interruption(error)
             rejection = _rejection(error, value)
         else:
             return None
@@ -112,13 +112,13 @@ def find_violation(schema: Schema, text: str, finish_reason: str | None) -> Viol
         return rejection
     # Only a bare number can be cut short and still be JSON.
     cause = "token_limit" if cut and type(value) in (int, float) else "schema"
-    return Violation(cause, fault.message[-500:], pointer, fault.validator or "false")
+    return Violation(cause, fault.message, pointer, fault.validator or "false")
 
 
 def _rejection(error: Exception, value: Any = None) -> Violation:
     """`error` is a ValidationError, or whatever one of the class's own validators raised."""
     if not hasattr(error, "errors"):
-        return Violation("schema", str(error)[:500], "", type(error).__name__)
+        return Violation("schema", str(error), "", type(error).__name__)
     first = error.errors()[0]
     if first["type"] == "json_invalid" and not first["loc"]:
         return Violation("not_json", first["msg"])
@@ -132,7 +132,7 @@ def _rejection(error: Exception, value: Any = None) -> Violation:
             value = value[step] or {}
     where = ".".join(map(str, first["loc"]))
     message = f"{where}: {first['msg']}" if where else first["msg"]
-    return Violation("schema", message[:500], pointer_to(steps), first["type"])
+    return Violation("schema", message, pointer_to(steps), first["type"])
 
 
 def _as_dict(value: Any) -> dict[str, Any]:
@@ -173,6 +173,22 @@ def _record_violation(span: Span, index: int, violation: Violation) -> None:
             names.INVALID_KEYWORD: violation.keyword,
         }
     )
-    span.set_text(names.INVALID_MESSAGE, violation.message)
-    if violation.pointer is not None:
-        span.set_text(names.INVALID_POINTER, violation.pointer)
+    if span.wants_content:
+        # jsonschema's messages quote the value first and say what is wrong last.
+        span.set({names.INVALID_MESSAGE: _redact(span, violation.message)[-_LONGEST_MESSAGE:]})
+        if violation.pointer is not None:
+            span.set_text(names.INVALID_POINTER, redact_steps(span, violation.pointer))
+
+
+def redact_steps(span: Span, text: str) -> str:
+    """Show `redact` each step of the JSON pointers in a text as it was before escaping."""
+    steps = text.split("/")
+    for position, step in enumerate(steps):
+        key = step.replace("~1", "/").replace("~0", "~")
+        if (redacted := _redact(span, key)) != key:
+            steps[position] = pointer_to([redacted])[1:]
+    return "/".join(steps)
+
+
+def _redact(span: Span, text: str) -> str:
+    return span.body.redact(text) if isinstance(span, RecordingSpan) else text

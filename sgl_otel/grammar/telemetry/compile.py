@@ -6,6 +6,7 @@ import time
 from collections.abc import Mapping, Sequence
 
 from sgl_otel._core.names import grammar as names
+from sgl_otel.grammar.schema.validate import redact_steps
 from sgl_otel.grammar.worker.protocol import Compiled, Unenforced
 from sgl_otel.spans.span import OFF, Span, start_span
 
@@ -41,10 +42,12 @@ class CompileTrace:
     def describe(self, attributes: Mapping[str, object]) -> None:
         if isinstance(hotspots := attributes.get(names.HOTSPOTS), Sequence):
             self.hotspots = hotspots
+        if not self.span.recording:
+            return
         self.span.set({key: value for key, value in attributes.items() if key not in _FROM_SCHEMA})
         for key in _FROM_SCHEMA:
-            if attributes.get(key):
-                self.span.set_text(key, attributes[key])
+            if said := attributes.get(key):
+                record_pointers(self.span, key, said)
 
     def result(self, compiled: Compiled, index_size: int) -> None:
         self.describe(
@@ -70,6 +73,16 @@ def record_unenforced(span: Span, unenforced: Sequence[Unenforced]) -> None:
     listed = unenforced[:_MOST_LISTED]
     span.set({names.UNENFORCED_COUNT: len(unenforced)})
     if span.wants_content:
-        span.set_text(names.UNENFORCED, list(map(str, listed)))
+        record_pointers(span, names.UNENFORCED, listed)
     else:
         span.set({names.UNENFORCED: [each.keyword for each in listed]})
+
+
+def record_pointers(span: Span, key: str, said: object) -> None:
+    """Set a text, or several, that holds JSON pointers into a schema."""
+    if not span.wants_content:
+        return
+    if isinstance(said, list | tuple):
+        span.set_text(key, [redact_steps(span, str(each)) for each in said])
+    else:
+        span.set_text(key, redact_steps(span, str(said)))

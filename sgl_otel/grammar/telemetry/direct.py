@@ -17,7 +17,7 @@ from sgl_otel.grammar.schema.cost import Cost
 from sgl_otel.grammar.schema.nodes import reachable
 from sgl_otel.grammar.schema.parse import Schema, read_schema
 from sgl_otel.grammar.schema.validate import record_schema
-from sgl_otel.grammar.telemetry.compile import record_unenforced
+from sgl_otel.grammar.telemetry.compile import record_pointers, record_unenforced
 from sgl_otel.grammar.worker.protocol import Unenforced
 from sgl_otel.spans.regions import start_in_region
 from sgl_otel.spans.span import OFF, Span
@@ -71,7 +71,7 @@ def record_ignored(span: Span, engine: str, schema: object) -> None:
 def _explain(span: Span, engine: str, schema: object) -> None:
     if (findings := _findings(engine, schema)) is not None:
         record_unenforced(span, findings.unenforced)
-        span.set_text(names.HOTSPOTS, findings.hotspots)
+        record_pointers(span, names.HOTSPOTS, findings.hotspots)
 
 
 def _findings(engine: str, schema: object) -> _Findings | None:

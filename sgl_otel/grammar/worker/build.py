@@ -41,6 +41,10 @@ class Tokens:
     def alphabet(self) -> frozenset[bytes]:
         return frozenset(piece for piece in self.pieces if len(piece) <= 4)
 
+    @cached_property
+    def ascii(self) -> set[str]:
+        return set(filter(self.can_write, map(chr, range(128))))
+
     def can_write(self, character: str) -> bool:
         encoded = character.encode()
         return encoded in self.alphabet or all(bytes([b]) in self.alphabet for b in encoded)
@@ -146,7 +150,7 @@ def _decision(engine: str, reason: str, hotspots: tuple[str, ...]) -> dict[str, 
 
 def _check_alphabet(schema: Schema, nodes: list[Node], tokens: Tokens) -> None:
     """Without byte fallback, a tokenizer may have no way to write what the schema asks for."""
-    if all(map(tokens.can_write, {*schema.text, *"{}[]:,"})):
+    if all(map(tokens.can_write, {*schema.text, *"{}[]:,"} - tokens.ascii)):
         return
     marks = {"object": '{}":,', "array": "[],", "string": '"'}
     for node in nodes:

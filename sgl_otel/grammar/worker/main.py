@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import resource
 import select
@@ -27,6 +28,7 @@ def serve() -> None:
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM])
     sys.setrecursionlimit(4000)
+    gc.freeze()  # so that a collection during a compile skips the imported modules
     baseline = _address_space()
     tokens = Tokens([])
     with suppress(EOFError, BrokenPipeError):

@@ -45,7 +45,7 @@ class WorkerCrashed(Exception):
 
 
 class IdleWorkerDied(Exception):
-    """A reused worker ended without a word, perhaps before it got the job."""
+    """A reused worker ended at once and printed nothing, so it was probably dead already."""
 
 
 class CompileWorker:
@@ -91,6 +91,7 @@ class CompileWorker:
             "trial": trial,
         }
         self.reusable, self._vocabulary = False, vocabulary.digest
+        sent = time.monotonic()
         try:
             self._socket.settimeout(_left(deadline()))
             self._socket.sendall(protocol.encode(job, parts), getattr(socket, "MSG_NOSIGNAL", 0))
@@ -101,11 +102,12 @@ class CompileWorker:
                 self.idle_since = None
                 progress(reply["phase"], reply["attributes"])
         except (EOFError, ConnectionError):
+            at_once = time.monotonic() - sent < 0.5
             with suppress(subprocess.TimeoutExpired):
                 self._process.wait(0.2)
             self._printed.seek(0)
             printed = self._printed.read()[-4000:].decode(errors="replace")
-            if self.idle_since is not None and not printed:
+            if self.idle_since is not None and not printed and at_once:
                 raise IdleWorkerDied from None
             raise WorkerCrashed(printed, self._process.returncode) from None
         self.reusable = not reply["retire"]

@@ -9,7 +9,7 @@ from typing import Any
 
 from sgl_otel.grammar.engines import llguidance
 from sgl_otel.grammar.engines.lowering.contextfree import ContextFreeLowering, Site
-from sgl_otel.grammar.errors import GrammarError
+from sgl_otel.grammar.errors import GrammarError, excerpt
 from sgl_otel.grammar.schema.nodes import BOUNDS, CHOICES, Node
 from sgl_otel.grammar.schema.satisfiability import needed, unsatisfiable
 
@@ -50,7 +50,8 @@ class _Search:
                 raise self.contradiction(set(dropped))
             suspects = _suspects(best.sites, refusal)
             if not suspects:
-                raise GrammarError(f"llguidance refused the schema: {refusal[:200]}", kind="engine")
+                message = f"llguidance refused the schema: {excerpt(refusal, 200)}"
+                raise GrammarError(message, kind="engine")
             dropped += suspects
         left_out = set(dropped)
         groups = [dropped] if dropped else []
