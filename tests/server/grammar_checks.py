@@ -72,3 +72,14 @@ class GrammarChecks:
         assert named(region, "graph.step") == []
         assert find(f"{name}-good", server.data).status == "ok"
         assert server.generate("Still there?").ok
+
+    def test_the_request_says_whether_its_output_is_valid(self, server, name):
+        schemas = {"whole": {"const": 7}, "cut": {"const": "a classified answer of many tokens"}}
+        for key, schema in schemas.items():
+            headers = {"x-sgl-region": f"{name}-{key}"}
+            server.generate("Say", headers=headers, json_schema=json.dumps(schema))
+        whole, cut = (
+            only(find(f"{name}-{key}", server.data), "sglang.request").attributes for key in schemas
+        )
+        assert (whole["sgl.output.valid"], whole["sgl.grammar.unenforced.count"]) == (True, 0)
+        assert (cut["sgl.output.valid"], cut["sgl.output.invalid.cause"]) == (False, "token_limit")

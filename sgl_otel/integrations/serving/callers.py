@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from opentelemetry import trace
-from opentelemetry.context import Context, get_current
+from opentelemetry.context import Context
 from opentelemetry.trace import SpanKind
 
 from sgl_otel._core.names import REGION_HEADER
 from sgl_otel._core.names import server as names
-from sgl_otel.spans import runtime
+from sgl_otel.integrations.serving import process
+from sgl_otel.spans import contexts, runtime
 from sgl_otel.spans.propagation import HEADERS, extract
 from sgl_otel.spans.regions import region_name, start_region
 from sgl_otel.spans.span import Span, start_span
@@ -28,6 +29,14 @@ class Engine:
     """The region of a call from the engine's own process that is in no region."""
 
 
+def may_be_traced(scope: AsgiScope) -> bool:
+    """The quick test that lets an HTTP request without trace headers skip every other hook."""
+    for name, _ in scope["headers"]:
+        if name in _RAW_HEADERS:
+            return True
+    return process.traces_all()
+
+
 def open_request(
     engine: Engine,
     scope: AsgiScope | None,
@@ -43,10 +52,11 @@ def open_request(
         body: Trace headers from the request's body. They win over its HTTP headers.
         needs_context: Ignore `trace_all`, as for a warm-up.
     """
+    process.start()
     if (owner := runtime.current) is None:
         return []
     headers = _headers(scope, body)
-    parent = extract(headers) if headers else Context() if scope else get_current()
+    parent = extract(headers) if headers else Context() if scope else contexts.get_current()
     joins = trace.get_current_span(parent).get_span_context().is_valid
     name = region_name(parent)
     if not (joins or name or (owner.settings.trace_all and not needs_context)):

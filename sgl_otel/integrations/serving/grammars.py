@@ -10,6 +10,7 @@ from sgl_otel._core.names import grammar as names
 from sgl_otel._core.names.server import GRAMMAR_KIND, REQUEST_IDS
 from sgl_otel.grammar.schema.validate import record_schema
 from sgl_otel.integrations.serving import process
+from sgl_otel.spans import contexts
 from sgl_otel.spans.span import start_span
 
 
@@ -22,16 +23,25 @@ class PooledCompile:
         attributes = {names.ENGINE: engine, GRAMMAR_KIND: kind, REQUEST_IDS: [request_id]}
         # Durable, because a grammar engine that crashes takes the scheduler with it.
         self.span = start_span(names.COMPILE_SPAN, attributes, parent=parent, durable=True)
+        self._shows_errors = self.span.wants_content
         if process.options.prompts:
             record_schema(self.span, grammar)
+        else:
+            self.span.wants_content = False
         self.queued_ns = self._started_ns = self._finished_ns = 0
 
     def run(self, compile_: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         self._started_ns = time.time_ns()
         try:
-            return compile_(*args, **kwargs)
+            with contexts.attached(self.span.context):
+                return compile_(*args, **kwargs)
         finally:
             self._finished_ns = time.time_ns()
+
+    def fail(self, reason: str, error_type: str) -> None:
+        """The engine's reason is recorded even where schemas are not, as on the request's span."""
+        self.span.wants_content = self._shows_errors
+        self.span.fail(reason, error_type)
 
     def end(self) -> None:
         """A compile that timed out is still running, and is timed up to now."""

@@ -4,7 +4,6 @@ import multiprocessing
 import pkgutil
 from dataclasses import dataclass, replace
 
-from sgl_otel import _setup
 from sgl_otel._core.environment import env, env_flag
 from sgl_otel._core.errors import Error
 from sgl_otel._core.guard import contained, warn_once
@@ -75,7 +74,14 @@ def start() -> None:
     global _settings
     wanted, _settings = _settings, None
     if wanted is not None and runtime.current is None:
+        from sgl_otel import _setup
+
         _setup.start(wanted, integrations=False)
+
+
+def traces_all() -> bool:
+    settings = runtime.current.settings if runtime.current else _settings
+    return settings is not None and settings.trace_all
 
 
 def is_worker() -> bool:

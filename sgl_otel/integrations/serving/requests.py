@@ -1,39 +1,57 @@
 """A traced request in the API process: its span, and a generation for each recorded prompt."""
 
+import asyncio
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
+from contextlib import aclosing
+from typing import Any, NamedTuple, Protocol
 
 from opentelemetry.trace import SpanKind
 
 from sgl_otel._core.names import genai
 from sgl_otel._core.names import server as names
 from sgl_otel.integrations.parameters import record_parameters
+from sgl_otel.integrations.serving import verdicts
 from sgl_otel.integrations.serving.callers import Engine
+from sgl_otel.integrations.serving.outputs import Prompt
 from sgl_otel.spans.generations import Generation, start_generation
 from sgl_otel.spans.span import Span
 
 _MAX_LISTED = 128
 
 
-@dataclass(slots=True)
-class Choice:
-    """One sample of one prompt, as far as the engine has got."""
-
-    id: str = ""
-    finish_reason: str | None = None
-    output_tokens: int = 0
-    pieces: list[str] = field(default_factory=list)
+class Failure(NamedTuple):
+    message: str
+    error_type: str
 
 
-@dataclass(slots=True)
-class Prompt:
-    input_tokens: int | None = None
-    cached_tokens: int | None = None
-    choices: defaultdict[int, Choice] = field(default_factory=lambda: defaultdict(Choice))
-    generation: Generation | None = None
+class Reader(Protocol):
+    """Copies an engine's outputs for one call into a `RequestTrace`. Neither method raises."""
+
+    def add(self, output: Any) -> None: ...
+
+    def end(self, error: BaseException | None = None) -> None: ...
+
+
+async def read_outputs(
+    outputs: AsyncGenerator[Any, None], begin: Callable[[], Reader | None]
+) -> AsyncGenerator[Any, None]:
+    """Pass an engine's outputs on. A client that stops listening is not a failure."""
+    async with aclosing(outputs):
+        reader = begin()
+        try:
+            async for output in outputs:
+                if reader:
+                    reader.add(output)
+                yield output
+        except BaseException as error:
+            if reader:
+                hung_up = isinstance(error, GeneratorExit | asyncio.CancelledError)
+                reader.end(None if hung_up else error)
+            raise
+        if reader:
+            reader.end()
 
 
 class RequestTrace:
@@ -44,11 +62,12 @@ class RequestTrace:
     ) -> None:
         self.span = spans[0]
         self.prompts: defaultdict[int, Prompt] = defaultdict(Prompt)
+        self.failure: Failure | None = None
         self.ended = False
         self._engine, self._spans, self._model = engine, spans, model
-        self._started = time.perf_counter()
+        self._started: float | None = time.perf_counter()
         self.span.set({genai.REQUEST_MODEL: model})
-        record_parameters(self.span, parameters)
+        record_parameters(self.span, parameters, text=False)
 
     def record_prompt(self, index: int, prompt: str | Sequence[int] | None, tokenizer: Any) -> None:
         """Record a prompt as the model gets it. Its completions are added at the end."""
@@ -64,13 +83,16 @@ class RequestTrace:
         )
 
     def first_chunk(self) -> None:
-        self.span.set({genai.RESPONSE_TIME_TO_FIRST_CHUNK: time.perf_counter() - self._started})
+        """Only the first call counts."""
+        if self._started is not None:
+            waited, self._started = time.perf_counter() - self._started, None
+            self.span.set({genai.RESPONSE_TIME_TO_FIRST_CHUNK: waited})
 
-    def end(self, failure: tuple[str, str] | None, ids: Sequence[str]) -> None:
-        """`failure` is a message and an error type. `ids` are listed if no output has arrived."""
+    def end(self, ids: Sequence[str]) -> None:
+        """`ids` are listed as the request's if no output has arrived."""
         self.ended = True
         prompts = [prompt for _, prompt in sorted(self.prompts.items())]
-        choices = [choice for prompt in prompts for _, choice in sorted(prompt.choices.items())]
+        choices = [choice for prompt in prompts for choice in prompt.in_order()]
         reasons = [choice.finish_reason or "abort" for choice in choices] or ["abort"]
         self.span.set(
             {
@@ -83,18 +105,19 @@ class RequestTrace:
         )
         for prompt in prompts:
             if prompt.generation is not None:
-                _end_generation(prompt.generation, prompt, failure)
+                _end_generation(prompt.generation, prompt, self.failure)
+        if not self.failure and any(prompt.constraint for prompt in prompts):
+            verdicts.check_and_end(self._spans, prompts)
+            return
         for span in self._spans:
-            if failure:
-                span.fail(*failure)
+            if self.failure:
+                span.fail(*self.failure)
             span.end()
 
 
-def _end_generation(
-    generation: Generation, prompt: Prompt, failure: tuple[str, str] | None
-) -> None:
+def _end_generation(generation: Generation, prompt: Prompt, failure: Failure | None) -> None:
     for index, choice in prompt.choices.items():
-        generation.completion("".join(choice.pieces), choice.finish_reason, index)
+        generation.completion(choice.text, choice.finish_reason, index)
     output_tokens = _total(choice.output_tokens for choice in prompt.choices.values())
     generation.usage(prompt.input_tokens, output_tokens, prompt.cached_tokens)
     if failure:

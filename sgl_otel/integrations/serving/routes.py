@@ -7,7 +7,7 @@ from typing import Any
 from sgl_otel._core.guard import contained
 from sgl_otel._core.names import server as names
 from sgl_otel.integrations.serving import process
-from sgl_otel.integrations.serving.callers import AsgiScope, Engine, open_request
+from sgl_otel.integrations.serving.callers import AsgiScope, Engine, may_be_traced, open_request
 
 REACHED_ENGINE = "sgl_otel.reached_engine"
 """The key that marks the ASGI scope of a request which the engine has taken."""
@@ -19,6 +19,8 @@ def watch_refusal(engine: Engine, scope: AsgiScope, send: Send) -> Send:
     """Call this in a route, behind the API-key check, so that a stranger leaves no span."""
     path = scope.get("path", "")
     if scope.get("method") != "POST" or not (path == "/generate" or path.startswith("/v1/")):
+        return send
+    if not may_be_traced(scope):
         return send
     start_ns = time.time_ns()
     status = 0
@@ -35,7 +37,6 @@ def watch_refusal(engine: Engine, scope: AsgiScope, send: Send) -> Send:
 
 @contained
 def _record(engine: Engine, scope: AsgiScope, status: int, body: bytes, start_ns: int) -> None:
-    process.start()
     spans = open_request(engine, scope, start_ns=start_ns)
     message = f"The server refused the request with HTTP {status}"
     # A validation error quotes the request's body, prompt and all.

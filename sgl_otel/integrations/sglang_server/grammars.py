@@ -11,9 +11,12 @@ from typing import Any
 from sgl_otel._core.guard import contained
 from sgl_otel._core.names import grammar as names
 from sgl_otel._core.patcher import Wrap
+from sgl_otel.grammar.telemetry.direct import record_ignored
 from sgl_otel.integrations.serving import process
 from sgl_otel.integrations.serving.grammars import PooledCompile
-from sgl_otel.integrations.sglang_server import handoff
+from sgl_otel.integrations.serving.outputs import Choice, Constraint
+from sgl_otel.integrations.sglang_server import grammar_backend, handoff
+from sgl_otel.spans.span import Span
 
 SCHEDULER = "sglang.srt.managers.scheduler"
 _MANAGER = "sglang.srt.constrained.grammar_manager"
@@ -22,6 +25,7 @@ _ENGINES = {
     "XGrammarGrammarBackend": "xgrammar",
     "OutlinesGrammarBackend": "outlines",
     "GuidanceBackend": "llguidance",
+    "SglOtelGrammarBackend": "xgrammar",  # except for a JSON schema, where it names the engine
     "NoneType": "none",
 }
 _PENDING = "sgl_otel_compile"
@@ -50,14 +54,44 @@ class TimedPool:
         """Called once the scheduler has taken the grammar, or given up on it."""
         span, cached = self._compile.span, self._backend is not None and not self._compile.queued_ns
         span.set({names.CACHE: "memory" if cached else "miss"})
+        if describe := getattr(_inside_reasoner(self._backend), "describe", None):
+            describe(span, req.grammar)
         if message := getattr(req.to_finish or req.finished_reason, "message", None):
-            span.fail(without_grammar(message), _error_type(message))
+            self._compile.fail(without_grammar(message), _error_type(message))
         self._compile.end()
+
+
+def constraint_of(sampling: Any, tokenizer: Any) -> Constraint | None:
+    """In the API process: the schema in one prompt's sampling parameters, if it has one."""
+    schema = sampling.get("json_schema") if isinstance(sampling, dict) else None
+    if not schema:
+        return None
+
+    def list_ignored(span: Span) -> None:
+        from sglang.srt.runtime_context import get_exec
+
+        engine = get_exec().kernel.grammar_backend
+        if engine == grammar_backend.NAME:
+            grammar_backend.record_unenforced(span, schema, tokenizer)
+        else:
+            record_ignored(span, engine, schema)
+
+    def answer(choice: Choice) -> str:
+        if not choice.reasoning_tokens:
+            return choice.text
+        after = choice.token_ids[choice.reasoning_tokens :]
+        return str(tokenizer.decode(after, skip_special_tokens=True))
+
+    return Constraint(schema, list_ignored, answer)
 
 
 def without_grammar(message: str) -> str:
     """SGLang's time-out message ends with the whole schema, which is the user's text."""
     return message.partition(": req.grammar_key=")[0]
+
+
+def _inside_reasoner(backend: Any) -> Any:
+    return getattr(backend, "grammar_backend", backend)
 
 
 def _error_type(message: str) -> str:
@@ -76,7 +110,7 @@ def _begin(manager: Any, req: Any, *_: Any, **__: Any) -> TimedPool | None:
     if kind is None:
         return None
     backend = manager.grammar_backend
-    engine = type(getattr(backend, "grammar_backend", backend)).__name__  # inside a reasoner
+    engine = type(_inside_reasoner(backend)).__name__
     engine, grammar = _ENGINES.get(engine, engine), getattr(req.sampling_params, kind)
     return TimedPool(PooledCompile(parent, req.rid, engine, kind, grammar), backend)
 

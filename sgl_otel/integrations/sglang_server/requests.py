@@ -1,19 +1,19 @@
 """A span for each request, in the process that tokenizes it. Every API ends up in one method."""
 
-import asyncio
 from collections.abc import AsyncGenerator, Callable
-from contextlib import aclosing
 from typing import Any
 
 from sgl_otel._core.guard import contained
 from sgl_otel._core.names import server as names
+from sgl_otel._core.otel_private import SUPPRESS_KEY
 from sgl_otel._core.patcher import Wrap
 from sgl_otel.integrations.serving import process
-from sgl_otel.integrations.serving.callers import AsgiScope, Engine, open_request
-from sgl_otel.integrations.serving.requests import RequestTrace
+from sgl_otel.integrations.serving.callers import AsgiScope, Engine, may_be_traced, open_request
+from sgl_otel.integrations.serving.requests import Failure, RequestTrace, read_outputs
 from sgl_otel.integrations.serving.routes import REACHED_ENGINE, Send, watch_refusal
 from sgl_otel.integrations.sglang_server import handoff
-from sgl_otel.integrations.sglang_server.grammars import without_grammar
+from sgl_otel.integrations.sglang_server.grammars import constraint_of, without_grammar
+from sgl_otel.spans import contexts
 from sgl_otel.spans.propagation import inject
 from sgl_otel.spans.span import Span
 
@@ -33,14 +33,12 @@ class OutputReader:
     """Reads what the engine yields for one request: whole or streamed, one prompt or many."""
 
     def __init__(self, spans: list[Span], manager: Any, obj: Any) -> None:
-        self._obj = obj
+        self._manager, self._obj = manager, obj
         self._streams = bool(getattr(obj, "stream", False))
         self._sends_deltas = self._streams and manager.incremental_streaming_output
         self._unfinished: int | None = None
-        self._failure: tuple[str, str] | None = None
         given = obj.sampling_params if isinstance(obj.sampling_params, dict) else {}
-        numbers = {key: given[key] for key in _SAMPLING if isinstance(given.get(key), int | float)}
-        parameters = {"stream": self._streams, **numbers}
+        parameters = {"stream": self._streams, **{key: given.get(key) for key in _SAMPLING}}
         self._trace = RequestTrace(SGLANG, spans, manager.served_model_name, parameters)
         if process.options.prompts and not getattr(obj, "no_logs", False):
             for index, prompt in enumerate(_prompts(obj)):
@@ -73,21 +71,29 @@ class OutputReader:
             prompt.cached_tokens = meta.get("cached_tokens")
         choice.id, choice.finish_reason = meta["id"], finish.get("type")
         choice.output_tokens = meta.get("completion_tokens", 0)
-        if not self._sends_deltas:
-            choice.pieces.clear()
-        choice.pieces.append(part.get("text") or "")
+        choice.reasoning_tokens = meta.get("reasoning_tokens", 0)
+        text, token_ids = part.get("text") or "", part.get("output_ids") or []
+        choice.update(text, token_ids, is_delta=self._sends_deltas)
         # An abort has a status code only if the server decided on it, and not the client.
-        if choice.finish_reason == "abort" and finish.get("status_code") and not self._failure:
-            self._failure = without_grammar(finish["message"]), str(int(finish["status_code"]))
+        if choice.finish_reason == "abort" and finish.get("status_code"):
+            failure = Failure(without_grammar(finish["message"]), str(int(finish["status_code"])))
+            self._trace.failure = self._trace.failure or failure
         return bool(finish)
 
     @contained
     def end(self, error: BaseException | None = None) -> None:
-        if not self._trace.ended:
-            _open.discard(self._traceparent)
-            ids = self._obj.rid if isinstance(self._obj.rid, list) else [self._obj.rid]
-            failure = _failure(error) or self._failure
-            self._trace.end(failure, [each for each in ids if isinstance(each, str)])
+        trace, obj = self._trace, self._obj
+        if trace.ended:
+            return
+        _open.discard(self._traceparent)
+        if error is not None:
+            trace.failure = _failure(error)
+        for index, prompt in trace.prompts.items():
+            sampling = obj.sampling_params
+            own = sampling[index] if isinstance(sampling, list) else sampling
+            prompt.constraint = constraint_of(own, self._manager.tokenizer)
+        ids = obj.rid if isinstance(obj.rid, list) else [obj.rid]
+        trace.end([each for each in ids if isinstance(each, str)])
 
 
 def _prompts(obj: Any) -> list[Any]:
@@ -98,18 +104,14 @@ def _prompts(obj: Any) -> list[Any]:
     return [obj.input_ids] if isinstance(obj.input_ids[0], int) else list(obj.input_ids)
 
 
-def _failure(error: BaseException | None) -> tuple[str, str] | None:
-    """A client that stops listening is not a failure. SGLang answers a ValueError with 400."""
-    if error is None or isinstance(error, GeneratorExit | asyncio.CancelledError):
-        return None
-    kind = 400 if isinstance(error, ValueError) else type(error).__name__
+def _failure(error: BaseException) -> Failure:
+    kind = 400 if isinstance(error, ValueError) else type(error).__name__  # as SGLang answers
     message = without_grammar(str(getattr(error, "detail", error)))
-    return message, str(getattr(error, "status_code", kind))
+    return Failure(message, str(getattr(error, "status_code", kind)))
 
 
 @contained
 def _begin(manager: Any, obj: Any, request: Any = None, *_: Any, **__: Any) -> OutputReader | None:
-    process.start()
     if scope := getattr(request, "scope", None):
         scope[REACHED_ENGINE] = True
     if isinstance(obj.rid, str) and obj.rid.startswith(_HEALTH_CHECK):
@@ -120,22 +122,19 @@ def _begin(manager: Any, obj: Any, request: Any = None, *_: Any, **__: Any) -> O
     return OutputReader(spans, manager, obj) if spans else None
 
 
-async def _generate_request(
+def _generate_request(
     original: Callable[..., AsyncGenerator[Any, None]], *args: Any, **kwargs: Any
 ) -> AsyncGenerator[Any, None]:
-    async with aclosing(original(*args, **kwargs)) as outputs:
-        traced = _begin(*args, **kwargs)
-        try:
-            async for output in outputs:
-                if traced:
-                    traced.add(output)
-                yield output
-        except BaseException as error:
-            if traced:
-                traced.end(error)
-            raise
-        if traced:
-            traced.end()
+    outputs = original(*args, **kwargs)
+    if not _may_be_traced(*args, **kwargs):
+        return outputs
+    return read_outputs(outputs, lambda: _begin(*args, **kwargs))
+
+
+@contained
+def _may_be_traced(_manager: Any, obj: Any, request: Any = None, *_: Any, **__: Any) -> bool:
+    scope = getattr(request, "scope", None)
+    return not scope or bool(obj.external_trace_header) or may_be_traced(scope)
 
 
 def _init_req_state(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -169,6 +168,12 @@ async def _execute_warmups(original: Callable[..., Any], *args: Any, **kwargs: A
         _warming_up = False
 
 
+def _wait_and_warmup(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """The server posts to itself here, which our HTTP client hooks must not take for a call."""
+    with contexts.attached(contexts.set_value(SUPPRESS_KEY, True)):
+        return original(*args, **kwargs)
+
+
 TARGETS = (
     Wrap(MANAGER, "TokenizerManager.generate_request", _generate_request),
     Wrap(MANAGER, "TokenizerManager._init_req_state", _init_req_state),
@@ -176,4 +181,5 @@ TARGETS = (
 HTTP_TARGETS = (
     Wrap(HTTP_SERVER, "ORJSONRoute.handle", _handle),
     Wrap(HTTP_SERVER, "execute_warmups", _execute_warmups),
+    Wrap(HTTP_SERVER, "_wait_and_warmup", _wait_and_warmup),
 )
