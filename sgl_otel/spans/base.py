@@ -118,6 +118,10 @@ class Span(trace.Span):
 
     def end(self, end_time: int | None = None) -> None:
         self.has_ended = True
+        if (outer := _open_part(self.outer)) is not self.outer:
+            # Let go of ended parents, or work that keeps scheduling itself would hold them all.
+            self.outer = outer
+            self._values = {**self._values, SPAN_KEY: None, OWN_SPAN_KEY: None}
         for key in list(self._followers):
             if (entry := self._followers.pop(key, None)) and (follower := entry[0]()) is not None:
                 follow(follower, self.outer, only_ours=entry[1])
@@ -191,10 +195,8 @@ def follow(follower: Context, context: Context, *, only_ours: bool = False) -> N
 
     With `only_ours`, it becomes empty when the last has ended.
     """
+    context = _open_part(context)
     span: Any = context.get(OWN_SPAN_KEY)
-    while span is not None and span.has_ended:
-        context = span.outer
-        span = context.get(OWN_SPAN_KEY)
     values = {} if span is None and only_ours else dict(context)
     dict.update(follower, values)  # A Context's own methods refuse changes.
     for key in follower.keys() - values.keys():
@@ -204,6 +206,14 @@ def follow(follower: Context, context: Context, *, only_ours: bool = False) -> N
         span._followers[id(follower)] = (weakref.ref(follower, forget), only_ours)
         if span.has_ended:  # In another thread, just now.
             Span.end(span)
+
+
+def _open_part(context: Context) -> Context:
+    """The context, or the nearest one around it whose innermost span of ours is still open."""
+    span: Any
+    while (span := context.get(OWN_SPAN_KEY)) is not None and span.has_ended:
+        context = span.outer
+    return context
 
 
 def _exits_in_generator() -> bool:

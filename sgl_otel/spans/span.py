@@ -20,7 +20,7 @@ from sgl_otel._core.guard import contain, contained, containing, is_interruption
 from sgl_otel._core.otel_private import SUPPRESS_KEY, has_tracer_provider, set_start_time
 from sgl_otel.exporters.journal.encoding import STATUS_ERROR, Attributes, Link, SpanRecord
 from sgl_otel.spans import contexts, runtime
-from sgl_otel.spans.base import OFF, REGION_KEY, Span, span_in
+from sgl_otel.spans.base import OFF, OWN_SPAN_KEY, REGION_KEY, Span, span_in
 from sgl_otel.spans.runtime import Runtime
 from sgl_otel.spans.text import values
 from sgl_otel.spans.text.content import Body
@@ -132,6 +132,7 @@ class RecordingSpan(Span):
 
     @contained
     def fail(self, error: BaseException | str, error_type: str | None = None) -> None:
+        error_type = self.body.label(error_type)
         if isinstance(error, BaseException):
             self.record_exception(error)
             error_type = error_type or _type_name(error)
@@ -169,7 +170,7 @@ class RecordingSpan(Span):
             contain("the end of a span", error)
         finally:
             self.has_ended = True
-            if self._followers:
+            if self._followers or getattr(self.outer.get(OWN_SPAN_KEY), "has_ended", False):
                 super().end()
             if self.twin is not None:
                 contexts.call_isolated(self._end_twin, self.twin, end)

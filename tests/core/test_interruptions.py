@@ -5,6 +5,7 @@ import functools
 import gc
 import signal
 import sys
+import traceback
 import weakref
 from contextlib import contextmanager
 
@@ -222,6 +223,34 @@ def test_work_that_is_dropped_with_its_loop_still_ends(tracing, caplog):
     assert (prompts(), caplog.text) == ({"task": [], "stream": []}, "")
 
 
+@pytest.mark.slow
+def test_generators_that_are_half_read_at_exit_end_quietly(tmp_path):
+    done = script(
+        """
+        import asyncio, sgl_otel
+        sgl_otel.configure()
+
+        def plain():
+            with sgl_otel.region("plain"):
+                yield
+
+        @sgl_otel.traced
+        async def events():
+            yield
+
+        kept = [plain(), sgl_otel.traced("traced")(plain)(), events()]
+        next(kept[0]), next(kept[1])
+        loop = asyncio.new_event_loop()
+        loop.run_until_complete(asyncio.wait_for(anext(kept[2]), 30))
+        loop.close()
+        """,
+        cwd=tmp_path,
+    )
+    found = sgl_otel.search(source=tmp_path / ".sgl-otel")
+    assert sorted(each.name for each in found) == ["events", "plain", "plain", "traced"]
+    assert done.stderr == ""
+
+
 def test_a_traced_generator_keeps_no_item_and_no_argument_alive(tracing):
     class Tensor:
         pass
@@ -276,10 +305,11 @@ def test_what_a_signal_handler_raises_in_our_code_reaches_the_program(handler, t
             span.add_event("e", {"n": 1})
 
     def signal_at_the_turn(frame, event, argument):
-        nonlocal calls
+        nonlocal calls, place
         calls += event == "c_return"
         if calls == turn:
             sys.setprofile(None)
+            place = "".join(traceback.format_stack(frame, 4))
             signal.raise_signal(signal.SIGUSR1)
 
     sgl_otel.configure(directory=tmp_path, redact=str.strip)
@@ -287,7 +317,7 @@ def test_what_a_signal_handler_raises_in_our_code_reaches_the_program(handler, t
     before, swallowed, turn = signal.getsignal(signal.SIGUSR1), [], 0
     try:
         while True:
-            calls, turn = 0, turn + 1
+            calls, place, turn = 0, "", turn + 1
             signal.signal(signal.SIGUSR1, handler)
             try:
                 sys.setprofile(signal_at_the_turn)
@@ -298,10 +328,11 @@ def test_what_a_signal_handler_raises_in_our_code_reaches_the_program(handler, t
                 continue
             if calls < turn:
                 break
-            swallowed.append(turn)
+            swallowed.append(place)
     finally:
         signal.signal(signal.SIGUSR1, before)
-    assert (turn > 50, swallowed, caplog.text) == (True, [], "")
+    assert not swallowed, swallowed[0]
+    assert (turn > 50, caplog.text) == (True, "")
 
 
 def test_a_fault_in_the_programs_callback_is_still_contained(tmp_path):

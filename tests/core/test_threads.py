@@ -5,6 +5,7 @@ import contextvars
 import multiprocessing
 import queue
 import threading
+import weakref
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from multiprocessing.pool import ThreadPool
 
@@ -122,6 +123,24 @@ def test_a_bare_thread_is_in_its_regions_only_while_they_are_open(tracing):
     assert prompts() == {"outer": ["a", "b"], "inner": ["a"], "other": []}
     assert worker.last_span is trace.INVALID_SPAN
     assert "run" not in vars(worker)
+
+
+def test_work_that_keeps_scheduling_itself_does_not_pile_up_spans(tracing):
+    spans, done = weakref.WeakSet(), threading.Event()
+
+    def poll(left):
+        with region("poll") as span:
+            spans.add(span)
+            if left:
+                pool.submit(poll, left - 1)
+            else:
+                done.alive = len(spans)
+                done.set()
+
+    with ThreadPoolExecutor(1) as pool:
+        poll(200)
+        done.wait()
+    assert done.alive < 10
 
 
 def test_the_programs_own_context_variables_stay_behind(tracing):
