@@ -46,7 +46,8 @@ def _bounded(draft: Any) -> Any:
             return new
         # A subschema with its own `$schema` gets one of jsonschema's stock classes.
         kept = {"format_checker": new.format_checker, "_resolver": new._resolver}
-        return _bounded(type(new))(new.schema, registry=NO_FETCH, **kept)
+        stock: Any = type(new)
+        return _bounded(stock)(new.schema, registry=NO_FETCH, **kept)
 
     bounded.descend, bounded.evolve = descend, evolve
     return bounded

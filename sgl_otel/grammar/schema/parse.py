@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any
 
+from sgl_otel._core.guard import reraise_interruption
 from sgl_otel.grammar.errors import GrammarError, excerpt
 from sgl_otel.grammar.schema.nodes import APPLIES_TO
 
@@ -85,6 +86,7 @@ def _from_model(model: Any) -> Schema:
     try:
         document = model.model_json_schema()
     except Exception as error:
+        reraise_interruption(error)
         raise GrammarError(f"Pydantic has no JSON schema for {model.__name__}: {error}") from error
     is_class = hasattr(model, "model_validate_json")
     return Schema(_from_document(document).text, model if is_class else None)

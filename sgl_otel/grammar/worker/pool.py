@@ -19,6 +19,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from sgl_otel._core.guard import reraise_interruption
 from sgl_otel.grammar.engines import CompileOptions, Progress
 from sgl_otel.grammar.errors import GrammarError
 from sgl_otel.grammar.schema.parse import Schema
@@ -183,6 +184,7 @@ def _take() -> CompileWorker:
     try:
         return CompileWorker()
     except OSError as error:
+        reraise_interruption(error)
         message = f"The compile worker ({sys.executable}) could not be started: {error}."
         raise GrammarError(message, kind="engine") from None
 
