@@ -50,6 +50,7 @@ def test_text_with_nothing_to_strike_keeps_its_spelling(text):
         (lambda t: {"Al": "*"}.get(t, t), '{"to": "Al", "n": 1}', '{"to": "*", "n": 1}'),
         (lambda t: re.sub(r'(?<="pin": )\d+', "0", t), '{"pin": 1234}', '{"pin": 0}'),
         (lambda t: re.sub(r'(?<="ñ": )\d+', "0", t), r'{"\u00f1": 1234}', '{"ñ": 0}'),
+        (lambda t: t.replace("@", "@@"), r"\frac me@host", r"\frac me@@host"),
         (strike, repr({"error": SECRET}), "{'error': '***'}"),
         (strike, repr(SECRET.encode()), "b'***'"),
     ],

@@ -275,6 +275,36 @@ def test_tls_headers_and_compression(protocol, send_to, tmp_path, caplog):
     assert not any(b"s3cret" in path.read_bytes() for path in tmp_path.glob("journal/*"))
 
 
+@both_protocols
+def test_a_client_certificate_is_presented(protocol, send_to, tmp_path):
+    authority = trustme.CA()
+    authority.cert_pem.write_to_path(ca := tmp_path / "ca.pem")
+    issued = authority.issue_cert("127.0.0.1")
+    issued.cert_chain_pems[0].write_to_path(certificate := tmp_path / "both.pem")
+    issued.private_key_pem.write_to_path(key := tmp_path / "both.key")
+    with Receiver(protocol, tls=(certificate, key), client_authority=ca) as receiver:
+        send_to(
+            receiver,
+            OTEL_EXPORTER_OTLP_CERTIFICATE=ca,
+            OTEL_EXPORTER_OTLP_CLIENT_CERTIFICATE=certificate,
+            OTEL_EXPORTER_OTLP_CLIENT_KEY=key,
+        )
+        record("R")
+        assert counts() == (1, 0, 0)
+
+
+@both_protocols
+@pytest.mark.slow
+def test_a_header_that_cannot_be_sent_is_not_quoted(protocol, send_to, caplog, capfd):
+    with Receiver(protocol) as receiver:
+        send_to(receiver, OTEL_EXPORTER_OTLP_HEADERS="authorization=s3cret%0Amore")
+        record("R")
+        assert counts(timeout=0.6) == (0, 1, 0)
+        sgl_otel.shutdown()
+    assert "check OTEL_EXPORTER_OTLP_HEADERS" in caplog.text
+    assert "s3cret" not in caplog.text + capfd.readouterr().err
+
+
 @pytest.mark.slow
 def test_spans_for_no_endpoint_or_another_leave_only_by_push(send_to, tmp_path):
     sgl_otel.configure(directory=tmp_path)

@@ -171,6 +171,17 @@ def test_spans_that_reached_tempo_late_are_found(until, tmp_path):
         assert len(sgl_otel.search("R", tempo.url, None, since="2h", until=until)) == 100
 
 
+@pytest.mark.slow
+def test_a_region_from_a_clock_that_is_ahead_is_found_in_jaeger(own_jaeger, tmp_path):
+    sgl_otel.configure(directory=tmp_path, endpoint=own_jaeger.otlp_http)
+    for days in (0, 400):
+        start = time.time_ns() + days * 86_400 * 10**9
+        spans.start_span("R", {"sgl.kind": "region", "days": days}, start_ns=start).end(start + 9)
+    sgl_otel.flush(30)
+    found = sgl_otel.search("R", own_jaeger.query_url)
+    assert ([each.attributes["days"] for each in found], found.complete) == ([400, 0], True)
+
+
 def test_jaeger_serves_the_pages_configuration(jaeger):
     page = urllib.request.urlopen(jaeger.query_url).read().decode()
     assert "Invalid outputs" in page

@@ -33,11 +33,20 @@ class Answer:
 class Receiver:
     """`script(spans, size)` may return an `Answer`, in place of accepting a request."""
 
-    def __init__(self, protocol="http", script=None, tls=None, port=None, keep_alive=False):
+    def __init__(
+        self,
+        protocol="http",
+        script=None,
+        tls=None,
+        port=None,
+        keep_alive=False,
+        client_authority=None,
+    ):
         self.protocol = protocol
         self.script = script or (lambda spans, size: None)
         self.spans, self.sizes, self.headers, self.paths = [], [], [], []
         self._tls = tls
+        self._client_authority = client_authority
         self._keep_alive = keep_alive
         self.port = port or free_ports(1)[0]
         self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.port}"
@@ -98,7 +107,9 @@ class Receiver:
         address = f"127.0.0.1:{self.port}"
         if self._tls:
             certificate, key = (path.read_bytes() for path in self._tls)
-            server.add_secure_port(address, grpc.ssl_server_credentials([(key, certificate)]))
+            clients = self._client_authority and self._client_authority.read_bytes()
+            credentials = grpc.ssl_server_credentials([(key, certificate)], clients, bool(clients))
+            server.add_secure_port(address, credentials)
         else:
             server.add_insecure_port(address)
         server.start()
@@ -131,6 +142,9 @@ class Receiver:
         if self._tls:
             context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
             context.load_cert_chain(*self._tls)
+            if self._client_authority:
+                context.load_verify_locations(self._client_authority)
+                context.verify_mode = ssl.CERT_REQUIRED
             server.socket = context.wrap_socket(server.socket, server_side=True)
         threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
         return lambda: (server.shutdown(), server.server_close())

@@ -15,6 +15,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from sgl_otel._core.files import write_atomically
+from sgl_otel._core.guard import ignoring
 from sgl_otel.exporters.journal import segments
 from sgl_otel.exporters.journal.encoding import from_draft
 from sgl_otel.exporters.journal.owned import OwnedFile
@@ -123,7 +124,7 @@ def recover(directory: Path) -> None:
 def recovery_steps(directory: Path) -> Iterator[None]:
     """`recover`, one process at a time, for callers with a deadline."""
     for path, newest in _abandoned(directory):
-        with suppress(FileNotFoundError, PermissionError, segments.JournalError):
+        with ignoring(OSError, segments.JournalError):
             header = segments.read_header(path).line()
             if lines := left_open(path, newest):
                 writer = segments.writer_of(path)

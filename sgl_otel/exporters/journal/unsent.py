@@ -9,6 +9,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from sgl_otel._core.guard import ignoring
 from sgl_otel.exporters.journal import segments
 from sgl_otel.exporters.journal.cursors import Cursor
 from sgl_otel.exporters.journal.owned import OwnedFile
@@ -19,7 +20,8 @@ _SWEPT = ".swept"
 
 def note_sweep(directory: Path) -> None:
     """Call this before deleting a running writer's segments, or it counts their spans as well."""
-    (directory / segments.FOLDER / _SWEPT).touch(0o600)
+    with ignoring(OSError):
+        (directory / segments.FOLDER / _SWEPT).touch(0o600)
 
 
 class UnsentSpans:

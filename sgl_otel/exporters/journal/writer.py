@@ -134,26 +134,33 @@ class Journal:
 
     def _housekeep(self) -> None:
         self._check_folder()
+        try:
+            self._renew_files()
+        finally:  # A sweep is needed most when the disk is too full for a new file.
+            share = self._budget.segment_bytes
+            self._budget.advance()
+            if self._budget.segment_bytes < share:  # More writers have started.
+                self._room = min(self._room, self._budget.segment_bytes)
+                self._open.room = min(self._open.room, self._budget.segment_bytes // 4)
+
+    def _renew_files(self) -> None:
         open_file, segment = self._open.file, self._segment
         if open_file is None or not open_file.is_ours() or not open_file.is_in_place():
             # Without that file's lock, other processes take this writer for dead.
             self._open.discard()
             self._writer, self._room = _new_writer_name(), 0
             private_directory(private_directory(self.directory) / segments.FOLDER)
+        if rotates := segment is None or not segment.is_ours() or self._room <= 0:
+            self._budget.start_sweep()
         if self._open.room <= 0:
             path = self.directory / segments.FOLDER / f"{self._writer}{unfinished.SUFFIX}"
             self._open.rewrite(path, self._budget.segment_bytes // 4)
-        if segment is None or not segment.is_ours() or self._room <= 0:
+        if rotates:
+            # A span that has ended must be marked so before its segment stops being the newest.
             self._open.write()
             self._start_segment()
             self._open.write()
             self._check_folder()
-            self._budget.start_sweep()
-        share = self._budget.segment_bytes
-        self._budget.advance()
-        if self._budget.segment_bytes < share:  # More writers have started.
-            self._room = min(self._room, self._budget.segment_bytes)
-            self._open.room = min(self._open.room, self._budget.segment_bytes // 4)
 
     def _start_segment(self) -> OwnedFile:
         path = segments.segment_path(self.directory, self._writer, next(self._numbers))

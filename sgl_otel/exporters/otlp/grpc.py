@@ -1,5 +1,6 @@
 """OTLP over gRPC."""
 
+import re
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -22,6 +23,7 @@ from sgl_otel.exporters.otlp.transport import (
     quote,
 )
 
+_NAME, _VALUE = re.compile("[0-9a-z_.-]+"), re.compile("[ -~]*")
 _COMPRESSION = {"gzip": grpc.Compression.Gzip, "deflate": grpc.Compression.Deflate}
 _CHANNEL_OPTIONS = (
     ("grpc.primary_user_agent", USER_AGENT),
@@ -38,15 +40,15 @@ class GrpcTransport:
         self._channel: grpc.Channel | None = None
 
     def send(self, request: ExportTraceServiceRequest) -> ExportResult:
+        headers, timeout = self._endpoint.headers, self._options.timeout
+        if not all(_NAME.fullmatch(name) and _VALUE.fullmatch(value) for name, value in headers):
+            return ExportResult(ExportStatus.UNAVAILABLE, f"invalid header: {CREDENTIALS_HINT}")
         self._channel = self._channel or self._connect()
         stub: Any = TraceServiceStub(self._channel)  # type: ignore[no-untyped-call]
         try:
-            headers, timeout = self._endpoint.headers, self._options.timeout
             return accepted(stub.Export(request, metadata=headers, timeout=timeout))
         except grpc.RpcError as error:
             return _refused(error)
-        except ValueError:  # Its text would quote the header.
-            return ExportResult(ExportStatus.UNAVAILABLE, f"invalid header: {CREDENTIALS_HINT}")
 
     def close(self) -> None:
         if self._channel is not None:

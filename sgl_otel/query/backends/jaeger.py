@@ -29,6 +29,7 @@ _OWN_SERVICES = ("jaeger", "jaeger-query", "jaeger-all-in-one")
 _OWN_WARNINGS = "@jaeger@warnings"
 _MOST_OPERATIONS = 8
 _RECENT_NS = 30 * DAY_NS
+_FAR_FUTURE_NS = 200 * 365 * DAY_NS
 _MAX_SKIPPED = 2000
 """After this many in a row, a service is assumed not to use sgl_otel, and is skipped."""
 _NEVER_ARRAYS = (names.REGION_NAME, genai.INPUT_MESSAGES, genai.OUTPUT_MESSAGES)
@@ -111,8 +112,14 @@ class Jaeger(RemoteSource):
     def _windows(
         self, ask: Callable[[int, int, int], Page], wanted: Filter
     ) -> Iterator[list[Candidate]]:
-        """The last month first, since stores with daily indexes refuse a query over all time."""
+        """The future, the last month, then the rest: some stores refuse a long range."""
         until_ns = min(wanted.until_ns, time.time_ns() + CLOCK_SLACK_NS)
+        if wanted.until_ns > until_ns:  # From a machine whose clock is ahead.
+            ahead = max(wanted.since_ns, until_ns + 1), min(wanted.until_ns, _FAR_FUTURE_NS)
+            try:
+                yield from newest_first(ask, *ahead, wanted.accepts_head, self.note)
+            except SourceError as error:
+                self.note(f"Nothing dated over an hour from now was searched: {error}")
         edge = wanted.since_ns or max(until_ns - _RECENT_NS, 0)
         if edge > until_ns:
             return

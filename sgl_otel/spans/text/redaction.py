@@ -59,12 +59,15 @@ class Redactor:
                 done[decoded] = self._strike(decoded, done, depth + 1)
             return done[decoded]
 
+        def revealed(escaped: str) -> str | None:
+            """The decoded and redacted text, if the escapes were hiding something."""
+            if (decoded := _decode(escaped)) == escaped or (struck := deeper(decoded)) == decoded:
+                return None
+            return None if struck == _decode(self._call(escaped)) else struck
+
         def strike_hidden(found: re.Match[str]) -> str:
-            if "\\" not in (body := found[0]):
-                return body
-            struck = deeper(decoded := _decode(body))
-            is_hidden = struck != decoded and struck != _decode(self._call(body))
-            return _encode(struck) if is_hidden else body
+            struck = revealed(found[0]) if "\\" in found[0] else None
+            return found[0] if struck is None else _encode(struck)
 
         def strike_string(found: re.Match[str]) -> str:
             if found[1] not in strings:  # It has been redacted already.
@@ -78,9 +81,7 @@ class Redactor:
             strings = {body for body, _ in _STRING.findall(text) if body}
             result = _STRING.sub(strike_string, result)
         # Last, for a match that spans strings, such as an escaped key with its value.
-        if (decoded := _decode(result)) != result and (struck := deeper(decoded)) != decoded:
-            return struck
-        return result
+        return result if (struck := revealed(result)) is None else struck
 
 
 class _Unusable(Exception):
