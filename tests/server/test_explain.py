@@ -61,7 +61,7 @@ def test_replay_of_a_greedy_call_with_tools_gives_the_same_answer(
     tools = [{"type": "function", "function": {"name": "weather", "parameters": city}}]
     with sgl_otel.region("TOOLS"):
         question = {"role": "user", "content": "What is the weather in Oslo?"}
-        ask(question, tools=tools, tool_choice=tools[0], max_tokens=24, parallel_tool_calls=False)
+        ask(question, tools=tools, tool_choice=tools[0], max_tokens=64, parallel_tool_calls=False)
 
     status, report = cli(capsys, "replay", "last", "--url", server.url)
     assert (status, report["same"]) == (0, True)

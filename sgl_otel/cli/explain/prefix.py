@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import shlex
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
@@ -52,8 +53,8 @@ def run(args: Namespace) -> int:
             }
         )
     elif not scan.miss:
-        source = "" if args.source is None else f" --source {shlex.quote(args.source)}"
-        print_lines(list(_lines(analysis, places, source)))
+        source = re.sub("(?<=://)[^/]*@", "", args.source or "")  # No password.
+        print_lines(list(_lines(analysis, places, source and f" --source {shlex.quote(source)}")))
     print_notes(notes)
     return 1 if places else 0
 

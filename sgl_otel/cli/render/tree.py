@@ -69,7 +69,8 @@ def print_tree(selection: Selection, view: View) -> None:
             continue
         span, turn, number = trace.whole(entry), None, numbers.get(entry.span_id)
         if isinstance(span, Generation) and not view.whole_text:
-            turn = sent.add(span, number) if number else served.add(span, rendered[span.span_id])
+            label = number or rendered.get(span.span_id, "an earlier call")
+            turn = (sent if number else served).add(span, label)
         below = _entries(trace, entry.span_id, view)
         first += f"{number} " if number and len(calls) > 1 else ""
         print_span(span, view, first, rest + ("│  " if below else "   "), turn)

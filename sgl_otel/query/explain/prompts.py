@@ -84,7 +84,7 @@ def flatten(call: Call) -> FlatPrompt | None:
         is_counted=is_counted,
         model=str(attributes.get(genai.REQUEST_MODEL, "")) or None,
         server=":".join(str(each) for each in address if each) or None,
-        region=attributes.get(names.REGION_NAME),
+        region=str(attributes.get(names.REGION_NAME, "")) or None,
         span_id=span.span_id,
         start_ns=span.start_ns,
         cached_ns=span.end_ns if waited is None else span.start_ns + int(min(waited, 1e9) * 1e9),
