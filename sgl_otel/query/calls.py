@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -40,7 +39,7 @@ class Call:
         """A count or a time: the client's own, or else the server's."""
         values = (each.attributes.get(key) for each in (self.span, *reversed(self.served)))
         return next(
-            (each for each in values if isinstance(each, int | float) and 0 <= each < math.inf),
+            (each for each in values if isinstance(each, int | float) and 0 <= each < 2**63),
             None,
         )
 

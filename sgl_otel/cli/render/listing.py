@@ -13,7 +13,7 @@ from sgl_otel.cli.render.terminal import console, counted, excerpt, local_time, 
 from sgl_otel.cli.render.tree import heading
 from sgl_otel.query.calls import Call, list_calls
 from sgl_otel.query.filters import Filter
-from sgl_otel.query.messages import prompt_parts, tool_parts
+from sgl_otel.query.messages import TEXT, TOOL_RESULT, prompt_parts, tool_parts
 from sgl_otel.query.records import Generation, Region
 from sgl_otel.query.traces import Trace
 
@@ -68,7 +68,8 @@ def _exchange(generation: Generation, text: str | None) -> Iterator[Text]:
     asked = [(part.label, part) for part in (*tool_parts(generation), *prompt_parts(generation))]
     for said, from_end in ((asked, True), (list(labelled_replies(generation)), False)):
         matching = [each for each in said if text and text.lower() in each[1].text.lower()]
-        for label, part in matching[:1] or said[-1:]:
+        readable = [each for each in said if not from_end or each[1].kind in (TEXT, TOOL_RESULT)]
+        for label, part in matching[:1] or readable[-1:]:
             shown = Text(excerpt(part.text, _width(), around=text, from_end=from_end) or "(empty)")
             shown.highlight_words([text] if text else [], "reverse", case_sensitive=False)
             yield Text.assemble((f"  {one_line(label):11} ", "dim"), shown)

@@ -46,17 +46,20 @@ def labelled_replies(generation: Generation) -> Iterator[tuple[str, Part]]:
 
 
 def _tool_rows(turn: Turn, view: View) -> Iterator[Row]:
-    before = {tool.name: tool for tool in turn.base_tools}
+    is_related = any(old == new for old, new in turn.pairs)
+    if turn.tools == turn.base_tools:
+        if turn.tools and not is_related:
+            yield Row("tools", f"as in {turn.base}", "dim")
+        return
+    before = {tool.name: tool for tool in turn.base_tools if is_related}
     added = [tool for tool in turn.tools if before.get(tool.name) != tool]
     for at, tool in enumerate(added):
         text = tool.text if view.whole_text or tool.name in before else _signature(tool)
         yield Row("" if at else "new tools" if before else "tools", text)
     names = [str(tool.name) for tool in turn.tools]
-    if not any(old == new for old, new in turn.pairs) and not names:
-        return  # It has nothing to do with the earlier call.
     if removed := [str(name) for name in before if name not in names]:
         yield Row("tools", f"no longer offered: {', '.join(removed)}", "yellow")
-    elif turn.tools != turn.base_tools and not added:
+    elif names and not added:
         yield Row("tools", f"in another order than in {turn.base}: {', '.join(names)}", "yellow")
 
 

@@ -31,7 +31,8 @@ class Turn:
 @dataclass(frozen=True)
 class _Transcript:
     label: str
-    parts: list[Part]
+    prompt: list[Part]
+    reply: list[Part]
     tools: list[Part]
     keys: frozenset[Hashable]
 
@@ -46,16 +47,19 @@ class Conversation:
     def add(self, generation: Generation, label: str) -> Turn:
         prompt, tools = prompt_parts(generation), tool_parts(generation)
         base = self._closest(_keys(prompt))
-        parts = _with_reply(prompt, next(iter(reply_parts(generation)), []))
-        keys = _keys(parts)
-        self._last_with.update(dict.fromkeys(keys, len(self._transcripts)))
-        self._transcripts.append(_Transcript(label, parts, tools, keys))
+        reply = next(iter(reply_parts(generation)), [])
+        own = _transcript(label, prompt, reply, tools)
+        self._last_with.update(dict.fromkeys(own.keys, len(self._transcripts)))
+        self._transcripts.append(own)
         if base is None:
             return Turn(None, [(None, part) for part in prompt], tools, [])
-        # Most programs do not send a reply's reasoning back, which is no change of history.
-        sent = set(prompt)
-        earlier = [part for part in base.parts if part.kind != REASONING or part in sent]
-        return Turn(base.label, align_parts(earlier, prompt), tools, base.tools)
+        # A reply's record has lost the order of its parts, and most programs do not send its
+        # reasoning back. Neither is a change of history.
+        place = {part: at for at, part in enumerate(prompt)}
+        replied = [part for part in base.reply if part.kind != REASONING or part in place]
+        if all(part in place for part in replied):
+            replied.sort(key=place.__getitem__)
+        return Turn(base.label, align_parts([*base.prompt, *replied], prompt), tools, base.tools)
 
     def _closest(self, keys: frozenset[Hashable]) -> _Transcript | None:
         if not self._transcripts:
@@ -66,10 +70,13 @@ class Conversation:
         return self._transcripts[max(scores)[1]]
 
 
-def _with_reply(prompt: list[Part], reply: list[Part]) -> list[Part]:
+def _transcript(
+    label: str, prompt: list[Part], reply: list[Part], tools: list[Part]
+) -> _Transcript:
     if [part.role for part in prompt] == [PLAIN_PROMPT]:  # The completion continues the text.
-        return [Part(PLAIN_PROMPT, TEXT, "".join(part.text for part in (*prompt, *reply)))]
-    return [*prompt, *reply]
+        text = "".join(part.text for part in (*prompt, *reply))
+        prompt, reply = [Part(PLAIN_PROMPT, TEXT, text)], []
+    return _Transcript(label, prompt, reply, tools, _keys([*prompt, *reply]))
 
 
 def _keys(parts: list[Part]) -> frozenset[Hashable]:
