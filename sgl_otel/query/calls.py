@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from sgl_otel._core import names
 from sgl_otel._core.names import clients, genai, grammar, server
 from sgl_otel.query.messages import parsed
-from sgl_otel.query.records import Generation, Span
+from sgl_otel.query.records import Generation, Region, Span
 from sgl_otel.query.request import sent_request
+from sgl_otel.query.traces import Trace
 
 FAILED, INVALID, CUT = "failed call", "invalid output", "cut output"
 
@@ -92,6 +94,11 @@ def stream_calls(walk: Iterable[tuple[int, Span]]) -> Iterator[Call]:
 def list_calls(walk: Iterable[tuple[int, Span]]) -> list[Call]:
     """Oldest first, which is how commands number them."""
     return sorted(stream_calls(walk), key=lambda call: call.span.start_ns)
+
+
+def region_calls(region: Region) -> list[Call]:
+    """Oldest first. Its spans are whole already, so no data folder is read."""
+    return list_calls(Trace(region.spans, Path()).walk(None)) if region.spans else []
 
 
 def _calls(span: Span, served: list[Span]) -> list[Call]:

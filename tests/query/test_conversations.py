@@ -154,6 +154,9 @@ def test_a_listing_marks_failed_calls_and_invalid_and_cut_outputs(cli):
     assert heading.endswith("1 cut output  1 invalid output  1 failed call")
     assert "  failed call: ValueError: refused" in rest
     assert "fine" not in "".join(rest)
+    (region,) = json.loads(cli("search", "--json").out)["regions"]
+    kinds = [each["kind"] for each in region["problems"]]
+    assert kinds == ["cut output", "invalid output", "failed call"]
 
 
 def test_a_text_search_leads_with_the_call_where_the_text_first_appears(cli):

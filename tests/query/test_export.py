@@ -103,6 +103,10 @@ def test_a_shared_dump_keeps_only_the_traces_own_rows_and_tokens(tracing, cli, f
     cli("export", ours.trace_id, "-o", file, "--no-dumps")
     assert sgl_otel.search(None, file)[0].dumps == []
 
+    sgl_otel.shutdown()
+    cli("export", ours.trace_id, "-o", file, "--source", tracing.rename(file.parent / "moved"))
+    assert_only_our_rows(file, cli)
+
 
 @pytest.mark.slow
 def test_statistics_of_a_shared_step_are_left_out_aloud(tracing, cli, file):

@@ -4,24 +4,22 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator
-from pathlib import Path
 
 from rich.text import Text
 
 from sgl_otel.cli.render.messages import labelled_replies
 from sgl_otel.cli.render.terminal import console, counted, excerpt, local_time, one_line
 from sgl_otel.cli.render.tree import heading
-from sgl_otel.query.calls import Call, list_calls
+from sgl_otel.query.calls import Call, region_calls
 from sgl_otel.query.filters import Filter
 from sgl_otel.query.messages import TEXT, TOOL_RESULT, prompt_parts, tool_parts
 from sgl_otel.query.records import Generation, Region
-from sgl_otel.query.traces import Trace
 
 _MOST_CALLS = 3
 
 
 def region_lines(region: Region, text: str | None) -> Iterator[Text]:
-    calls = list_calls(Trace(region.spans, Path()).walk(None)) if region.spans else []
+    calls = region_calls(region)
     problems = Counter(problem for call in calls for problem in call.problems)
     yield Text.assemble(
         (f"{local_time(region.start)}  ", "dim"),

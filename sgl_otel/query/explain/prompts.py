@@ -57,7 +57,8 @@ def flatten(call: Call) -> FlatPrompt | None:
     span, attributes = call.span, call.span.attributes
     parts = prompt_parts(span)
     is_embedding = attributes.get(genai.OPERATION_NAME) == genai.EMBEDDINGS
-    if not parts or span.status != "ok" or span.incomplete or is_embedding:
+    is_cut = genai.PROMPT in (span.incomplete or "")
+    if not parts or span.status != "ok" or is_cut or is_embedding:
         return None
     # Anthropic reads the tools first. Most chat templates put them after the system message.
     is_anthropic = attributes.get(genai.PROVIDER_NAME) == "anthropic"

@@ -17,7 +17,14 @@ from sgl_otel._core.files import atomic_file
 from sgl_otel._core.names.graph import DUMP_DROPPED, DUMP_URI
 from sgl_otel._core.version import __version__
 from sgl_otel.dumps.errors import DumpError
-from sgl_otel.dumps.locations import file_name, locate, open_file, reading
+from sgl_otel.dumps.locations import (
+    DEFAULT_FOLDER,
+    file_name,
+    is_remote,
+    locate,
+    open_file,
+    reading,
+)
 from sgl_otel.dumps.reader import DumpReader
 from sgl_otel.dumps.subset import subset
 from sgl_otel.exporters.journal import content_files
@@ -52,7 +59,7 @@ def write_export(trace: Trace, path: str | os.PathLike[str], *, with_dumps: bool
         manifest = {source.FORMAT_KEY: source.FORMAT, "version": __version__}
         archive.writestr(source.MANIFEST, orjson.dumps({**manifest, "trace_id": trace.trace_id}))
         uris = dump_uris(trace.sent.values()) if with_dumps else []
-        members = {uri: _add_dump(archive, uri, trace.trace_id, contents) for uri in uris}
+        members = {uri: _add_dump(archive, uri, trace, contents) for uri in uris}
         spans = (_self_contained(span, trace.directory, members) for span in trace.sent.values())
         lines = b"".join(map(otlp.request_line, spans))
         is_small = len(lines) <= source.MOST_COMPRESSED_BYTES
@@ -60,10 +67,13 @@ def write_export(trace: Trace, path: str | os.PathLike[str], *, with_dumps: bool
     return contents
 
 
-def _add_dump(archive: zipfile.ZipFile, uri: str, trace_id: str, contents: Contents) -> str | None:
+def _add_dump(archive: zipfile.ZipFile, uri: str, trace: Trace, contents: Contents) -> str | None:
     """Returns its name in the archive, or None if it is left out."""
+    trace_id = trace.trace_id
     try:
         location = locate(uri)
+        if not is_remote(location) and not os.path.exists(location):  # The data folder has moved.
+            location = locate(uri, trace.directory / DEFAULT_FOLDER)
         with DumpReader(location) as reader:
             info, has_tensors = reader.info, reader.has_tensors
         # Requests with no trace of their own belong to the trace that ran the step.
