@@ -210,9 +210,10 @@ def follow(follower: Context, context: Context, *, only_ours: bool = False) -> N
 
 def _open_part(context: Context) -> Context:
     """The context, or the nearest one around it whose innermost span of ours is still open."""
-    span: Any
-    while (span := context.get(OWN_SPAN_KEY)) is not None and span.has_ended:
+    span: Any = context.get(OWN_SPAN_KEY)
+    while span is not None and span.has_ended:
         context = span.outer
+        span = context.get(OWN_SPAN_KEY)
     return context
 
 
