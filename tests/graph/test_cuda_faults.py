@@ -164,7 +164,6 @@ class TestAStickyError:
         assert "expert" in [tap.key for tap in info.skipped]
 
     @pytest.mark.parametrize("mode", MODES)
-    @pytest.mark.xfail(run=False, reason="not yet mended")
     def test_later_taps_raise_nothing_and_blame_no_setting(
         self, gpu, recorded, sticky, mode, caplog
     ):
@@ -317,7 +316,6 @@ def test_a_tap_past_the_arena_is_still_checked(device, recorded, mode, graph):
 
 
 @pytest.mark.parametrize("mode", MODES)
-@pytest.mark.xfail(run=False, reason="not yet mended")
 def test_a_step_does_not_depend_on_the_stream_that_warmed_up(gpu, recorded, mode):
     gdebug.enable(mode=mode)
     engine, busy = Engine(graph=False), torch.cuda.Stream()
@@ -331,7 +329,6 @@ def test_a_step_does_not_depend_on_the_stream_that_warmed_up(gpu, recorded, mode
 
 
 @pytest.mark.parametrize("graph", [True, False])
-@pytest.mark.xfail(run=False, reason="not yet mended")
 def test_a_gpu_with_no_room_for_the_history_still_checks_every_step(gpu, recorded, graph):
     gdebug.enable(mode="flight", arena_bytes="1M")
     gpu.largest_allocation = 64 << 20

@@ -13,7 +13,7 @@ from sgl_otel.dumps.records import BadRow
 from sgl_otel.graph import gdebug
 from sgl_otel.graph.batch import Request, batch_step
 from sgl_otel.graph.replayable import capture_graph
-from tests.support.dumps import on_each_device, record_run
+from tests.support.dumps import record_run
 
 
 def run(steps, bad_step=None, value=torch.nan, dtype=torch.float32):
@@ -123,7 +123,6 @@ def test_minus_infinity_on_purpose_is_no_fault_but_nan_beside_it_is(recorded, mo
     assert bad_taps(recorded) == [None, None, "causal"]
 
 
-@on_each_device
 @pytest.mark.parametrize("mode", ["flight", "stats", "full"])
 @pytest.mark.parametrize("is_replayed", [False, True])
 def test_a_tap_past_the_arena_is_still_checked(device, recorded, mode, is_replayed):
@@ -301,7 +300,6 @@ def test_a_grid_has_a_row_for_each_token_and_its_padding_slots_are_not_checked(r
     assert recorded.load()[-1].info.bad == BadRow("x", 5, "b", 2)
 
 
-@on_each_device
 @pytest.mark.parametrize("is_replayed", [False, True])
 def test_the_devices_statistics_are_those_of_the_tensors(device, recorded, is_replayed):
     x = torch.randn(6, 3, 8, generator=torch.Generator().manual_seed(0))

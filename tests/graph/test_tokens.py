@@ -7,7 +7,6 @@ import torch
 import sgl_otel
 from sgl_otel.graph import gdebug
 from sgl_otel.graph.batch import Request, batch_step, record_sampled
-from tests.support.dumps import on_each_device
 
 IDS = [70001, 70002, 70003]
 
@@ -25,7 +24,6 @@ def serve(device="cpu"):
     record_sampled(torch.tensor([70007, 70008], device=device))
 
 
-@on_each_device
 def test_a_server_stores_the_tokens_of_traced_requests_alone(device, recorded):
     serve(device)
     (dump,) = recorded.load(padding=True)
@@ -55,7 +53,6 @@ def test_no_token_is_stored_with_content_off_or_redacted(recorded, privacy, mode
         assert not any(f"{mark}7000{n}" in str(stored) for n in range(9) for mark in "[ ,:")
 
 
-@on_each_device
 def test_a_step_copies_its_tokens_before_the_engine_reuses_their_buffer(device, recorded):
     ids = torch.tensor(IDS, device=device)
     with gdebug.step(rows=2, token_ids=ids, positions=[5, 6]):

@@ -125,7 +125,7 @@ class Checker:
         spans.blame(found, snapshot.info)
         if lost:
             lose("taps", describe_skipped(lost), len(lost))
-        elif not snapshot.taps and not error:
+        elif not (snapshot.taps or error or step.copies.has_failed_device()):
             warn_once("no taps", _NO_TAPS)
         if bad is not None and is_news:
             key = "non-finite" if mode == FULL else f"non-finite in step {step.number}"

@@ -160,6 +160,9 @@ class Copies:
         """The memory that holds this step's tensors."""
         return [lease for lease in self._kept.values() if lease.nbytes]
 
+    def has_failed_device(self) -> bool:
+        return any(device.has_failed() for device in list(self._devices.values()))
+
     def holds_memory(self) -> bool:
         return bool(self._flags or self.leases())
 
@@ -179,9 +182,11 @@ class Copies:
             self._kept.popitem()[1].release()
 
     def _tap(self, spec: Spec, tensor: torch.Tensor, place: Place) -> TapCopy:
-        device, mode = self._devices[tensor.device], self._options.mode
         if tensor.requires_grad:
             tensor = tensor.detach()
+        if not (tensor.is_cpu or tensor.is_cuda):  # such as Apple's MPS
+            tensor = tensor.cpu()
+        device, mode = self._devices[tensor.device], self._options.mode
         fits = spec.room <= self._left
         values = self._reserve_values(device, spec.room) if fits else None
         if self.queue_was_full:
@@ -259,7 +264,7 @@ class Copies:
         if not device.is_gpu:
             return None
         word, flag = self._new_flag(device)
-        word.copy_(device.arrived, True)
+        device.set_flag(word, torch.cuda.current_stream(device.device))
         self._flags.append((device, flag))
         return flag
 

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cached_property
 
 import torch
 
+from sgl_otel._core.guard import warn_once
 from sgl_otel.dumps.dtypes import Array
 from sgl_otel.graph.capture import gate
-from sgl_otel.graph.options import FLIGHT, FULL, Options
+from sgl_otel.graph.options import FLIGHT, FULL, Options, variable
 from sgl_otel.graph.step.buffer import Buffer
 from sgl_otel.graph.step.pool import Pool
 
@@ -34,7 +36,8 @@ class Device:
         """Host memory for reductions, token ids and arrival flags."""
         if self.is_gpu:
             self.side_stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
-            self.arrived = Buffer(8, device).word(0).fill_(ARRIVED)
+            self._arrived = self._allocate(8).word(0)
+            self._flagging_streams: set[torch.cuda.Stream] = set()
 
     @cached_property
     def queue(self) -> Pool:
@@ -42,11 +45,20 @@ class Device:
         return self._host_pool(self._options.host_queue_bytes)
 
     @cached_property
-    def history(self) -> Pool:
+    def history(self) -> Pool | None:
         """Device memory that holds the tensors of flight mode's recent steps."""
-        total = torch.cuda.get_device_properties(self.device).total_memory if self.is_gpu else None
-        self._buffers.append(Buffer(self._options.history_bytes(total), self.device))
-        return Pool(self._buffers[-1])
+        if not self.is_gpu:
+            return Pool(Buffer(self._options.history_bytes(None)))
+        total = torch.cuda.get_device_properties(self.device).total_memory
+        try:
+            return Pool(self._allocate(size := self._options.history_bytes(total)))
+        except torch.OutOfMemoryError:
+            warn_once(
+                "no history",
+                f"{self.device} has no room for the flight recorder's {size >> 20} MiB, so steps "
+                f"are checked and their tensors are not kept: lower {variable('queue_bytes')}",
+            )
+            return None
 
     def pool_for(self, mode: str) -> Pool | None:
         """Where a mode keeps tensors."""
@@ -76,9 +88,16 @@ class Device:
             with torch.cuda.stream(side):
                 yield
                 side.wait_stream(main)
-                flag.copy_(self.arrived, True)
+                self.set_flag(flag, side)
         finally:
             main.wait_stream(side)
+
+    def set_flag(self, flag: torch.Tensor, stream: torch.cuda.Stream) -> None:
+        """Queue the copy of `ARRIVED` to a pinned word. `stream` must be the current one."""
+        if stream not in self._flagging_streams:  # no stream is ordered behind another's fill
+            self._arrived.fill_(ARRIVED)
+            self._flagging_streams.add(stream)
+        flag.copy_(self._arrived, True)
 
     def read(self, buffer: Buffer, offset: int, size: int) -> Array:
         """Bytes of a buffer whose copies have arrived. For the writer thread only."""
@@ -121,6 +140,21 @@ class Device:
     def _readback_stream(self) -> torch.cuda.Stream:
         """Not the side stream, for which the model's stream waits at every step."""
         return torch.cuda.Stream(self.device)  # type: ignore[no-untyped-call]
+
+    def _allocate(self, size: int) -> Buffer:
+        """On a thread of its own, since the caller's allocations may be going to a private pool.
+
+        Inductor's do during a warm-up, and it raises if any of them outlives the call.
+        """
+
+        def allocate() -> Buffer:
+            torch.cuda.set_device(self.device)
+            with torch.cuda.stream(self.side_stream):
+                return Buffer(size, self.device)
+
+        with ThreadPoolExecutor(1, "sgl-otel-allocate") as thread:
+            self._buffers.append(thread.submit(allocate).result())
+        return self._buffers[-1]
 
     def _host_pool(self, size: int) -> Pool:
         if self.is_gpu:
