@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from sgl_otel._core.guard import ignoring
+
 DEFAULT_DIRECTORY = ".sgl-otel"
 _GITIGNORE = b"# Recorded by sgl_otel: may hold prompts.\n*\n"
 
@@ -15,9 +17,13 @@ def private_directory(path: str | os.PathLike[str]) -> Path:
     path = Path(path)
     missing = [folder for folder in (path, *path.parents) if not folder.is_dir()]
     for folder in reversed(missing):
-        folder.mkdir(mode=0o700, exist_ok=True)
+        try:
+            folder.mkdir(mode=0o700)
+        except FileExistsError:  # `exist_ok` would also swallow a signal handler's TimeoutError.
+            if not folder.is_dir():
+                raise
         is_ours = folder == path or folder.name == DEFAULT_DIRECTORY
-        if is_ours and not any(map(_is_ignored, folder.parents)):
+        if is_ours and not any(map(_is_ignored, list(folder.parents))):
             write_atomically(folder / ".gitignore", _GITIGNORE)
     return path
 
@@ -44,7 +50,6 @@ def atomic_file(path: str | os.PathLike[str]) -> Iterator[int]:
 
 
 def _is_ignored(folder: Path) -> bool:
-    try:
+    with ignoring(OSError):
         return (folder / ".gitignore").read_bytes() == _GITIGNORE
-    except OSError:
-        return False
+    return False

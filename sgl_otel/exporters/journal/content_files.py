@@ -6,9 +6,10 @@ import re
 from pathlib import Path
 
 from sgl_otel._core.files import private_directory, write_atomically
+from sgl_otel._core.guard import reraise_interruption
 
 FOLDER = "content"
-LINK = re.compile(rf"file://[^\"]*/{FOLDER}/([0-9a-f]{{64}})\.txt")
+_LINK = re.compile(rf"file://[^\"]*/{FOLDER}/([0-9a-f]{{64}})\.txt")
 
 
 def path_for(directory: Path, data: bytes) -> Path:
@@ -35,7 +36,7 @@ def load(directory: Path, uri: str) -> bytes | None:
     A span can come from anyone, so only the hash in its link is used: the file is looked for in
     our own folder, and must match. That also finds it after the folder was moved.
     """
-    link = LINK.fullmatch(uri)
+    link = _LINK.fullmatch(uri)
     if link is None:
         return None
     path = directory / FOLDER / f"{link[1]}.txt"
@@ -43,6 +44,7 @@ def load(directory: Path, uri: str) -> bytes | None:
         if not path.resolve().is_relative_to(directory.resolve()):
             return None
         data = path.read_bytes()
-    except OSError:
+    except OSError as error:
+        reraise_interruption(error)
         return None
     return data if hashlib.sha256(data).hexdigest() == link[1] else None

@@ -75,18 +75,20 @@ def _shorten(message: Message, limit: int) -> bytes:
         gap = _text(_mark(f"{len(parts) - 2 * kept:,} parts"))
         parts = [*parts[:kept], gap, *parts[-kept:]]
     message = {**message, "parts": parts}
+    if len(data := _with_texts_cut(message, limit - _PART_BYTES)) <= limit:
+        return data  # The usual case: one text, with few escapes.
     if len(_with_texts_cut(message, _SHORTEST_TEXT)) > limit:  # Such as a tool's huge list.
         parts = [_text(values.to_json(parts))]
         message = {key: message[key] for key in ("role", "finish_reason") if key in message}
         message["parts"] = parts
     # Search for the longest texts that fit, since escapes make their size unpredictable.
-    low, high, longest = _SHORTEST_TEXT, limit, limit - 200
-    while high - low > high // 50:
+    low, high = _SHORTEST_TEXT, limit
+    while high - low > max(high // 50, 1):
+        longest = (low + high) // 2
         if len(_with_texts_cut(message, longest)) <= limit:
             low = longest
         else:
             high = longest
-        longest = (low + high) // 2
     data = _with_texts_cut(message, low)
     return data if len(data) <= limit else _encode(_note(message, "1 message"))
 
