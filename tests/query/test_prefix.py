@@ -112,3 +112,13 @@ def test_a_call_in_nested_regions_counts_once(cli):
 def test_every_source_gives_the_same_answer(source, corpus, cli):
     flags = ("prefix", "--json", "--since", "30m", "--source")
     assert cli(*flags, source).out == cli(*flags, corpus).out
+
+
+def test_a_question_in_another_script_does_not_inflate_the_estimate(cli):
+    for number in range(3):
+        question = "".join(chr(0x4E00 + number * 200 + at) for at in range(200))
+        with sgl_otel.region("R"):
+            prompt = [system(f"It is {number}. {'Be kind. ' * 100}"), user(question)]
+            call(prompt, usage=(300 + 15 + 3 * 200, 1))  # Three tokens for each character.
+    (place,) = places(cli)
+    assert place["tokens_per_call"] == pytest.approx(300, rel=0.03)

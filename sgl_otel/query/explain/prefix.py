@@ -164,7 +164,7 @@ def _repeated(earlier: FlatPrompt, earlier_start: int, prompt: FlatPrompt, start
         gap = new[matched_to:at]
         back = common_prefix(old[max(found - len(gap), 0) : found][::-1], gap[::-1])
         ahead = common_prefix(old[found:], new[at:])
-        tokens += prompt.tokens(at - back, at + ahead)
+        tokens += prompt.shared_tokens(at - back, at + ahead)
         at = matched_to = at + ahead
         last = found + ahead
     return tokens

@@ -13,7 +13,8 @@ from sgl_otel.query.calls import Call
 from sgl_otel.query.messages import SYSTEM_ROLES, Part, prompt_parts, tool_parts
 
 # Roughly how BPE tokenizers split text. A call's own input-token count then sets the scale.
-_TOKEN = re.compile(r"<\|[^|<>\s]{1,30}\|>|[A-Za-z]{1,8}|[^ ]")
+_TOKEN = re.compile(r"<\|[a-z_]{1,30}\|>|[A-Za-z]{1,12}|[^ ]")
+_EDGE = 32
 _PLAUSIBLE_SCALES = (0.25, 4.0)
 
 
@@ -26,6 +27,8 @@ class FlatPrompt:
     text: str
     """The server's rendered prompt if the trace has it, or else `messages`."""
     scale: float
+    non_ascii_scale: float
+    """Tokens for each match of `_TOKEN`, and for each non-ASCII character."""
     input_tokens: int
     cached_tokens: int | None
     is_counted: bool
@@ -44,7 +47,19 @@ class FlatPrompt:
 
     def tokens(self, start: int, stop: int) -> float:
         """An estimate for that stretch of `text`."""
-        return len(_TOKEN.findall(self.text, start, stop)) * self.scale
+        plain, non_ascii = _count(self.text[start:stop])
+        return plain * self.scale + non_ascii * self.non_ascii_scale
+
+    def shared_tokens(self, start: int, stop: int) -> float:
+        """The same without a part of a word at its start, or a few words of a last message.
+
+        Those match by chance, and would not be cached once the changing text had moved.
+        """
+        if start and (space := self.text.find(" ", start - 1, start + _EDGE)) >= 0:
+            start = space
+        if not self.is_rendered and stop - (last := self.starts[self.locate(stop - 1)[0]]) < _EDGE:
+            stop = last
+        return self.tokens(start, stop)
 
     def locate(self, at: int) -> tuple[int, int]:
         """For a place in `messages`: the index of its part, and its offset in the part's text."""
@@ -68,9 +83,14 @@ def flatten(call: Call) -> FlatPrompt | None:
     messages = "".join(pieces)
     text = call.rendered or messages
 
-    estimate, counted = len(_TOKEN.findall(text)) or 1, call.number(genai.USAGE_INPUT_TOKENS) or 0
+    plain, non_ascii = _count(text)
+    estimate, counted = plain + non_ascii or 1, call.number(genai.USAGE_INPUT_TOKENS) or 0
     # Images and stored conversations add tokens that the text does not show.
     is_counted = _PLAUSIBLE_SCALES[0] <= counted / estimate <= _PLAUSIBLE_SCALES[1]
+    scale = non_ascii_scale = counted / estimate if is_counted else 1.0
+    # Tokenizers differ little on English, and several times over on other scripts.
+    if is_counted and non_ascii * 10 > plain and counted > plain:
+        scale, non_ascii_scale = 1.0, (counted - plain) / non_ascii
     cached = call.number(genai.USAGE_CACHED_TOKENS) if is_counted else None
     waited = call.number(genai.RESPONSE_TIME_TO_FIRST_CHUNK)
     address = [attributes.get(key) for key in (genai.SERVER_ADDRESS, genai.SERVER_PORT)]
@@ -79,7 +99,8 @@ def flatten(call: Call) -> FlatPrompt | None:
         starts=[0, *accumulate(map(len, pieces[:-1]))],
         messages=messages,
         text=text,
-        scale=counted / estimate if is_counted else 1.0,
+        scale=scale,
+        non_ascii_scale=non_ascii_scale,
         input_tokens=int(counted) if is_counted else estimate,
         cached_tokens=None if cached is None else int(cached),
         is_counted=is_counted,
@@ -90,6 +111,12 @@ def flatten(call: Call) -> FlatPrompt | None:
         start_ns=span.start_ns,
         cached_ns=span.end_ns if waited is None else span.start_ns + int(min(waited, 1e9) * 1e9),
     )
+
+
+def _count(text: str) -> tuple[int, int]:
+    """Its ASCII words and symbols, and its other characters."""
+    non_ascii = len(text) - len(text.encode("ascii", "ignore"))
+    return len(_TOKEN.findall(text)) - non_ascii, non_ascii
 
 
 def _label(part: Part) -> str:
