@@ -10,11 +10,10 @@ thread runs the collector, its current context is kept here and the variable is 
 import contextvars
 import gc
 import sys
-import threading
 from collections.abc import Callable
 from functools import partial
 from operator import methodcaller
-from typing import TypeAlias, TypeVar
+from typing import TYPE_CHECKING, TypeAlias, TypeVar
 
 from opentelemetry import context as otel
 from opentelemetry.context import Context, create_key, set_value
@@ -26,8 +25,17 @@ __all__ = ["attach", "attached", "create_key", "detach", "get_current", "set_val
 R = TypeVar("R")
 Token: TypeAlias = contextvars.Token[Context] | Context
 
+if TYPE_CHECKING:
+    from threading import local as _ThreadLocal
+else:  # gevent replaces `threading.local` by a class that must not be used during a collection.
+    _ThreadLocal = next(
+        each
+        for each in object.__subclasses__()
+        if type.__repr__(each) == "<class '_thread._local'>"
+    )
 
-class _Collector(threading.local):
+
+class _Collector(_ThreadLocal):
     context: Context | None = None
     """None unless this thread is running the collector. Empty until a finalizer attaches one."""
 

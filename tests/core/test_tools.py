@@ -4,6 +4,7 @@ import asyncio
 import inspect
 import json
 
+import pydantic
 import pytest
 
 import sgl_otel
@@ -55,6 +56,20 @@ def test_an_async_retrieval_outside_a_region_gets_one(tracing):
     (span,) = tool_spans("execute_tool docs")
     assert (span.attributes["gen_ai.tool.type"], span.attributes["index"]) == ("datastore", "faq")
     assert json.loads(span.attributes[RESULT]) == [{"id": 1, "text": "refund"}]
+
+
+class Price(pydantic.BaseModel):
+    euros: int
+
+
+@pytest.mark.parametrize(
+    ("result", "text"),
+    [("Zoë", "Zoë"), (["a", "b"], '["a","b"]'), (3, "3"), (Price(euros=3), '{"euros":3}')],
+)
+def test_a_result_is_text_or_json(result, text, tracing):
+    with region("R"):
+        traced(lambda: result, kind="tool")()
+    assert tool_spans()[0].attributes[RESULT] == text
 
 
 def test_a_generators_result_is_its_items_up_to_a_limit(tracing):

@@ -10,6 +10,7 @@ from sgl_otel._core.names import genai, tools
 from sgl_otel.spans import runtime
 from sgl_otel.spans.base import OFF, Span
 from sgl_otel.spans.regions import region, start_in_region
+from sgl_otel.spans.text import values
 from sgl_otel.spans.traced.generators import Steps
 from sgl_otel.spans.traced.responses import cover_body
 
@@ -60,7 +61,8 @@ class ToolRecorder(RegionRecorder):
         return _ToolSteps(span) if span.wants_content else Steps(span)
 
     def returned(self, span: Span, result: object) -> None:
-        span.set_text(tools.RESULT, result)
+        if span.wants_content and result is not None:
+            _set_result(span, result)
 
     @contained
     def _start(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Span:
@@ -79,6 +81,13 @@ class ToolRecorder(RegionRecorder):
         if rest := args[len(named) :]:
             named["args"] = rest
         return {name: v for name, v in (named | {**kwargs}).items() if name not in ("self", "cls")}
+
+
+@contained
+def _set_result(span: Span, result: object) -> None:
+    """Text stays as it is, and any structure becomes JSON."""
+    copy = values.plain(result)
+    span.set_text(tools.RESULT, copy if isinstance(copy, str) else values.to_json(copy))
 
 
 def _positional_names(function: Callable[..., Any]) -> list[str]:
@@ -102,5 +111,5 @@ class _ToolSteps(Steps):
     def end(self) -> None:
         if self._count > MAX_ITEMS:
             self._items.append(f"[… {self._count - MAX_ITEMS:,} items left out …]")
-        self.span.set_text(tools.RESULT, self._items)
+        _set_result(self.span, self._items)
         super().end()
