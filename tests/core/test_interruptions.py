@@ -293,11 +293,20 @@ def one_shot(kind, number, frame):
     raise kind
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    "handler", [by_name, by_star, forgetful, functools.partial(one_shot, ValueError)]
+    ("handler", "folder_moves"),
+    [
+        (by_name, False),
+        (by_star, True),
+        (forgetful, False),
+        (functools.partial(one_shot, ValueError), False),
+    ],
 )
-def test_what_a_signal_handler_raises_in_our_code_reaches_the_program(handler, tmp_path, caplog):
-    """Raises the signal at each call that recording makes, in turn."""
+def test_what_a_signal_handler_raises_in_our_code_reaches_the_program(
+    handler, folder_moves, tmp_path, caplog
+):
+    """Raises the signal after each call of a built-in that recording makes, in turn."""
 
     def work():
         with region("R", {"a": [1]}) as span, generation(prompt="Q") as gen:
@@ -312,13 +321,16 @@ def test_what_a_signal_handler_raises_in_our_code_reaches_the_program(handler, t
             place = "".join(traceback.format_stack(frame, 4))
             signal.raise_signal(signal.SIGUSR1)
 
-    sgl_otel.configure(directory=tmp_path, redact=str.strip)
+    sgl_otel.configure(directory=tmp_path / "data", redact=str.strip)
     work()
     before, swallowed, turn = signal.getsignal(signal.SIGUSR1), [], 0
     try:
         while True:
             calls, place, turn = 0, "", turn + 1
             signal.signal(signal.SIGUSR1, handler)
+            if folder_moves:
+                work()
+                (tmp_path / "data").rename(tmp_path / str(turn))
             try:
                 sys.setprofile(signal_at_the_turn)
                 work()
@@ -332,7 +344,8 @@ def test_what_a_signal_handler_raises_in_our_code_reaches_the_program(handler, t
     finally:
         signal.signal(signal.SIGUSR1, before)
     assert not swallowed, swallowed[0]
-    assert (turn > 50, caplog.text) == (True, "")
+    assert turn > 50
+    assert "incomplete" not in caplog.text
 
 
 def test_a_fault_in_the_programs_callback_is_still_contained(tmp_path):

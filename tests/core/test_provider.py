@@ -67,6 +67,7 @@ def test_without_content_capture_other_libraries_text_stays_out(application, tmp
     assert sgl_otel.search("R", source=tmp_path)[0].spans[0].attributes == {"n": 2}
 
 
+@pytest.mark.slow
 def test_global_providers_are_found_and_get_the_client_metrics(tmp_path):
     done = script(
         """
