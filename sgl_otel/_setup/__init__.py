@@ -146,14 +146,16 @@ def shutdown() -> None:
         if pipeline is None:
             return
         atexit.unregister(shutdown)
-        _run_flush_hooks(time.monotonic() + EXIT_HOOK_SECONDS)
-        for hook in imports.handlers("on_shutdown"):
+        shipping_seconds = 0.0  # After Ctrl-C or a timeout, turn off without a further wait.
+        try:
+            _run_flush_hooks(time.monotonic() + EXIT_HOOK_SECONDS)
+            shipping_seconds = EXIT_SHIPPING_SECONDS
+        finally:
+            for hook in (*imports.handlers("on_shutdown"), imports.release):
+                with containing("shutdown"):
+                    hook()
             with containing("shutdown"):
-                hook()
-        with containing("shutdown"):
-            imports.release()
-        with containing("shutdown"):
-            pipeline.close(time.monotonic() + EXIT_SHIPPING_SECONDS)
+                pipeline.close(time.monotonic() + shipping_seconds)
 
 
 def _run_flush_hooks(deadline: float) -> int:

@@ -16,7 +16,7 @@ from opentelemetry.context import Context
 from opentelemetry.trace import SpanContext, SpanKind, Status, StatusCode, TraceFlags
 
 from sgl_otel._core import names
-from sgl_otel._core.guard import contain, contained, containing, is_interruption
+from sgl_otel._core.guard import contain, contained, containing, is_interruption, warn_once
 from sgl_otel._core.otel_private import SUPPRESS_KEY, has_tracer_provider, set_start_time
 from sgl_otel.exporters.journal.encoding import STATUS_ERROR, Attributes, Link, SpanRecord
 from sgl_otel.spans import contexts, runtime
@@ -29,6 +29,7 @@ __all__ = ["OFF", "RecordingSpan", "Span", "start_span"]
 
 _SAMPLED, _UNSAMPLED = TraceFlags(TraceFlags.SAMPLED), TraceFlags(TraceFlags.DEFAULT)
 _MAX_STATUS_BYTES = 2_000
+_SDK_MAX_EVENTS = 128
 _UNFINISHED = "unfinished: its process ended while it was open"
 ids = Random()
 """Our own stream, so ids neither repeat after `random.seed` nor shift the program's numbers."""
@@ -188,12 +189,21 @@ class RecordingSpan(Span):
         set_start_time(twin, self.start_ns)  # A queued region starts later than it was made.
         twin.update_name(self.name)
         twin.set_attributes(self.body.attributes)
-        for name, time, attributes in self.body.events():
+        events = self.body.events()
+        if len(events) > _SDK_MAX_EVENTS:  # The SDK evicts the oldest, which would be the prompt.
+            events.sort(key=lambda event: names.CONTENT_FORMAT in event[2])
+        for name, time, attributes in events:
             twin.add_event(name, attributes, time)
         if self.status:
             message = self.message if self.status == STATUS_ERROR else None
             twin.set_status(StatusCode(self.status), message)
         twin.end(end)
+        if any(getattr(twin, f"dropped_{part}", 0) for part in ("attributes", "events", "links")):
+            warn_once(
+                "span limits",
+                f"the provider's span limits cut parts of {self.name!r}, which the journal has "
+                "whole: raise its SpanLimits, or the OTEL_SPAN_*_COUNT_LIMIT variables",
+            )
 
     def _record(self, end: int, attributes: Attributes, status: int, message: str) -> SpanRecord:
         return SpanRecord(

@@ -44,6 +44,19 @@ def test_the_provider_delivers_and_the_journal_has_the_whole_trace(application, 
     assert (found.spans[0].attributes, receiver.spans) == ({}, [])
 
 
+def test_the_providers_event_limit_spares_the_prompt_and_gets_a_warning(
+    application, tmp_path, caplog
+):
+    provider, exporter = application
+    sgl_otel.configure(directory=tmp_path, tracer_provider=provider)
+    with region("R"), generation(prompt="Q") as gen:
+        for number in range(200):
+            gen.span.add_event("token", {"n": number})
+    delivered = exporter.get_finished_spans()[0]
+    assert (delivered.events[-1].attributes["gen_ai.prompt"], delivered.dropped_events) == ("Q", 73)
+    assert "span limits cut parts of 'text_completion'" in caplog.text
+
+
 def test_the_providers_sampler_decides(tmp_path):
     provider = TracerProvider(sampler=sampling.ALWAYS_OFF, shutdown_on_exit=False)
     sgl_otel.configure(directory=tmp_path, tracer_provider=provider)
