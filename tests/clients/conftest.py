@@ -11,7 +11,7 @@ from tests.support import llama as llama_cpp
 from tests.support.scripted import Server
 
 LLAMA_URL = "TESTS_LLAMA_URL"
-"""Set for the run in the oldest environment, which shares this run's server."""
+"""Set for a run in another environment, which shares this run's server."""
 
 
 @pytest.fixture(autouse=True)

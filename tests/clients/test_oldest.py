@@ -10,15 +10,17 @@ from tests.clients.conftest import LLAMA_URL
 from tests.support.docs import ROOT
 
 PYTHON = ROOT / ".venvs/oldest/bin/python"
-NEED_THE_MAIN_ENVIRONMENT = ("fixture", "guide", "neighbours", "oldest", "run", "transformers")
+FILES = (
+    *("debug_regions", "faults", "openai", "openai_streams", "privacy", "programs"),
+    *("real_server", "schema_forwarding", "transparency"),
+)
 
 
 @pytest.mark.timeout(900)
 def test_on_sglang_0_5_2_and_openai_2(llama):
     if not PYTHON.exists():
         pytest.skip("the oldest environment is missing: run `make setup`")
-    files = sorted(Path(__file__).parent.glob("test_*.py"))
-    files = [f for f in files if f.stem.removeprefix("test_") not in NEED_THE_MAIN_ENVIRONMENT]
+    files = [Path(__file__).with_name(f"test_{name}.py") for name in FILES]
     done = subprocess.run(
         [PYTHON, "-m", "pytest", "-q", "-p", "no:cacheprovider", *files],
         cwd=ROOT,

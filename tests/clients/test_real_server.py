@@ -16,7 +16,7 @@ import sgl_otel
 from tests.support.docs import ROOT
 from tests.support.recorded import generation, has, region, regions
 
-pytestmark = pytest.mark.usefixtures("tracing")
+pytestmark = [pytest.mark.usefixtures("tracing"), pytest.mark.xdist_group("llama")]
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 GREEDY = {"model": "m", "temperature": 0}

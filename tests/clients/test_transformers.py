@@ -18,6 +18,7 @@ from transformers import (
 )
 
 import sgl_otel
+from sgl_otel.grammar import compile_schema
 from tests.support.llama import MODEL
 from tests.support.recorded import generation, has, region, regions
 
@@ -156,3 +157,26 @@ def test_outside_a_region_only_trace_all_records(tracing):
     sgl_otel.configure(directory=tracing, trace_all=True)
     call()
     assert len(region("text_completion LlamaForCausalLM").generations) == 2
+
+
+@pytest.mark.parametrize("knows_text", [True, False])
+def test_each_row_gets_its_own_verdict_and_ids_are_not_judged(
+    model, tokenizer, tracing, knows_text
+):
+    """With no content there is no text to judge, and the verdict comes from the token ids."""
+    sgl_otel.configure(directory=tracing, capture_content=knows_text)
+    processor = compile_schema({"enum": ["a", "a long answer"]}, tokenizer).logits_processor()
+
+    def steer(ids, scores):
+        """The second row takes the long answer, which the token limit cuts."""
+        [long] = tokenizer.encode(" long")
+        scores[:, long] += torch.tensor([-1e4, 1e4])
+        return scores
+
+    with sgl_otel.region("R"):
+        inputs = tokenizer(["x", "y"], return_tensors="pt")
+        model.generate(
+            **inputs, max_new_tokens=4, do_sample=False, logits_processor=[processor, steer]
+        )
+
+    assert [row.attributes["sgl.output.valid"] for row in region().generations] == [True, False]
