@@ -26,6 +26,7 @@ class Settings:
     trace_all: bool = False
     capture_content: bool = True
     redact: Callable[[str], str] | None = None
+    sends_context: bool = True
     journal_bytes: int = DEFAULT_JOURNAL_MB << 20
 
     @classmethod
@@ -61,6 +62,7 @@ class Settings:
             trace_all=env_flag("SGL_OTEL_TRACE_ALL") if trace_all is None else trace_all,
             capture_content=_captures_content() if capture_content is None else capture_content,
             redact=redact,
+            sends_context=(env("OTEL_PROPAGATORS") or "").lower() != "none",
             journal_bytes=int(env_number("SGL_OTEL_JOURNAL_MB", DEFAULT_JOURNAL_MB) * 2**20),
         )
 

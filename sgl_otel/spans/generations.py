@@ -167,8 +167,9 @@ class _Recording(Generation):
     @contained
     def _record_result(self, end: int) -> None:
         span, body = self.span, self.span.body
-        choices = sorted(self.outputs.items())
-        if reasons := [reason for _, (_, reason) in choices if reason]:
+        choices = [(index, text, body.label(why)) for index, (text, why) in self.outputs.items()]
+        choices.sort()
+        if reasons := [reason for _, _, reason in choices if reason]:
             span.set({genai.RESPONSE_FINISH_REASONS: reasons})
         if self._first_chunk_ns:
             seconds = (self._first_chunk_ns - span.start_ns) / 1e9
@@ -176,7 +177,7 @@ class _Recording(Generation):
         if span.wants_content and choices:
             unstated = "error" if span.status == STATUS_ERROR else "stop"
             converted = []
-            for index, (text, reason) in choices:
+            for index, text, reason in choices:
                 text, message = body.redact(text), self._messages.get(index)
                 body.add_content(genai.COMPLETION_EVENT, genai.COMPLETION, text, end, index=index)
                 if message is not None and body.redacts:

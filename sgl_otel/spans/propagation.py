@@ -11,8 +11,7 @@ from opentelemetry.context import Context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from sgl_otel._core import names
-from sgl_otel._core.environment import env
-from sgl_otel.spans import contexts
+from sgl_otel.spans import contexts, runtime
 from sgl_otel.spans.base import REGION_KEY, span_in
 from sgl_otel.spans.regions import region_name
 from sgl_otel.spans.text import values
@@ -38,7 +37,8 @@ def inject(context: Context | None = None) -> dict[str, str]:
 
 def outgoing_headers(context: Context) -> dict[str, str]:
     """The headers for a request to a model server."""
-    return {} if (env("OTEL_PROPAGATORS") or "").lower() == "none" else inject(context)
+    owner = runtime.current
+    return inject(context) if owner is not None and owner.settings.sends_context else {}
 
 
 @lru_cache(maxsize=256)

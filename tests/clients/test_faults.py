@@ -19,8 +19,18 @@ ASK = {"model": "m", "messages": [{"role": "user", "content": "Why?"}]}
 PACKAGES = ("sgl_otel.integrations.clients", "sgl_otel.integrations.sglang_frontend")
 # These make the library's own call, or hold the guard, so they cannot be inside it.
 HOOKS = (
-    *("_request", "_send", "_iter_content", "_listen_to_content", "_close", "_follow", "listen"),
+    *(
+        "_request",
+        "_send",
+        "_iter_content",
+        "_listen_to_content",
+        "_close",
+        "_follow",
+        "_fail",
+        "listen",
+    ),
     *("Proxy.", "AsyncListen.", "_RawBody.", "Attempt.__e", "_StreamListener._closing"),
+    *("Attempt.take", "_StreamListener.take"),
     *("ending_of", "attached.", "attach", "detach"),
     *("_Body.__call__", "_View.", "_within", "_streamed"),
     *("_Recorder.generate", "_Recorder.s", "_Recorder.role_end", "state_of", "dry_run"),

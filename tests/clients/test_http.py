@@ -277,8 +277,9 @@ def test_the_callers_traceparent_stands(server, url, library):
     assert server.requests[0].headers["traceparent"] == theirs
 
 
-def test_no_context_is_sent_when_propagators_are_none(server, url, monkeypatch):
+def test_no_context_is_sent_when_propagators_are_none(server, url, monkeypatch, tracing):
     monkeypatch.setenv("OTEL_PROPAGATORS", "none")
+    sgl_otel.configure(directory=tracing)
     with sgl_otel.region("R"):
         post("requests", url, ASK)
 

@@ -8,6 +8,7 @@ import httpx2
 import openai
 import pydantic
 import pytest
+import sglang as sgl
 
 import sgl_otel
 from tests.clients.test_protocols import SAMPLES, TEXT
@@ -67,6 +68,22 @@ def test_a_body_that_breaks_off_is_retried_as_it_is_untraced(server, client):
     assert (generation().completion, attempts(generation())) == (" ok", [(1, 200)])
     sgl_otel.shutdown()
     assert requests_made() == traced == 2
+
+
+def test_the_request_is_what_the_client_sent_and_not_what_it_was_given(server, claude):
+    server.reply(MESSAGE, MESSAGE)
+    earlier = {"role": "assistant", "content": claude.messages.create(**ASK).content}
+    with sgl_otel.region("R"):
+        claude.messages.create(**{**ASK, "messages": iter([*ASK["messages"], earlier])})
+
+    assert generation().request == server.requests[1].body
+
+
+def test_a_call_that_fails_before_it_is_sent(client):
+    with sgl_otel.region("R"), pytest.raises(TypeError):
+        client.chat.completions.create(**ASK, extra_body={"user": object()})
+
+    assert (generation().status, generation().prompt) == ("error", ASK["messages"])
 
 
 def test_the_clients_default_baggage_is_kept(server, client):
@@ -171,3 +188,30 @@ def test_a_client_whose_send_is_mocked_out(stream):
         list(client.chat.completions.create(**ASK, stream=stream))
 
     assert (generation().status, generation().completion) == ("ok", " ok")
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_gen_of_sglangs_frontend_stands_for_its_http_call(server, endpoint, stream):
+    @sgl.function
+    def program(s):
+        s += sgl.system("Brief.") + sgl.user("Why?") + sgl.assistant(sgl.gen("answer"))
+
+    text_only = [e for e in MESSAGE_EVENTS if e.get("index") in (None, 1)]
+    whole = {**MESSAGE, "content": MESSAGE["content"][1:2]}
+    events = [{**event, "index": 0} if "index" in event else event for event in text_only]
+    server.reply(Raw(sse(events, done=False)) if stream else whole)
+    with sgl_otel.region("R"):
+        for backend in (sgl.Anthropic("m", base_url=server.url, api_key="unused"), endpoint):
+            program.run(backend=backend, stream=stream).text()
+
+    first, second = region().generations
+    sent = [
+        seen.body
+        for seen in server.requests
+        if seen.body.get("sampling_params", 1) != {"max_new_tokens": 0}
+    ]
+    assert (first.name, first.prompt[0]["role"], first.completion) == ("gen answer", "system", TEXT)
+    assert first.request == sent[0]
+    assert sent[1].pop("external_trace_header")
+    assert (second.name, second.request) == ("gen answer", sent[1])

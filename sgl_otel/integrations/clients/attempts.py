@@ -6,7 +6,7 @@ from types import TracebackType
 from typing import Any
 from urllib.parse import parse_qsl, urlsplit
 
-from sgl_otel._core.guard import contained, containing, ignoring
+from sgl_otel._core.guard import contain, contained, containing
 from sgl_otel.integrations.clients import background
 from sgl_otel.integrations.clients.calls import CALL_KEY, Call, Poll, start_call
 from sgl_otel.integrations.clients.listeners import Ending, Listener, ending_of
@@ -38,7 +38,7 @@ class Attempt(Listener):
         self._url = url
         self._headers = headers
         self._token: Any = None
-        self._has_begun = False
+        self._awaits_chunk = call.is_streamed
         self.decoder = call.begin_attempt(self)
 
     def trace_headers(self, given: Mapping[str, str]) -> dict[str, str]:
@@ -52,7 +52,6 @@ class Attempt(Listener):
             ours["baggage"] = f"{theirs},{ours['baggage']}"
         return ours
 
-    @contained
     def add_headers(self, request: Any, given: Mapping[str, str]) -> None:
         """A request object can be sent again, so the headers that it first had are kept on it."""
         first = vars(request).setdefault("_sgl_otel_headers", given)
@@ -68,7 +67,8 @@ class Attempt(Listener):
         self, kind: object, error: BaseException | None, stack: TracebackType | None
     ) -> None:
         self.is_sending = False
-        contexts.detach(self._token)
+        if self._token is not None:
+            contexts.detach(self._token)
         if error is not None:
             with containing("a failed request"):
                 # aiohttp's `raise_for_status` option raises in place of returning the response.
@@ -86,15 +86,17 @@ class Attempt(Listener):
         self.on_end(Ending())
         return False
 
-    @contained
     def take(self, item: bytes) -> None:
-        self.last_ns = time_ns()
-        # Comments that keep the connection alive have no JSON, and are not the first chunk.
-        if not self._has_begun and (b"{" in item or self.decoder.decompress):
-            self._has_begun = True
-            self.call.note_first_chunk()
-        if self.call.is_running:
-            self.decoder.feed(item)
+        try:
+            self.last_ns = time_ns()
+            # Comments that keep the connection alive have no JSON, and are not the first chunk.
+            if self._awaits_chunk and (b"{" in item or self.decoder.decompress):
+                self._awaits_chunk = False
+                self.call.note_first_chunk()
+            if self.call.is_running:
+                self.decoder.feed(item)
+        except Exception as error:
+            contain("a response's body", error)
 
     def on_end(self, ending: Ending) -> None:
         self.call.end_attempt(self, ending)
@@ -120,18 +122,22 @@ def start_attempt(
         if sent == call.attempt.sent:
             return None
     elif call is not None and call.is_held and call.request.protocol is protocol:
+        if not call.has_request:
+            body = parse_json(sent) if call.wants_reply and type(sent) is bytes else None
+            is_json = isinstance(body, dict)
+            call.set_request(ModelRequest(protocol, body, url.path) if is_json else call.request)
         return Attempt(call, url, headers, sent)
 
     if background.pending and (polled := background.polled_at(urlsplit(str(url)).path)):
         return Attempt(Poll(polled, context), url, headers, sent)
     if not should_record(context):
         return None
-    body, parts = sent, urlsplit(str(url))
-    if isinstance(sent, bytes | str):
-        with ignoring(ValueError, RecursionError):
-            body = parse_json(sent)
+    body, parts = parse_json(sent) if isinstance(sent, bytes | str) else sent, urlsplit(str(url))
     if not isinstance(body, dict) or not protocol.accepts(parts.path.rstrip("/"), body):
         return None
     port = parts.port or (443 if parts.scheme == "https" else 80)
     call = start_call(ModelRequest(protocol, body, parts.path), parts.hostname, port, context)
-    return None if call is None else Attempt(call, url, headers, sent)
+    if call is None:
+        return None
+    call.set_request(call.request)
+    return Attempt(call, url, headers, sent)

@@ -4,7 +4,7 @@ The request's generation ends at once, since the output may never be fetched. Th
 the response finished is a second generation, linked to the first.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from opentelemetry.context import Context
 
@@ -42,7 +42,7 @@ def note_response(
         span.set({genai.RESPONSE_FINISH_REASONS: [reply.status]})
         if len(pending) >= _MAX_PENDING:
             pending.pop(next(iter(pending)), None)
-        pending[reply.id] = PendingResponse(reply.id, span, replace(request, body={}), schema)
+        pending[reply.id] = PendingResponse(reply.id, span, request._replace(body={}), schema)
 
 
 def polled_at(path: str) -> PendingResponse | None:

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any, Protocol
 from opentelemetry.context import Context
 
 from sgl_otel._core import names
-from sgl_otel._core.guard import contained, containing, ignoring
+from sgl_otel._core.guard import contained, reraise_interruption
 from sgl_otel._core.names import clients, genai
 from sgl_otel.integrations.clients import background, outcomes
 from sgl_otel.integrations.clients.listeners import Ending
 from sgl_otel.integrations.clients.protocols.decoder import Decoder
-from sgl_otel.integrations.clients.protocols.reply import ModelReply, Usage
+from sgl_otel.integrations.clients.protocols.reply import Usage
 from sgl_otel.integrations.clients.request import ModelRequest, record_request, requested_schema
 from sgl_otel.spans import contexts
 from sgl_otel.spans.base import OFF, span_in
@@ -38,42 +38,60 @@ class Host(Protocol):
 class Call:
     is_held = False
     """A client's hook is in charge: it may retry, and it says when the call has ended."""
-    is_hosted = False
+    is_streamed = False
+    has_request = False
     sends_context = True
     attempt: Attempt | None = None
     attempts = 0
     status: int | None = None
     """The last attempt's HTTP status."""
     schema: object = None
+    failure: outcomes.Failure | None = None
     events_read: int | None = None
     """How many of a stream's events the caller has been given, where a client's hook knows."""
 
-    def __init__(self, generation: Generation, request: ModelRequest, parent: Context) -> None:
+    def __init__(
+        self,
+        generation: Generation,
+        request: ModelRequest,
+        parent: Context,
+        host: Host | None = None,
+    ) -> None:
         self.generation = generation
+        self.host = host
         self.request = request
         self.context = Context({**parent, CALL_KEY: self})
-        self.is_streamed = bool(request.body.get("stream"))
         self.wants_reply = generation.span.recording
-        self.decoder = Decoder(request.protocol.reply())
+        self.reply = request.protocol.reply()
+        self.decoder = Decoder(self.reply)
         self.is_running = [True]
         self._ending: Ending | None = None
+
+    @contained
+    def set_request(self, request: ModelRequest) -> None:
+        """Record the request in its final form, which a client's hook does not have yet."""
+        self.request, self.has_request = request, True
+        self.is_streamed = bool(request.body.get("stream"))
         if self.wants_reply:
             self.schema = requested_schema(request)
-
-    @property
-    def reply(self) -> ModelReply:
-        return self.decoder.reply
+            if self.host is not None:
+                self.host.adopt(self)
+            else:
+                record_request(self.generation, request, self.schema)
 
     def usage(self) -> Usage:
         choices = self.request.parameters.get("n")
-        with ignoring(AttributeError, TypeError):  # Malformed counts must not cost the text.
+        try:
             return self.reply.usage(choices if isinstance(choices, int) and choices > 0 else 1)
-        return Usage()
+        except (AttributeError, TypeError) as error:  # Malformed counts must not cost the text.
+            reraise_interruption(error)
+            return Usage()
 
     def begin_attempt(self, attempt: Attempt) -> Decoder:
         if self.attempt is not None:
             self.attempt.stop()
-            self.decoder = Decoder(self.request.protocol.reply())
+            self.reply = self.request.protocol.reply()
+            self.decoder = Decoder(self.reply)
         self.attempt, self.status, self._ending = attempt, None, None
         self.attempts += 1
         return self.decoder
@@ -90,7 +108,7 @@ class Call:
         self.attempts += 1
 
     def note_first_chunk(self) -> None:
-        if self.is_streamed and (self.status or 200) < 300:
+        if (self.status or 200) < 300:
             self.generation.chunk("")
 
     def note_failed_attempt(self, error_type: str) -> None:
@@ -107,7 +125,6 @@ class Call:
         else:
             self.finish(ending)
 
-    @contained
     def release(self) -> None:
         """The client has handed its caller a raw response, so the call ends with its body."""
         self.is_held = False
@@ -122,20 +139,20 @@ class Call:
             return
         # These refer back to the call, and a cycle would keep its text until the next collection.
         attempt, self.attempt, self._ending, self.context = self.attempt, None, None, Context()
-        self.is_held = False
+        host, self.host, self.is_held = self.host, None, False
         try:
             if attempt is not None:
                 attempt.stop()
             if self.wants_reply:
-                with containing("a model's reply"):
-                    is_cut_short = ending.is_early or ending.error is not None
-                    self.decoder.finish(self.events_read if is_cut_short else None)
-                if attempt is not None and (ending.error or outcomes.find_failure(self, ending)):
+                is_cut_short = ending.is_early or ending.error is not None
+                self.decoder.finish(self.events_read if is_cut_short else None)
+                self.failure = outcomes.find_failure(self, ending)
+                if attempt is not None and (self.failure or ending.error is not None):
                     attempt.conceal_credentials()
-                if not self.is_hosted:
+                if host is None:
                     self.record(ending)
         finally:
-            if not self.is_hosted:
+            if host is None:
                 self.generation.end(ending.time_ns)
 
     def record(self, ending: Ending) -> None:
@@ -172,17 +189,16 @@ def start_call(
     *,
     joins_block: bool = True,
 ) -> Call | None:
-    """With `joins_block`, a call made directly in a `generation()` block is that block's."""
+    """Start a call's span, or join its host's. `set_request` is left to the caller.
+
+    With `joins_block`, a call made directly in a `generation()` block is that block's.
+    """
     server = {genai.SERVER_ADDRESS: address, genai.SERVER_PORT: port}
     host: Any = context.get(HOST_KEY)
     if host is None and joins_block and request.protocol.operation != genai.EMBEDDINGS:
         host = _Block.around(context, server)
     if host is not None and host.generation.span.recording:
-        call = Call(host.generation, request, context)
-        call.is_hosted = True
-        with containing("the start of a model call"):
-            host.adopt(call)
-        return call
+        return Call(host.generation, request, context, host)
 
     model = request.body.get("model")
     if provider is None:
@@ -197,12 +213,7 @@ def start_call(
         parent=context,
         durable=False,
     )
-    if generation.span is OFF:
-        return None
-    call = Call(generation, request, generation.span.context)
-    if call.wants_reply:
-        record_request(generation, request, call.schema)
-    return call
+    return None if generation.span is OFF else Call(generation, request, generation.span.context)
 
 
 class _Block:
@@ -230,8 +241,10 @@ class _Block:
         self._calls.append(call)
 
     def __call__(self, generation: Generation) -> None:
-        call, span = self._calls[-1], generation.span
-        assert isinstance(span, RecordingSpan)
+        span = generation.span
+        if not (self._calls and isinstance(span, RecordingSpan)):
+            return
+        call = self._calls[-1]
         call.finish(Ending(is_early=True))
         given, outputs = dict(span.body.attributes), dict(generation.outputs)
         record_request(generation, call.request, call.schema, keep_prompt=True)

@@ -32,7 +32,6 @@ class Listener:
     def on_end(self, ending: Ending) -> None:
         raise NotImplementedError
 
-    @contained
     def watch(self, held: object) -> None:
         """Start listening. If the caller drops `held`, the stream ends at its last item."""
         self.last_ns = time_ns()

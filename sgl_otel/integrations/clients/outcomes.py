@@ -32,8 +32,7 @@ class Failure(NamedTuple):
 
 
 def record_outcome(call: Call, ending: Ending) -> None:
-    span, reply, error = call.generation.span, call.reply, ending.error
-    failure = find_failure(call, ending)
+    span, reply, error, failure = call.generation.span, call.reply, ending.error, call.failure
     if isinstance(error, CANCELLATIONS) and reply.is_done and call.events_read is None:
         error = None  # openai drains the connection after the end marker, and cancels that.
     outcome = clients.COMPLETED
@@ -85,9 +84,7 @@ def find_failure(call: Call, ending: Ending) -> Failure | None:
 
 def _quote(body: bytes) -> str:
     """Decoded and uncut, since `redact` must see it before `Span.fail` shortens it."""
-    try:
-        document = parse_json(body)
-    except (ValueError, RecursionError):
+    if (document := parse_json(body)) is None:
         text = body.decode(errors="replace").strip()
         title = _TITLE.search(text)
         return html.unescape(title[1].strip() if title else text)
@@ -100,11 +97,13 @@ def record_reply(call: Call, unfinished: str | None = None) -> None:
     """`unfinished` is the finish reason of choices that have none."""
     generation, reply = call.generation, call.reply
     span, usage = generation.span, call.usage()
+    if not isinstance(span, RecordingSpan):
+        return
     span.set(
         {
             clients.REQUEST_COUNT: call.attempts or None,
-            genai.RESPONSE_ID: reply.id,
-            genai.RESPONSE_MODEL: reply.model,
+            genai.RESPONSE_ID: span.body.label(reply.id),
+            genai.RESPONSE_MODEL: span.body.label(reply.model),
             genai.USAGE_INPUT_TOKENS: usage.input,
             genai.USAGE_OUTPUT_TOKENS: usage.output,
             genai.USAGE_CACHED_TOKENS: usage.cached,

@@ -1,8 +1,7 @@
 """A model request, and its record on a span: prompt, parameters and the rest of the body."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from sgl_otel._core.guard import contained
 from sgl_otel._core.names import clients, genai
@@ -33,8 +32,7 @@ _MEDIA_FIELDS = ("image_data", "audio_data", "video_data")
 _PROMPT_IDS = ("input_ids", "input_embeds", "prompt_embeds")
 
 
-@dataclass(frozen=True, slots=True)
-class ModelRequest:
+class ModelRequest(NamedTuple):
     protocol: Protocol
     body: RequestBody
     path: str
@@ -70,7 +68,6 @@ def requested_schema(request: ModelRequest) -> object:
     return SEVERAL_SCHEMAS if differ else None
 
 
-@contained
 def record_request(
     generation: Generation, request: ModelRequest, schema: object, *, keep_prompt: bool = False
 ) -> None:
@@ -89,7 +86,6 @@ def record_request(
     record_body(generation, request, keep_prompt=keep_prompt)
 
 
-@contained
 def record_body(generation: Generation, request: ModelRequest, *, keep_prompt: bool) -> None:
     """Record the prompt, and the body with null in its place. `query.request` joins them again."""
     span = generation.span
@@ -123,7 +119,7 @@ def _read_prompt(span: Span, request: ModelRequest) -> tuple[str | None, Prompt 
         prompt = request.body.get(field)
         if isinstance(prompt, str):
             return field, prompt
-        if not prompt or not isinstance(prompt, list | tuple):
+        if not prompt or not isinstance(prompt, (list, tuple)):
             continue
         if field == "messages" or request.protocol is RESPONSES:
             return field, media.without_media(prompt)
@@ -149,7 +145,7 @@ def _storable(body: RequestBody, prompt_field: str | None = None) -> dict[str, A
             value = clients.WITHHELD
         elif name in _MEDIA_FIELDS:
             value = media.describe_sources(value)
-        elif not isinstance(value, dict | list | tuple):
+        elif not isinstance(value, (dict, list, tuple)):
             pass
         elif name == "sampling_params":
             is_batch = isinstance(value, list) and all(isinstance(each, dict) for each in value)
@@ -185,7 +181,9 @@ def _redacted(span: RecordingSpan, fields: dict[str, Any]) -> dict[str, Any]:
             return name, clients.WITHHELD
         if name == "sampling_params" and isinstance(value, dict):
             return name, _redacted(span, value)
-        if name != "model" and value != clients.WITHHELD:
+        if name == "model" and isinstance(value, str):
+            return name, span.body.label(value)
+        if value != clients.WITHHELD:
             [value] = messages.redacted([value], redact)
         return name if name in DOCUMENTED else redact(name), value
 

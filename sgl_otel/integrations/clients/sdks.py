@@ -10,7 +10,7 @@ from functools import partial
 from time import time_ns
 from typing import Any
 
-from sgl_otel._core.guard import contained, containing
+from sgl_otel._core.guard import contain, contained, is_interruption
 from sgl_otel._core.patcher import Integration, Wrap
 from sgl_otel.integrations.clients.calls import Call, start_call
 from sgl_otel.integrations.clients.listeners import (
@@ -40,7 +40,7 @@ def _request(library: str, original: Callable[..., Any], *args: Any, **kwargs: A
         with contexts.attached(call.context):
             result = original(*args, **kwargs)
     except BaseException as error:
-        call.finish(ending_of(error))
+        _fail(library, call, error)
         raise
     _follow(library, call, result)
     return result
@@ -56,7 +56,7 @@ async def _request_async(
         with contexts.attached(call.context):
             result = await original(*args, **kwargs)
     except BaseException as error:
-        call.finish(ending_of(error))
+        _fail(library, call, error)
         raise
     _follow(library, call, result)
     return result
@@ -71,11 +71,10 @@ def _start(library: str, client: Any, cast_to: Any, options: Any, **_: Any) -> C
         return None
     body = options.json_data if isinstance(options.json_data, dict) else {}
     if options.extra_json:
-        omit = sys.modules[library].Omit
-        body = {k: v for k, v in {**body, **options.extra_json}.items() if not isinstance(v, omit)}
+        body = {**body, **options.extra_json}
     url = client.base_url
     call = start_call(
-        ModelRequest(protocol, body, url.path.rstrip("/") + route),
+        ModelRequest(protocol, body, route),
         url.host,
         url.port or (443 if url.scheme == "https" else 80),
         context,
@@ -87,15 +86,36 @@ def _start(library: str, client: Any, cast_to: Any, options: Any, **_: Any) -> C
     return call
 
 
+def _fail(library: str, call: Call, error: BaseException) -> None:
+    try:
+        _note_unsent_request(library, call)
+    finally:
+        call.finish(ending_of(error))
+
+
+@contained
+def _note_unsent_request(library: str, call: Call) -> None:
+    """The client failed before it sent anything, or a test has mocked out its `send`."""
+    if not call.has_request:
+        unset = (sys.modules[library].Omit, sys.modules[library].NotGiven)
+        body = {name: v for name, v in call.request.body.items() if not isinstance(v, unset)}
+        call.set_request(call.request._replace(body=body))
+
+
 def _follow(library: str, call: Call, result: Any) -> None:
-    with containing("a client's result"):
-        module = sys.modules[library]
-        if call.wants_reply and isinstance(result, module.Stream | module.AsyncStream):
-            _StreamListener(call, result, is_async=isinstance(result, module.AsyncStream))
+    try:
+        if call.attempt is None:
+            _note_unsent_request(library, call)
+        module, kinds = sys.modules[library], type(result).__mro__
+        if call.wants_reply and (module.Stream in kinds or module.AsyncStream in kinds):
+            _StreamListener(call, result, is_async=module.AsyncStream in kinds)
             return
         if call.attempt is None and hasattr(result, "to_dict"):  # A test has mocked out `send`.
-            call.decoder.take(result.to_dict(warnings=False))
-    call.release()
+            call.decoder.take([result.to_dict(warnings=False)])
+        call.release()
+    except BaseException as error:
+        call.finish(Ending(error if is_interruption(error) else None))
+        contain("a client's result", error)
 
 
 class _StreamListener(Listener):
@@ -113,7 +133,6 @@ class _StreamListener(Listener):
         close = getattr(self._response, self._close)
         setattr(self._response, self._close, partial(self._closing, close))
 
-    @contained
     def take(self, item: Any) -> None:
         self._call.events_read += 1  # type: ignore[operator]
         self.last_ns = time_ns()

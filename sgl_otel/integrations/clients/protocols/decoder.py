@@ -16,13 +16,20 @@ MAX_BUFFERED_BYTES = 1 << 20
 in each event, so the bytes of a long completion grow with the square of its length."""
 
 _EVENT_STREAM = re.compile(rb"(\xef\xbb\xbf)?\s*(data|event|id|retry|):")
+_DONE_DATA = (b" [DONE]", b"[DONE]")
+_DONE = object()
 
 
 def parse_json(data: bytes | str) -> Any:
+    """None for what is not JSON."""
     try:
         return orjson.loads(data)
-    except orjson.JSONDecodeError:  # Clients accept NaN, lone surrogates and bad UTF-8.
-        return json.loads(data if isinstance(data, str) else data.decode("utf-8-sig", "replace"))
+    except orjson.JSONDecodeError:  # Clients also accept NaN, lone surrogates and bad UTF-8.
+        with ignoring(ValueError, RecursionError):
+            return json.loads(
+                data if isinstance(data, str) else data.decode("utf-8-sig", "replace")
+            )
+        return None
 
 
 class Decoder:
@@ -38,7 +45,7 @@ class Decoder:
         self._chunks: list[bytes] = []
         self._room = MAX_BUFFERED_BYTES
         self._data = b""
-        self._events = 0
+        self._taken = 0
 
     def feed(self, chunk: bytes) -> None:
         # Before the new chunk is added: the caller has by now read every earlier event.
@@ -59,40 +66,41 @@ class Decoder:
             body = self.decompress(body)
         if self.is_stream or _EVENT_STREAM.match(body):
             self._read_events(body, events_read)
-            return
-        self.document = body
-        with ignoring(ValueError, RecursionError):
-            self.take(parse_json(body))
+        else:
+            self.document = body
+            self.take([parse_json(body)])
 
-    def take(self, event: object) -> None:
-        if isinstance(event, dict | list):
+    def take(self, events: list[Any], limit: int | None = None) -> None:
+        reply = self.reply
+        for event in events:
+            if limit is not None and self._taken - reply.pings >= limit:
+                if not reply.is_whole:
+                    return
+                limit = None
+            if event is _DONE:
+                reply.is_done = True
+                continue
+            self._taken += 1
             try:
-                self.reply.take(event)
+                reply.take(event)
             except (AttributeError, LookupError, TypeError, ValueError) as error:
                 reraise_interruption(error)
-                self.is_malformed = True
+                self.is_malformed |= isinstance(event, dict)
 
     def _read_events(self, lines: bytes, limit: int | None) -> None:
         if not self.is_stream:
             self.is_stream, lines = True, lines.removeprefix(codecs.BOM_UTF8)
-        reply = self.reply
+        events, data = [], self._data
         for line in lines.splitlines():
             if not line:
-                self._data = b""
+                data = b""
             elif line.startswith(b"data:"):
-                if limit is not None and self._events - reply.pings >= limit:
-                    if not reply.is_whole:
-                        return
-                    limit = None
-                data, self._data = self._data + line[5:], b""
-                if data.startswith((b" [DONE]", b"[DONE]")):
-                    reply.is_done = True
-                    continue
-                try:
-                    event = parse_json(data)
-                except (ValueError, RecursionError) as error:
-                    reraise_interruption(error)
-                    self._data = data + b"\n"  # An event's data can go on in the next line.
-                    continue
-                self._events += 1
-                self.take(event)
+                data += line[5:]
+                event = _DONE if data in _DONE_DATA else parse_json(data)
+                if event is None:
+                    data += b"\n"  # An event's data can go on in the next line.
+                else:
+                    events.append(event)
+                    data = b""
+        self._data = data
+        self.take(events, limit)

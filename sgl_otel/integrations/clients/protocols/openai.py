@@ -33,20 +33,20 @@ class ChatReply(ModelReply):
     _usage: Fields | None = None
 
     def take(self, event: Fields) -> None:
+        choices = event.get("choices")
         self._last = event
         if not self.id or not self.model:
             self.id, self.model = event.get("id") or self.id, event.get("model") or self.model
         self._usage = event.get("usage") or self._usage
-        choices = event.get("choices")
         if not choices or "error" in event:
             self.take_error(event)
         for position, found in enumerate(choices or ()):
             index = found.get("index")
             choice = self.choices[position if index is None else int(index)]
             if delta := found.get("delta"):
-                _add_message(choice, delta, is_delta=True)
+                _add_message(choice, delta, True)
             elif message := found.get("message"):
-                _add_message(choice, message, is_delta=False)
+                _add_message(choice, message, False)
             else:
                 choice.add("content", found.get("text"))
             if reason := found.get("finish_reason"):
@@ -65,9 +65,9 @@ class ChatReply(ModelReply):
         return usage
 
 
-def _add_message(choice: Choice, message: Fields, *, is_delta: bool) -> None:
+def _add_message(choice: Choice, message: Fields, is_delta: bool) -> None:
     for key, value in message.items():
-        if not value:
+        if not value or key == "role":
             continue
         if key == "content" or key == "refusal" or key == "reasoning_content":
             choice.add(key, value)

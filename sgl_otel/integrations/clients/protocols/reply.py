@@ -99,8 +99,8 @@ class ModelReply:
 
     @property
     def is_whole(self) -> bool:
-        choices = self.choices.values()
-        return self.is_done or (bool(choices) and all(c.finish_reason for c in choices))
+        reasons = [choice.finish_reason for choice in self.choices.values()]
+        return self.is_done or (bool(reasons) and all(reasons))
 
     @property
     def is_empty(self) -> bool:

@@ -33,8 +33,8 @@ class GenerateReply(ModelReply):
         )
 
     def _take_output(self, index: int, output: Fields) -> None:
-        choice = self.choices[index]
         meta = self._meta[index] = output.get("meta_info") or {}
+        choice = self.choices[index]
         self.id = self.id or meta.get("id")
         self.has_text = "text" in output
         if isinstance(text := output.get("text"), str):
