@@ -192,7 +192,11 @@ def test_a_client_whose_send_is_mocked_out(stream):
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_gen_of_sglangs_frontend_stands_for_its_http_call(server, endpoint, stream):
+def test_a_gen_of_sglangs_frontend_stands_for_its_http_call(server, endpoint, stream, monkeypatch):
+    # SGLang passes sampling arguments that anthropic 2 no longer takes, traced or not.
+    parameters = "sglang.lang.ir.SglSamplingParams.to_anthropic_kwargs"
+    monkeypatch.setattr(parameters, lambda _: {"max_tokens": 9})
+
     @sgl.function
     def program(s):
         s += sgl.system("Brief.") + sgl.user("Why?") + sgl.assistant(sgl.gen("answer"))
