@@ -19,7 +19,6 @@ import tempfile
 import time
 import traceback
 import warnings
-from collections import Counter
 from pathlib import Path
 from random import Random
 
@@ -83,13 +82,15 @@ def run_in_child(seed, folder, endpoint, is_traced):
     return reports[f"report-{child}"], list(reports.values())
 
 
-def journalled(folder):
+def stored_ids(folder, *, ended):
+    """The spans in the data folders: those left open, and with `ended` the others too."""
     lines = []
     for data in (folder / "traces").iterdir():
         lines += unfinished.unfinished_lines(data)
-        lines += (line for path in segments.journal_files(data) for line in path.open("rb"))
+        if ended:
+            lines += (line for path in segments.journal_files(data) for line in path.open("rb"))
     found = (re.search(rb'"spanId":"(\w+)"', line) for line in lines if segments.is_whole(line))
-    return Counter(match[1].decode() for match in found if match)
+    return {match[1].decode() for match in found if match}
 
 
 def check(seed, receiver, folder):
@@ -109,8 +110,9 @@ def check(seed, receiver, folder):
     made = {span_id for report in reports for span_id in report["span_ids"]}
     dropped = sum(report["dropped"] for report in reports)
     faults = {fault for report in reports for fault in report["faults"]}
-    stored = journalled(folder / "on")
-    missing = made - ({span.span_id.hex() for span in receiver.spans} if endpoint else set(stored))
+    # A span that a timeout left open is reported as unfinished, and the next run sends it.
+    missing = made - stored_ids(folder / "on", ended=not endpoint)
+    missing -= {span.span_id.hex() for span in receiver.spans}
     assert len(missing) <= dropped, f"{len(missing)} spans lost, {dropped} counted, after {faults}"
     assert faults or not dropped, f"{dropped} spans dropped without a cause"
     return len(made)
