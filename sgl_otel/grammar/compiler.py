@@ -274,9 +274,8 @@ def _usable(engine: str) -> str:
     """The engines are not imported here, since a cached grammar needs only one."""
     if find_spec("llguidance") is None:
         require("llguidance", "grammar")
-    has_outlines = find_spec("outlines_core") and not metadata.version("outlines_core").startswith(
-        "0.1."
-    )
+    # SGLang's server pins outlines_core 0.1, which has another API.
+    has_outlines = find_spec("outlines_core") and metadata.version("outlines_core")[:4] != "0.1."
     if engine == "outlines" and not has_outlines:
         message = 'outlines_core 0.2 is not installed. Install it, or use engine="auto".'
         raise GrammarError(message, kind="usage")

@@ -93,6 +93,12 @@ def test_a_pattern_that_backtracks_forever_stalls_only_the_worker(by_byte):
         compile_schema(schema, by_byte, timeout=1)
 
 
+def test_a_parser_that_is_slow_to_build_stalls_only_the_worker(by_byte):
+    schema = {"type": "object", "required": [str(number) for number in range(100_000)]}
+    with pytest.raises(GrammarError, match="timed out after 2 s"):
+        compile_schema(schema, by_byte, "llguidance", timeout=2)
+
+
 def test_a_worker_killed_from_outside_is_reported_or_replaced(tokenizer):
     pool.stop_idle()
     threading.Thread(target=lambda: busy_worker().kill()).start()

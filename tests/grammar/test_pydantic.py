@@ -41,6 +41,10 @@ class Hidden(p.BaseModel):
     a: SkipJsonSchema[int] = 0
 
 
+class Unset(p.BaseModel):
+    a: int = p.Field(-1, ge=0, validate_default=True)
+
+
 class Nested(p.BaseModel):
     a: int = p.Field(validation_alias=p.AliasPath("b", 0))
 
@@ -102,6 +106,8 @@ HELD = {
     "time": (dt.time, '"10:00:00Z"', '"23:59:60Z"'),
     "timedelta": (dt.timedelta, '"P3DT4H"', '"P9999999999D"'),
     "uuid": (uuid.UUID, f'"{uuid.UUID(int=1)}"', '"1"'),
+    "uuid4": (p.UUID4, f'"{uuid.UUID(int=1, version=4)}"', f'"{uuid.UUID(int=1)}"'),
+    "bad default": (Unset, '{"a":1}', "{}"),
     "address": (ipaddress.IPv4Address, '"10.0.0.1"', '"10.0.0.256"'),
     "other name": (Renamed, '{"A":1}', '{"a":"x"}'),
     "hidden field": (Hidden, "{}", '{"a":"x"}'),

@@ -27,7 +27,7 @@ _OUTLINES_BUDGET = 60_000_000
 _SMALL_VOCABULARY = 30_000
 _LONGEST_REGEX = 10_000
 # The limits of a simple schema, whose parser the host builds without a trial here.
-_SIMPLE_NODES, _SIMPLE_COST, _SIMPLE_ITEMS = 300, 30_000, 100
+_SIMPLE_NODES, _SIMPLE_COST, _SIMPLE_ITEMS, _SIMPLE_BYTES = 300, 30_000, 100, 20_000
 _INTERSECTED = {"multipleOf", "minProperties", "maxProperties", "propertyNames", *DEPENDENCIES}
 
 
@@ -75,12 +75,14 @@ def build(
     unicode_escapes, exposed = plan_escapes(nodes)
     write = partial(llguidance.write_grammar, options=options, unicode_escapes=unicode_escapes)
     build_seconds = None
-    if trial or not _is_simple(nodes, cost):
+    if simple := not trial and _is_simple(nodes, cost):
+        lowering = ContextFreeLowering(root, llguidance.accepts_pattern)
+        grammar = write(lowering.schema)
+    if not simple or len(grammar) > _SIMPLE_BYTES:
         progress(names.PARSER_SPAN, _decision("llguidance", reason, hotspots))
         # The host must build its own parser. Building one here shows that to be safe, and its cost.
         lowering, build_seconds = relax(root, write, refine_until)
-    else:
-        lowering = ContextFreeLowering(root, llguidance.accepts_pattern)
+        grammar = write(lowering.schema)
     unenforced = {(each.pointer, each.keyword): each for each in (*lowering.unenforced, *exposed)}
     return Compiled(
         "llguidance",
@@ -88,7 +90,7 @@ def build(
         tuple(unenforced.values()),
         hotspots,
         build_seconds=build_seconds,
-        parts=(write(lowering.schema).encode(),),
+        parts=(grammar.encode(),),
     )
 
 

@@ -28,7 +28,7 @@ def plan_escapes(nodes: Sequence[Node]) -> tuple[bool, list[Unenforced]]:
     if any(_needs_escapes(node) for node in nodes if node.rules):
         reason = "the schema needs \\u escapes, and a key spelt with them counts as another key"
     elif not llguidance.can_forbid_escaped_keys():
-        reason = "a key spelt with escapes counts as another key: upgrade llguidance to 1.9"
+        reason = "a key spelt with escapes counts as another key: upgrade llguidance to 1.8"
     else:
         return False, []
     return True, [Unenforced(node.pointer, keyword, reason) for node, keyword in exposed]

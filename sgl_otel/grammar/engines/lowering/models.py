@@ -89,6 +89,8 @@ class _Generator(GenerateJsonSchema):
 
     def generate_inner(self, schema: Any) -> _Json:
         before, written = self._written, super().generate_inner(schema)
+        if schema["type"] == "uuid" and "format" in written:
+            written = written | {"format": "uuid"}  # not "uuid4": `_uuid` holds the version
         if self._written > before or "$ref" in written or written.get("format") in ("ipv4", "ipv6"):
             return written
         return _with_gap(written, "validator", "this type writes its own JSON schema")
@@ -172,6 +174,11 @@ class _Generator(GenerateJsonSchema):
         required = [f for f in fields if self.field_is_required(f, core.get("total", True))]
         if len(written.get("required", ())) < len(required):
             written = _with_gap(written, "required", "a required field is not in the JSON schema")
+        # A default that is validated may fail, so such a field is never left to its default.
+        always = self._config.validate_default
+        for key, field in zip(written.get("properties", ()), fields, strict=False):
+            if field["schema"].get("validate_default", always):
+                written = written | {"required": sorted({*written.get("required", ()), key})}
         if not all(map(_is_plain_key, aliases)):
             written = _with_gap(written, "properties", "a field is read from a path of keys")
         if aliases or len(written.get("properties", ())) < len(fields):

@@ -15,6 +15,7 @@ from sgl_otel.spans.span import OFF, Span
 # On real schemas outlines saves microseconds a mask, and costs a hundred milliseconds a compile.
 ENGINE = "llguidance"
 _ANY_JSON = "$$ANY$$"
+_TOOL_CALLS = '{"type": "array", "minItems": 1, "items": {'
 # A look-up in the disk cache needs far less. This is for when the folder cannot be written.
 _LOOK_UP_SECONDS = 1
 
@@ -38,15 +39,16 @@ def record_unenforced(span: Span, schema: str, tokenizer: Any) -> None:
 
 
 def _as_meant(schema: str) -> object:
-    """SGLang's schema for a named tool leaves out that a call is an object, as xgrammar infers."""
+    """SGLang's schema for tool calls relies on xgrammar to make each call a closed object."""
     if schema == _ANY_JSON:
         return True
-    if not schema.startswith('{"type": "array", "minItems": 1, "items": {"properties": {"name"'):
+    if not schema.startswith(_TOOL_CALLS):
         return schema
     try:
         document = json.loads(schema)
-    except (RecursionError, ValueError):
-        return schema
-    if document["items"].get("required") == ["name", "parameters"]:
-        document["items"].setdefault("type", "object")
+        for call in document["items"].get("anyOf", [document["items"]]):
+            if call["required"] == ["name", "parameters"]:
+                call |= {"type": "object", "additionalProperties": False} | call
+    except (KeyError, RecursionError, TypeError, ValueError):
+        return schema  # not SGLang's after all
     return document
