@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 import safetensors
 
-from sgl_otel.dumps.dtypes import DTYPES
+from sgl_otel.dumps.dtypes import DTYPES, Array
 from sgl_otel.dumps.header import encode_metadata
 from sgl_otel.dumps.reader import DumpReader
 from sgl_otel.dumps.records import RequestRows, Skipped, StepInfo
@@ -28,7 +28,8 @@ def subset(location: str, keep: Callable[[RequestRows], bool]) -> bytes | None:
             return None
         rows = [row for r in kept.values() for row in range(r.start or 0, r.stop or 0)]
         rows = rows if info.requests else list(range(info.rows or 0))
-        taps, arrays, skipped = [], [], list(info.skipped)
+        taps, skipped = [], list(info.skipped)
+        arrays: list[Array] = []
         for tap in reader.taps.values():
             if dims := info.row_dims(tap):
                 values = reader.take(tap, dims, rows)
@@ -46,10 +47,8 @@ def subset(location: str, keep: Callable[[RequestRows], bool]) -> bytes | None:
     for at, tap in enumerate(taps):
         dtype, shape = DTYPES[tap.dtype], tap.shape
         if dtype.bits:  # Two values in each byte.
-            shape, arrays[at] = (
-                (*shape[:-1], shape[-1] // 2),
-                arrays[at][::2] | arrays[at][1::2] << 4,
-            )
+            shape = (*shape[:-1], shape[-1] // 2)
+            arrays[at] = arrays[at][::2] | arrays[at][1::2] << 4
         tensors[tap.key] = safetensors.TensorSpec(
             dtype=dtype.name, shape=shape, data_ptr=arrays[at].ctypes.data, data_len=arrays[at].size
         )

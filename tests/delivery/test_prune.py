@@ -220,3 +220,27 @@ def test_bad_input_deletes_nothing(prune, tracing, arguments, source, message):
     say("R")
     assert message in prune(*arguments, status=2, source=source or tracing)
     assert names(tracing) == ["R"]
+
+
+@pytest.mark.slow
+def test_every_kind_of_tap_survives_the_removal_of_a_request(tracing, tmp_path):
+    import torch
+
+    from sgl_otel.dumps.subset import subset
+    from tests.support.dumps import record_run
+
+    packed = torch.arange(12, dtype=torch.uint8).reshape(3, 4)
+    taps = {
+        "grid": torch.randn(1, 3, 5),
+        "fp8": torch.randn(3, 4).to(torch.float8_e4m3fn),
+        "fp4": packed.view(torch.float4_e2m1fn_x2),
+        "ids": torch.arange(3),
+    }
+    (path,) = record_run(tmp_path, [taps], rows=3, request_ids=["a", "b", "c"]).rglob("step-*")
+    before = load_dump(path, "np", request="c")
+    path.write_bytes(subset(str(path), lambda request: request.id != "b"))
+    after = load_dump(path, "np", request="c")
+    assert {key: after[key].tobytes() for key in taps} == {
+        k: v.tobytes() for k, v in before.items()
+    }
+    assert [request.id for request in after.info.requests] == ["a", "c"]

@@ -68,7 +68,7 @@ def _span(fields: dict[str, Any]) -> Span:
         span_id=bytes.fromhex(fields["spanId"]),
         parent_span_id=bytes.fromhex(fields["parentSpanId"]),
         name=fields["name"],
-        kind=fields.get("kind"),
+        kind=fields.get("kind", 0),
         start_time_unix_nano=int(fields["startTimeUnixNano"]),
         end_time_unix_nano=int(fields["endTimeUnixNano"]),
         status=fields.get("status"),

@@ -16,8 +16,6 @@ from sgl_otel.spans.text import values
 from sgl_otel.spans.text.redaction import Redactor
 from sgl_otel.spans.text.values import MAX_VALUE_BYTES
 
-__all__ = ["Body", "Redactor"]
-
 MAX_INLINE_BYTES = 1 << 20
 MAX_CONTENT_BYTES = 64 << 20
 MAX_SPAN_BYTES = 3 << 20

@@ -7,9 +7,8 @@ from typing import Any
 import orjson
 
 from sgl_otel.spans.text import values
-from sgl_otel.spans.text.shortening import Message, bounded_json
 
-__all__ = ["Message", "bounded_json", "input_messages", "output_message", "redacted"]
+Message = dict[str, Any]
 
 _SPEAKERS = ("user", "assistant", "system")
 _TEXT_TYPES = ("text", "input_text", "output_text")

@@ -5,11 +5,9 @@ span's events still have the whole text.
 """
 
 from functools import partial
-from typing import Any
 
 from sgl_otel.spans.text import values
-
-Message = dict[str, Any]
+from sgl_otel.spans.text.messages import Message
 
 _ROOM = values.MAX_VALUE_BYTES - 200  # Less the brackets, and the mark for omitted messages.
 _TURN_BYTES = _ROOM // 6
