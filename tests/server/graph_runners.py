@@ -36,8 +36,8 @@ def fix_attention_shapes(backend):
     """The torch backend's decode attention reads lengths on the host, which no graph can hold."""
 
     def attend(query, output, keys, values, slots, requests, lengths, *_, scaling, **__):
-        tokens = slots[requests, :LONGEST]
         visible = torch.arange(LONGEST, device=lengths.device) < lengths[:, None]
+        tokens = slots[requests, :LONGEST] * visible  # stale entries may be another request's
         attended = torch.nn.functional.scaled_dot_product_attention(
             query[:, :, None],
             keys[tokens].transpose(1, 2),

@@ -1,9 +1,13 @@
 """SGLang's real graph runners in the real server, under its overlap scheduler."""
 
+from contextlib import suppress
+
 import pytest
+import requests
 import torch
 
 import sgl_otel
+from sgl_otel.cli import main
 from tests.server.grammar_checks import GrammarChecks
 from tests.server.reading import find, named
 from tests.support.sglang_server import TWO_LAYERS, Server
@@ -111,3 +115,23 @@ def test_a_pattern_that_matches_nothing_is_reported(server):
     (warning,) = server.warnings()
     assert "SGLANG_GRAPH_DEBUG_MODULES" in warning
     assert "typo" in warning
+
+
+def test_the_flight_recorder_survives_the_assert_that_kills_the_server(on_cuda, monkeypatch):
+    """This stays last, since it ends the server that the others share."""
+    monkeypatch.setenv("SGL_OTEL_DIR", str(on_cuda.data))
+    assert main(["dump", "set", "mode=flight", "keep=3"]) == 0
+    earlier = set(on_cuda.data.rglob("*.safetensors"))
+    ids = ["graph-a", "graph-b-nan@14", "graph-c"]
+    # With top_k, SGLang samples through `multinomial`, which asserts on NaN.
+    sampling = {"temperature": 1, "top_k": 5, "max_new_tokens": 16, "ignore_eos": True}
+    with suppress(requests.RequestException):
+        on_cuda.generate(PROMPTS, fields={"rid": ids}, **sampling)
+    on_cuda.process.wait(120)
+    assert "device-side assert" in on_cuda.log()
+    paths = sorted(set(on_cuda.data.rglob("*.safetensors")) - earlier)
+    *history, last = [dump for dump in map(sgl_otel.load_dump, paths) if dump]
+    bad = last.info.bad
+    assert (bad.tap, bad.row, bad.request, bad.position) == ("layers.1.mlp.input", 1, ids[1], 14)
+    assert [dump.info.positions[1] for dump in history] == [12, 13]
+    assert {dump.info.mode for dump in (*history, last)} == {"replay"}
