@@ -67,4 +67,6 @@ def test_replay_of_a_greedy_call_with_tools_gives_the_same_answer(
     assert (status, report["same"]) == (0, True)
     again, first = (region.generations[0] for region in sgl_otel.search())
     assert again.request == first.request
-    assert [each["name"] for each in again.tool_calls] == ["weather"]
+    # With no --tool-call-parser, SGLang gives the constrained call as the completion.
+    assert again.completion == first.completion
+    assert json.loads(again.completion) == [{"name": "weather", "parameters": {"city": "Oslo"}}]

@@ -20,8 +20,6 @@ from sgl_otel.query.ids import Selection
 from sgl_otel.query.records import Generation, Span
 from sgl_otel.query.traces import Trace, is_region
 
-__all__ = ["heading", "print_lines", "print_span", "print_tree"]
-
 _LONGEST_RUN = 5
 _OURS = ("sgl.", "gen_ai.", "error.")
 _STATUS_STYLES = {"error": "bold red", "unfinished": "bold yellow"}
