@@ -38,12 +38,17 @@ _TRANSIENT = ("timeout", "memory", "engine")
 
 
 def create(tokenizer: Any, vocab_size: int, end_tokens: list[int]) -> Any:
-    """SGLang wraps only its built-in backends for reasoning models, so that is done here."""
-    backend = SglOtelGrammarBackend(tokenizer, vocab_size, end_tokens)
+    backend = _for_reasoning(SglOtelGrammarBackend(tokenizer, vocab_size, end_tokens), tokenizer)
+    backend.executor = ThreadPoolExecutor(_THREADS, "sgl-otel-grammar")
     if not envs.SGLANG_GRAMMAR_POLL_INTERVAL.is_set():
         module = "sglang.srt.constrained.grammar_manager"
         poll = Wrap(module, "GrammarManager.get_ready_grammar_requests", _poll_briefly)
         apply(Integration("sglang grammar queue", [poll]))
+    return backend
+
+
+def _for_reasoning(backend: Any, tokenizer: Any) -> Any:
+    """SGLang wraps only its built-in backends for reasoning models, so that is done here."""
     serving = get_serving()
     if not serving.reasoning_parser:
         return backend
@@ -71,7 +76,6 @@ class SglOtelGrammarBackend(XGrammarGrammarBackend):  # type: ignore[misc]
             any_whitespace=not serving.constrained_json_disable_any_whitespace,
             max_whitespace_cnt=serving.constrained_json_max_whitespace_cnt,
         )
-        self.executor = ThreadPoolExecutor(_THREADS, "sgl-otel-grammar")
         self._tokenizer, self._end_tokens = tokenizer, end_tokens
         # Building this holds the GIL for a while, so it must not wait for the first request.
         _ = vocabulary_of(tokenizer).for_llguidance
