@@ -156,7 +156,7 @@ def parse_duration(setting: str, value: Duration) -> int:
         except (TypeError, ValueError):
             seconds = math.nan
     if not seconds >= 0:
-        raise SettingError(f"{setting} must be a duration such as 250ms, 1.5s or 2m, not {value!r}")
+        raise SettingError(f"{setting} must be a duration such as 250ms, 2m or 7d, not {value!r}")
     return round(min(seconds * 1e9, END_OF_TIME))
 
 

@@ -237,6 +237,24 @@ def test_damage_anywhere_in_a_segment_is_reported_when_it_hides_a_region(tracing
             assert len(found) == 4 or not (found.complete and is_noticeable)
 
 
+def test_a_verified_segment_is_parsed_again_only_when_its_bytes_change(tracing, monkeypatch):
+    for _ in range(6):
+        record("R", "x" * 900_000)
+    sgl_otel.shutdown()
+    assert sgl_otel.search("RARE", tracing).complete
+    with monkeypatch.context() as patch:
+        patch.setattr(journal, "is_whole", None)
+        assert sgl_otel.search("RARE", tracing).complete
+
+    (segment,) = segments(tracing)
+    status = segment.stat()
+    segment.write_bytes(segment.read_bytes().replace(b'"name":"R"', bytes(10), 1))
+    os.utime(segment, ns=(status.st_atime_ns, status.st_mtime_ns))  # As a failing disk leaves it.
+    assert not sgl_otel.search("R", tracing).complete
+    (tracing / "verified.json").write_text("[torn")
+    assert not sgl_otel.search("R", tracing).complete
+
+
 def test_a_clock_that_was_set_back_hides_no_region_and_no_child(tmp_path):
     hour, now = 3600 * 10**9, time.time_ns()
 

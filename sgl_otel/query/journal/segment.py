@@ -1,4 +1,4 @@
-"""One journal file, as a search sees it."""
+"""Reads one journal file for a search."""
 
 from __future__ import annotations
 
@@ -15,8 +15,7 @@ from sgl_otel.query.filters import END_OF_TIME
 from sgl_otel.query.journal import prefilter
 from sgl_otel.query.source import SourceError
 
-_HEADER = b'"resourceSpans":[]'
-_BLOCK_BYTES = 1 << 16
+BLOCK_BYTES = 1 << 16
 _TAIL_BYTES = 1 << 13
 _SLACK_NS = 2 * 10**9
 """For file systems with coarse times, and for machines that share a folder."""
@@ -27,9 +26,9 @@ class SegmentFile:
     path: Path | None
     size: int
     newest_ns: int
-    """No span in it started or ended after this, unless the clock was set back. See `verify`."""
+    """No span in it started or ended after this, unless the clock was set back."""
     held: bytes = b""
-    """Lines that are in no file of their own."""
+    """With no path, the lines themselves: the spans that dead processes left open."""
 
     def lines_of(self, trace_ids: set[bytes] | None) -> Iterator[tuple[int, bytes]]:
         """The lines of these traces, or of all, each with its position."""
@@ -48,22 +47,7 @@ class SegmentFile:
             file.seek(position)
             return file.read(size)
 
-    def verify(self, since_ns: int) -> bool:
-        """Read every line and correct `newest_ns`. Returns false if a line may hide a span.
-
-        Lines are parsed only if the segment has spans from `since_ns` on.
-        """
-        is_wanted, is_intact = self.newest_ns >= since_ns, True
-        with self.open() as file:
-            for line in file:
-                if head := prefilter.HEAD.search(line):
-                    self.newest_ns = max(self.newest_ns, int(head[5]), int(head[6]))
-                # `open_segments` reports a torn last line, unless it is still being written.
-                if is_wanted and is_intact and line.endswith(b"\n") and not line.isspace():
-                    is_intact = bool(head or _HEADER in line) and segments.is_whole(line)
-        return is_intact if is_wanted or self.newest_ns < since_ns else self.verify(since_ns)
-
-    def open(self, buffering: int = _BLOCK_BYTES) -> BinaryIO:
+    def open(self, buffering: int = BLOCK_BYTES) -> BinaryIO:
         if self.path is not None:
             with suppress(FileNotFoundError):  # The disk budget may have taken it by now.
                 return open(self.path, "rb", buffering)
@@ -74,7 +58,7 @@ def lines_where(files: Iterable[SegmentFile], holds: Callable[[bytes], bool]) ->
     """Lines that pass a substring test, which is tried on whole blocks first to skip them."""
     for segment in files:
         with segment.open() as file:
-            while block := file.read(_BLOCK_BYTES) + file.readline():
+            while block := file.read(BLOCK_BYTES) + file.readline():
                 if holds(block):
                     yield from filter(holds, BytesIO(block))
 
@@ -83,7 +67,7 @@ def open_segments(directory: Path, note: Callable[[str], None]) -> list[SegmentF
     """What dead processes left open, then the folder's segments, last written first."""
     try:
         left_open = b"".join(unfinished.unfinished_lines(directory))
-        found = [SegmentFile(None, 0, END_OF_TIME, left_open)]
+        found = [SegmentFile(None, len(left_open), END_OF_TIME, left_open)]
         for path in segments.journal_files(directory):
             with suppress(FileNotFoundError):
                 found.append(_describe(directory, path, note))

@@ -24,6 +24,7 @@ from sgl_otel.query.journal import prefilter
 from sgl_otel.query.journal.index import LargeCandidate, LineIndex
 from sgl_otel.query.journal.pages import LARGEST_PAGE, Head, pages
 from sgl_otel.query.journal.segment import SegmentFile, lines_where, open_segments
+from sgl_otel.query.journal.verification import Verifier
 from sgl_otel.query.records import Span
 from sgl_otel.query.source import Source
 from sgl_otel.query.traces import Candidate, Trace
@@ -66,14 +67,15 @@ class JournalSource(Source):
                 yield LargeCandidate(head, Trace([head], self.directory), index)
 
     def verify(self, wanted: Filter) -> bool:
-        is_corrected = False
+        verifier, is_corrected = Verifier(self.directory), False
         for segment in self._segments():
             self.on_progress(0)
-            assumed = segment.newest_ns
-            if not segment.verify(wanted.since_ns):
+            is_intact, newest_ns = verifier.verify(segment)
+            if not is_intact and max(newest_ns, segment.newest_ns) >= wanted.since_ns:
                 self._note_damage()
-            if segment.newest_ns > assumed:
-                self._verified_newest[segment.path], is_corrected = segment.newest_ns, True
+            if newest_ns > segment.newest_ns:
+                self._verified_newest[segment.path], is_corrected = newest_ns, True
+        verifier.save()
         return is_corrected
 
     def trace(self, trace_id: str) -> Trace | None:
