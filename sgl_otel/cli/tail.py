@@ -11,9 +11,12 @@ from sgl_otel.cli.arguments import add_source_arguments, add_view_arguments
 from sgl_otel.cli.render.rows import View
 from sgl_otel.cli.render.terminal import print_json, print_notes
 from sgl_otel.cli.render.tree import print_span
+from sgl_otel.query.explain.conversation import Conversation
 from sgl_otel.query.filters import Filter
 from sgl_otel.query.find import open_source
-from sgl_otel.query.records import Span, span_json
+from sgl_otel.query.records import Generation, Span, span_json
+
+_REMEMBERED_CALLS = 200
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -24,6 +27,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> int:
     wanted, view = Filter.parse(args.region), View(args.whitespace, args.full)
+    conversation = Conversation(_REMEMBERED_CALLS)
     with suppress(KeyboardInterrupt), open_source(args.source, must_exist=False) as source:
         spans = source.follow()
         print_notes([f"Following {source.label}. Press Ctrl-C to stop."])
@@ -33,13 +37,20 @@ def run(args: Namespace) -> int:
             if args.json:
                 print_json(span_json(span), indent=None)
             else:
-                print_span(
-                    span, view, f"{span.start.astimezone():%H:%M:%S}  {span.trace_id[:12]}  "
-                )
+                _print(span, view, conversation)
             sys.stdout.flush()
             print_notes(source.notes)
             source.notes.clear()
     return 0
+
+
+def _print(span: Span, view: View, conversation: Conversation) -> None:
+    """A chat's turns are often in different traces, so a call is named by its span id."""
+    first, turn = f"{span.start.astimezone():%H:%M:%S}  {span.trace_id[:12]}  ", None
+    if isinstance(span, Generation):
+        first += f"{span.span_id[:8]} "
+        turn = None if view.full else conversation.add(span, span.span_id[:8])
+    print_span(span, view, first, turn=turn)
 
 
 def _is_shown(span: Span, wanted: Filter) -> bool:

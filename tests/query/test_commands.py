@@ -6,6 +6,7 @@ import re
 import signal
 import subprocess
 import sys
+from itertools import takewhile
 
 import pytest
 from rich.cells import cell_len
@@ -15,6 +16,7 @@ from sgl_otel.spans.generations import start_generation
 from sgl_otel.spans.regions import start_region
 from sgl_otel.spans.span import start_span
 from tests.support import programs
+from tests.support.conversations import assistant, call, user
 
 MS = 10**6
 HOSTILE = "\x1b[2J\x1b]0;title\x07\x9b1m\r\u202e[bold red]x[/] [link=y]z :smile: \ud800"
@@ -262,8 +264,25 @@ def test_tail_shows_a_generation_while_its_region_is_still_open(tmp_path):
             with sgl_otel.generation("g", prompt="now?") as generation:
                 generation.completion("now.")
             heading, prompt, completion = (output.readline().split() for _ in range(3))
-            assert (heading[2:4], prompt[1], completion[1]) == (["gen", "g"], "now?", "now.")
+            assert (heading[3:5], prompt[1], completion[1]) == (["gen", "g"], "now?", "now.")
         assert output.readline().split()[2] == "LIVE"
+
+
+@pytest.mark.slow
+def test_tail_gives_only_what_is_new_in_a_chat_whose_turns_are_separate_traces(tmp_path):
+    with following("--source", tmp_path) as output:
+        sgl_otel.configure(directory=tmp_path)
+        history, ids = [], []
+        for turn in range(250):  # More than it remembers.
+            history.append(user(f"question-{turn}."))
+            with sgl_otel.region("TURN"):
+                ids.append(call(history[-9:], f"answer-{turn}."))
+            history.append(assistant(f"answer-{turn}."))
+        record("END")
+        shown = "".join(takewhile(lambda line: " END " not in line, output))
+    assert [shown.count(f"question-{turn}.") for turn in range(250)] == [1] * 250
+    assert f"{ids[-2][:8]} chat m" in shown
+    assert f"as in {ids[-2][:8]}" in shown
 
 
 @pytest.mark.slow

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Hashable
 from dataclasses import dataclass
 
@@ -28,8 +29,9 @@ class Turn:
     base_tools: list[Part]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Transcript:
+    number: int
     label: str
     prompt: list[Part]
     reply: list[Part]
@@ -40,17 +42,18 @@ class _Transcript:
 class Conversation:
     """Takes calls oldest first. Conversations may be interleaved, and may branch."""
 
-    def __init__(self) -> None:
-        self._transcripts: list[_Transcript] = []
-        self._last_with: dict[Hashable, int] = {}
+    def __init__(self, most_calls: int | None = None) -> None:
+        """With `most_calls`, a call is compared with only that many before it."""
+        self._most_calls = most_calls
+        self._transcripts: deque[_Transcript] = deque()
+        self._last_with: dict[Hashable, _Transcript] = {}
 
     def add(self, generation: Generation, label: str) -> Turn:
         prompt, tools = prompt_parts(generation), tool_parts(generation)
         base = self._closest(_keys(prompt))
         reply = next(iter(reply_parts(generation)), [])
-        own = _transcript(label, prompt, reply, tools)
-        self._last_with.update(dict.fromkeys(own.keys, len(self._transcripts)))
-        self._transcripts.append(own)
+        number = self._transcripts[-1].number + 1 if self._transcripts else 0
+        self._remember(_transcript(number, label, prompt, reply, tools))
         if base is None:
             return Turn(None, [(None, part) for part in prompt], tools, [])
         # A reply's record has lost the order of its parts, and most programs do not send its
@@ -65,18 +68,26 @@ class Conversation:
         if not self._transcripts:
             return None
         candidates = {self._last_with[key] for key in keys if key in self._last_with}
-        newest = len(self._transcripts) - 1
-        scores = ((len(keys & self._transcripts[at].keys), at) for at in {newest, *candidates})
-        return self._transcripts[max(scores)[1]]
+        candidates.add(self._transcripts[-1])
+        return max(candidates, key=lambda each: (len(keys & each.keys), each.number))
+
+    def _remember(self, transcript: _Transcript) -> None:
+        if len(self._transcripts) == self._most_calls:
+            oldest = self._transcripts.popleft()
+            for key in oldest.keys:
+                if self._last_with[key] is oldest:
+                    del self._last_with[key]
+        self._transcripts.append(transcript)
+        self._last_with.update(dict.fromkeys(transcript.keys, transcript))
 
 
 def _transcript(
-    label: str, prompt: list[Part], reply: list[Part], tools: list[Part]
+    number: int, label: str, prompt: list[Part], reply: list[Part], tools: list[Part]
 ) -> _Transcript:
     if [part.role for part in prompt] == [PLAIN_PROMPT]:  # The completion continues the text.
         text = "".join(part.text for part in (*prompt, *reply))
         prompt, reply = [Part(PLAIN_PROMPT, TEXT, text)], []
-    return _Transcript(label, prompt, reply, tools, _keys([*prompt, *reply]))
+    return _Transcript(number, label, prompt, reply, tools, _keys([*prompt, *reply]))
 
 
 def _keys(parts: list[Part]) -> frozenset[Hashable]:
