@@ -27,7 +27,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> int:
     path = os.path.expanduser(args.output)
-    is_special = os.path.exists(path) and not os.path.isfile(path)
+    is_special = path == "-" or (os.path.exists(path) and not os.path.isfile(path))
     if is_special or not os.path.isdir(os.path.dirname(path) or "."):
         raise SettingError(f"cannot write {args.output!r}: name a file in a folder that exists")
     selection = resolve(args.id, args.source)

@@ -16,7 +16,7 @@ from sgl_otel._core.files import DEFAULT_DIRECTORY
 from sgl_otel._core.guard import warn_once
 from sgl_otel._core.settings import data_directory, env
 from sgl_otel.exporters.journal import segments
-from sgl_otel.query.export import ExportSource
+from sgl_otel.query.export.source import MANIFEST, SPANS, ExportSource
 from sgl_otel.query.filters import Duration, Filter, Moment
 from sgl_otel.query.journal.source import JournalSource
 from sgl_otel.query.records import Generation, Region, Results, Span
@@ -150,7 +150,7 @@ def _suggestion(name: str, known: set[str]) -> str:
 @contextmanager
 def open_source(location: Location = None, *, must_exist: bool = True) -> Iterator[Source]:
     if not isinstance(location, str | os.PathLike | None):
-        raise SettingError(f"source must be a folder or a URL, not {location!r}")
+        raise SettingError(f"source must be a path or a URL, not {location!r}")
     text = os.fspath(location or "").strip()
     if "://" in text:
         source = _backend(text)
@@ -190,6 +190,11 @@ def _folder(text: str, must_exist: bool) -> Path:
     for candidate in (folder, folder / DEFAULT_DIRECTORY):
         if (candidate / segments.FOLDER).is_dir():
             return candidate
+    if (folder / MANIFEST).is_file() and (folder / SPANS).is_file():  # Safari unpacks downloads.
+        raise SourceError(
+            f"{text} is an export that was unpacked: name the zip file, or make it again with "
+            "`zip -r0 ../bug.zip .` in that folder"
+        )
     return folder.parent if folder.name == segments.FOLDER else folder
 
 

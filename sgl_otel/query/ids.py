@@ -53,8 +53,8 @@ class Selection:
         own = [each for each in calls if self.span and each.span.span_id == self.span.span_id]
         if len(own or calls) != 1:
             raise SettingError(
-                f"that holds {len(calls)} calls: name one by its span id or with --call N. "
-                f"`sgl-otel show {self.trace.trace_id}` numbers them"
+                f"the {'span' if self.span else 'trace'} holds {len(calls)} calls: name one by its "
+                f"span id or with --call N. `sgl-otel show {self.trace.trace_id}` numbers them"
             )
         return (own or calls)[0]
 

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from sgl_otel.query.records import Generation
 
 TEXT, REASONING, TOOL, TOOL_CALL, TOOL_RESULT = "text", "reasoning", "tool", "tool call", "result"
+FIELDS = "fields"
+"""The kind of part that holds a message's other fields, as JSON."""
 ASSISTANT = "assistant"
 PLAIN_PROMPT = "prompt"
 """The role of a prompt that is one string."""
@@ -28,7 +30,7 @@ _RESULT_TYPES = (
     *("function_call_output", "custom_tool_call_output"),
 )
 _READ_FIELDS = {"role", "content", "tool_calls", "reasoning", "reasoning_content", "refusal"}
-_BOOKKEEPING = {"id", "type", "status", "tool_call_id", "cache_control"}
+_BOOKKEEPING = {"id", "type", "status", "call_id", "tool_call_id", "tool_use_id", "cache_control"}
 
 
 @dataclass(frozen=True)
@@ -74,7 +76,7 @@ def reply_parts(generation: Generation) -> list[list[Part]]:
     for index, completion in enumerate(generation.completions):
         message = messages[index] if index < len(messages) else {}
         found = _message({"role": ASSISTANT, "content": message.get("parts"), **message})
-        others = [part for part in found if part.kind not in (TEXT, "fields")]
+        others = [part for part in found if part.kind not in (TEXT, FIELDS)]
         text = [Part(ASSISTANT, TEXT, completion)] if completion or not others else []
         choices.append(sorted(text + others, key=lambda part: part.kind != REASONING))
     return choices
@@ -120,7 +122,8 @@ def _message(message: Any) -> Iterator[Part]:
             TOOL, TOOL_RESULT, _joined(content), call_id=_identifier(message.get("tool_call_id"))
         )
     elif content or not calls:
-        yield from (part for block in _list(content) for part in _block(role, block))
+        parts = [part for block in _list(content) for part in _block(role, block)]
+        yield from _with_one_text(parts) if role == ASSISTANT else parts
     if refusal := message.get("refusal"):
         yield Part(role, "refusal", _text(refusal))
     for call in calls:
@@ -129,7 +132,17 @@ def _message(message: Any) -> Iterator[Part]:
         yield from _block(role, flat)
     rest = {k: v for k, v in message.items() if v and k not in _READ_FIELDS | _BOOKKEEPING}
     if rest and (role != TOOL or rest.keys() != {"name"}):
-        yield Part(role, "fields", _text(rest))
+        yield Part(role, FIELDS, _text(rest))
+
+
+def _with_one_text(parts: list[Part]) -> list[Part]:
+    """A reply's text blocks are recorded as one completion, so they are joined in a prompt too."""
+    texts = [part.text for part in parts if part.kind == TEXT]
+    if len(texts) < 2:
+        return parts
+    first = [part.kind for part in parts].index(TEXT)
+    others = [part for part in parts if part.kind != TEXT]
+    return [*others[:first], Part(ASSISTANT, TEXT, "".join(texts)), *others[first:]]
 
 
 def _block(role: str, block: Any) -> Iterator[Part]:
@@ -145,9 +158,12 @@ def _block(role: str, block: Any) -> Iterator[Part]:
     elif kind in _RESULT_TYPES:
         result = _joined(_first(block, "content", "output", "response"))
         yield Part(TOOL, TOOL_RESULT, result, call_id=call_id)
-    elif kind in ("reasoning", "thinking"):
-        thought = block.get("content") or block.get("thinking") or block.get("summary")
-        yield Part(role, REASONING, _joined(thought))
+        if block.get("is_error"):
+            yield Part(TOOL, FIELDS, _text({"is_error": True}))
+    elif kind in ("reasoning", "thinking", "redacted_thinking"):
+        # Encrypted reasoning has no text, and its bytes differ in every run.
+        if thought := block.get("content") or block.get("thinking") or block.get("summary"):
+            yield Part(role, REASONING, _joined(thought))
     elif kind == "refusal":
         yield Part(role, "refusal", _text(_first(block, "refusal", "content")))
     elif isinstance(said := _first(block, "text", "content"), str):

@@ -5,6 +5,7 @@ import json
 import re
 
 import pytest
+import requests
 
 import sgl_otel
 from sgl_otel.spans.span import start_span
@@ -107,6 +108,23 @@ def test_a_tool_call_is_shown_once_with_its_result(cli, api):
     exported = json.loads(cli("search", "--json").out)["regions"][0]["generations"][0]
     expected = {"choice": 0, "id": "c", "name": "price", "arguments": {"sku": "Q7"}}
     assert exported["tool_calls"] == [expected]
+
+
+def test_a_reply_in_several_blocks_that_is_sent_back_is_no_change_of_history(cli, model):
+    blocks = [
+        {"type": "redacted_thinking", "data": "opaque"},
+        {"type": "text", "text": "Let me look."},
+        {"type": "tool_use", "id": "c", "name": "price", "input": {}},
+        {"type": "text", "text": " One moment."},
+    ]
+    model.otherwise = lambda _: {"content": blocks, "stop_reason": "tool_use"}
+    with sgl_otel.region("R"):
+        for messages in (
+            [user("How much?")],
+            [user("How much?"), assistant(blocks), user("Well?")],
+        ):
+            requests.post(f"{model.url}/v1/messages", json={"model": "m", "messages": messages})
+    assert re.search(r"continues #1\n +user +Well\?", cli("show", "last").out)
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import requests
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -122,3 +123,33 @@ def test_bad_input_is_named(cli, arguments, message):
     run()
     done = cli("diff", *arguments.split())
     assert (done.status, message in done.err) == (2, True)
+
+
+def post(model, path, *bodies):
+    with sgl_otel.region("R"):
+        for body in bodies:
+            requests.post(model.url + path, json={"model": "m", **body})
+
+
+def test_ids_and_encrypted_reasoning_that_are_new_in_every_run_are_no_difference(cli, model):
+    for n in range(2):
+        model.reply(*({"id": f"r{n}{turn}", "status": "completed"} for turn in range(2)))
+        hidden = {"type": "reasoning", "id": f"rs{n}", "summary": [], "encrypted_content": f"{n}"}
+        first = {"input": [user("a"), hidden], "request_id": f"q{n}"}
+        post(model, "/v1/responses", first, {"input": "b", "previous_response_id": f"r{n}0"})
+    assert differences(cli) == [[], []]
+
+
+def test_continuing_a_response_from_outside_the_run_is_a_difference(cli, model):
+    for previous in ("x", "y"):
+        post(model, "/v1/responses", {"input": "b", "previous_response_id": previous})
+    assert differences(cli) == [[("previous_response_id", [["x", "y"]])]]
+
+
+def test_anthropics_cache_marks_and_failed_results_are_differences(cli, model):
+    for mark, flag in (({"cache_control": {"type": "ephemeral"}}, {}), ({}, {"is_error": True})):
+        result = {"type": "tool_result", "tool_use_id": "t", "content": "9", **flag}
+        body = {"system": [{"type": "text", "text": "s", **mark}], "messages": [user([result])]}
+        post(model, "/v1/messages", body)
+    [found] = differences(cli)
+    assert [where for where, _ in found] == ["system.0.cache_control", "fields (message 1)"]

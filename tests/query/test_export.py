@@ -1,6 +1,7 @@
 """`sgl-otel export`, and an export as a source."""
 
 import json
+import shutil
 import zipfile
 from pathlib import Path
 
@@ -152,3 +153,12 @@ def test_a_dump_link_is_never_followed_out_of_the_file(tracing, cli, file):
     cli("export", "last", "-o", file)
     rewrite(file, spans=lambda data: data.replace(b"placeholder", b"sgl.dump.uri"))
     assert json.loads(cli("search", "--source", file, "--json").out)["regions"][0]["dumps"] == []
+
+
+def test_an_export_that_was_unpacked_or_packed_in_a_folder_is_named(tracing, cli, file):
+    cli("export", chat(1), "-o", file)
+    shutil.unpack_archive(file, file.parent / "bug")
+    shutil.make_archive(file.parent / "again", "zip", file.parent, "bug")
+    for name, message in (("bug", "was unpacked"), ("again.zip", "no manifest.json at its top")):
+        done = cli("search", "--source", file.parent / name)
+        assert (done.status, message in done.err) == (2, True)

@@ -4,6 +4,7 @@ import json
 import uuid
 
 import pytest
+import requests
 
 import sgl_otel
 from tests.support.conversations import call, chat, prose, system, tool, user
@@ -122,3 +123,18 @@ def test_a_question_in_another_script_does_not_inflate_the_estimate(cli):
             call(prompt, usage=(300 + 15 + 3 * 200, 1))  # Three tokens for each character.
     (place,) = places(cli)
     assert place["tokens_per_call"] == pytest.approx(300, rel=0.03)
+
+
+@pytest.mark.parametrize("as_ids", [False, True])
+def test_each_prompt_of_a_batch_is_compared_by_itself(cli, model, as_ids):
+    """Every word is one token here."""
+    texts = [f"Sample {n}: {POLICY}" for n in range(4)]
+    ids = [[7, n, *range(20_000, 20_440)] for n in range(4)]
+    model.reply([{"text": "a", "meta_info": {"prompt_tokens": 442}}] * 4)
+    with sgl_otel.region("R"):
+        requests.post(
+            f"{model.url}/generate", json={"input_ids": ids} if as_ids else {"text": texts}
+        )
+    (place,) = places(cli)
+    assert (place["kind"], place["calls"], place["share"]) == ("edit", 3, 0.75)
+    assert place["tokens_per_call"] == pytest.approx(440, rel=0.05)

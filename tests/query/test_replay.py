@@ -27,7 +27,7 @@ def record(body=BODY, path="/v1/chat/completions"):
     return region.trace_id
 
 
-@pytest.mark.parametrize("suffix", ["", "/", "/v1", "/v1/"])
+@pytest.mark.parametrize("suffix", ["", "/", "/v1", "/v1/", "/v1/chat/completions"])
 def test_the_same_body_goes_to_the_named_server_and_is_recorded(cli, model, suffix):
     done = cli("replay", record(), "--url", model.url + suffix)
     (request,) = model.requests

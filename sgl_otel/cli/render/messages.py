@@ -6,6 +6,7 @@ import json
 from collections.abc import Iterator
 from itertools import groupby
 
+from sgl_otel._core.names import clients
 from sgl_otel.cli.render.rows import MESSAGE, Row, View
 from sgl_otel.cli.render.terminal import counted, excerpt, one_line
 from sgl_otel.query.calls import Call
@@ -34,6 +35,8 @@ def generation_rows(generation: Generation, turn: Turn, view: View) -> Iterator[
         for name, value in (call.body_parameters() or call.attribute_parameters()).items():
             yield Row(name, json.dumps(value, ensure_ascii=False, default=str))
     yield from _tool_rows(turn, view)
+    if previous := generation.attributes.get(f"{clients.REQUEST_PREFIX}previous_response_id"):
+        yield Row("history", f"on the server, up to response {previous}", "dim")
     yield from _prompt_rows(turn)
     yield from (Row(label, part.text, MESSAGE) for label, part in labelled_replies(generation))
 

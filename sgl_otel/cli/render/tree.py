@@ -95,6 +95,8 @@ def heading(span: Span) -> Text:
     facts = [
         form.format(plain(attributes[key])) for key, form in _FACTS.items() if key in attributes
     ]
+    if (model := attributes.get(genai.REQUEST_MODEL)) and span.name.endswith(f" {model}"):
+        facts.remove(plain(model))
     if isinstance(waited := attributes.get(genai.RESPONSE_TIME_TO_FIRST_CHUNK), float):
         facts.append(f"first chunk {duration(waited)}")
     if (attempts := attributes.get(clients.REQUEST_COUNT, 1)) != 1:

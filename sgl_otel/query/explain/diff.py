@@ -20,6 +20,8 @@ COMPLETION, OUTCOME, CALL = "completion", "outcome", "call"
 
 _MOST_SCORED_PAIRS = 50_000
 _SCORED_CHARACTERS = 2000
+_REQUEST_IDS = ("rid", "request_id")
+_PREVIOUS_RESPONSE = "previous_response_id"
 
 
 @dataclass(frozen=True)
@@ -62,8 +64,9 @@ def diff_runs(a: Sequence[Call], b: Sequence[Call]) -> RunDiff:
     """Both runs' calls are oldest first."""
     seen: dict[Hashable, int] = {}
     pairs = []
+    response_ids = {str(call.span.attributes.get(genai.RESPONSE_ID)) for call in (*a, *b)}
     for number, (left, right) in enumerate(_pair(a, b), 1):
-        found, equal = _compare(left, right)
+        found, equal = _compare(left, right, response_ids)
         found = [replace(each, first_seen=_first_seen(each, number, seen)) for each in found]
         pairs.append(CallPair(number, left, right, found, equal))
     return RunDiff(pairs, list(dict.fromkeys(_notes([*a, *b]))))
@@ -121,10 +124,12 @@ def _words(prompt: Sequence[Part]) -> set[object]:
     return {len(prompt), *re.findall(r"\w+", last)}
 
 
-def _compare(a: Call | None, b: Call | None) -> tuple[list[Difference], int]:
+def _compare(
+    a: Call | None, b: Call | None, response_ids: set[str]
+) -> tuple[list[Difference], int]:
     if a is None or b is None:
         return [Difference(CALL, "call", a.span.name if a else None, b.span.name if b else None)], 0
-    request = [*_parameters(a, b), *_tools(tool_parts(a.span), tool_parts(b.span))]
+    request = [*_parameters(a, b, response_ids), *_tools(tool_parts(a.span), tool_parts(b.span))]
     equal = 0
     for old, new in align_parts(prompt_parts(a.span), prompt_parts(b.span)):
         if old == new:
@@ -138,15 +143,33 @@ def _compare(a: Call | None, b: Call | None) -> tuple[list[Difference], int]:
     return [*request, *_replies(a, b), *_fields(OUTCOME, _outcome(a), _outcome(b))], equal
 
 
-def _parameters(a: Call, b: Call) -> Iterator[Difference]:
+def _parameters(a: Call, b: Call, response_ids: set[str]) -> Iterator[Difference]:
     old, new = a.body_parameters(), b.body_parameters()
     if old is None or new is None:
         old, new = a.attribute_parameters(), b.attribute_parameters()
+    else:
+        old, new = old | _cache_marks(a.span.request), new | _cache_marks(b.span.request)
+    # Ids are new in every run: a request's own, and that of the run's own earlier response.
+    continues = all(str(each.get(_PREVIOUS_RESPONSE, "")) in response_ids for each in (old, new))
+    for name in (*_REQUEST_IDS, _PREVIOUS_RESPONSE) if continues else _REQUEST_IDS:
+        old[name] = new[name] = None
     # An alias such as "latest" can stand for another model from one day to the next.
     served = [call.span.attributes.get(genai.RESPONSE_MODEL) for call in (a, b)]
     if all(served) and old.get("model") == new.get("model"):
         old["model that answered"], new["model that answered"] = served
     yield from sorted(_fields(PARAMETER, old, new), key=lambda each: each.where != "model")
+
+
+def _cache_marks(value: Any, path: str = "") -> dict[str, Any]:
+    """Anthropic's `cache_control` in the system prompt and the messages, by dotted name."""
+    marks = {}
+    if isinstance(value, dict | list):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            if path and key == "cache_control":
+                marks[f"{path}{key}"] = item
+            elif isinstance(key, int) or key in ("system", "messages", "content"):
+                marks |= _cache_marks(item, f"{path}{key}.")
+    return marks
 
 
 def _fields(kind: str, a: Mapping[str, Any], b: Mapping[str, Any]) -> Iterator[Difference]:

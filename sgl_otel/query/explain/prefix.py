@@ -19,9 +19,9 @@ from sgl_otel.query.explain.align import common_prefix
 from sgl_otel.query.explain.causes import Cause, of_miss, of_parting
 from sgl_otel.query.explain.prompts import FlatPrompt, flatten
 
-_BATCH_CALLS = 4000
-_BATCH_CHARACTERS = 16 << 20
-"""Calls are compared within batches of this size, which bounds the memory."""
+_WINDOW_CALLS = 4000
+_WINDOW_CHARACTERS = 16 << 20
+"""Calls are compared within windows of this size, which bounds the memory."""
 _MOST_PLACES = 1000
 _FEWEST_TOKENS = 16
 """Servers cache in blocks of about this size, so a smaller loss is not reported."""
@@ -53,33 +53,34 @@ class PrefixAnalysis:
         self.cached_tokens: int | None = None
         self.has_estimated_totals = False
         self._places: dict[Hashable, Place] = {}
-        self._batch: list[FlatPrompt] = []
+        self._window: list[FlatPrompt] = []
         self._characters = 0
 
     def add(self, call: Call) -> None:
         if (prompt := flatten(call)) is None:
             self.skipped += 1
             return
-        self.calls += 1
+        prompts = list(prompt.prompts())
+        self.calls += len(prompts)
         self.input_tokens += prompt.input_tokens
         self.has_estimated_totals |= not prompt.is_counted
         if prompt.cached_tokens is not None:
             self.cached_tokens = (self.cached_tokens or 0) + prompt.cached_tokens
-        self._batch.append(prompt)
+        self._window += prompts
         self._characters += len(prompt.text)
-        if len(self._batch) >= _BATCH_CALLS or self._characters >= _BATCH_CHARACTERS:
-            self._analyse_batch()
+        if len(self._window) >= _WINDOW_CALLS or self._characters >= _WINDOW_CHARACTERS:
+            self._analyse_window()
 
     def places(self) -> list[Place]:
         """The most costly first."""
-        self._analyse_batch()
+        self._analyse_window()
         return sorted(self._places.values(), key=attrgetter("tokens"), reverse=True)
 
-    def _analyse_batch(self) -> None:
-        batch, self._batch, self._characters = self._batch, [], 0
-        reporting = {(each.model, each.server) for each in batch if each.cached_tokens is not None}
+    def _analyse_window(self) -> None:
+        window, self._window, self._characters = self._window, [], 0
+        reporting = {(each.model, each.server) for each in window if each.cached_tokens is not None}
         caches: dict[Hashable, _IdealCache] = defaultdict(_IdealCache)
-        for prompt in sorted(batch, key=attrgetter("start_ns")):
+        for prompt in sorted(window, key=attrgetter("start_ns")):
             # SGLang leaves a count of 0 out of its reply.
             if prompt.is_counted and (prompt.model, prompt.server) in reporting:
                 prompt.cached_tokens = prompt.cached_tokens or 0

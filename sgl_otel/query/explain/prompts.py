@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import re
 from bisect import bisect_right
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from itertools import accumulate, takewhile
 
 from sgl_otel._core import names
-from sgl_otel._core.names import genai
+from sgl_otel._core.names import clients, genai
 from sgl_otel.query.calls import Call
-from sgl_otel.query.messages import SYSTEM_ROLES, Part, prompt_parts, tool_parts
+from sgl_otel.query.messages import PLAIN_PROMPT, SYSTEM_ROLES, TEXT, Part, prompt_parts, tool_parts
+from sgl_otel.query.records import Generation
 
 # Roughly how BPE tokenizers split text. A call's own input-token count then sets the scale.
 _TOKEN = re.compile(r"<\|[a-z_]{1,30}\|>|[A-Za-z]{1,12}|[^ ]")
+_ID_LIST = re.compile(r"\[[^\[\]]*\]")
 _EDGE = 32
 _PLAUSIBLE_SCALES = (0.25, 4.0)
 
@@ -21,6 +24,8 @@ _PLAUSIBLE_SCALES = (0.25, 4.0)
 @dataclass(slots=True)
 class FlatPrompt:
     parts: list[Part]
+    is_batch: bool
+    """Each part is a prompt of its own: see `prompts`."""
     starts: list[int]
     """Where each part's label starts in `messages`."""
     messages: str
@@ -44,6 +49,16 @@ class FlatPrompt:
     @property
     def is_rendered(self) -> bool:
         return self.text is not self.messages
+
+    def prompts(self) -> Iterator[FlatPrompt]:
+        """Itself, or the prompts of a batch, for which the server gives only the sum of counts."""
+        if not self.is_batch:
+            yield self
+            return
+        alone = replace(self, is_batch=False, starts=[0], cached_tokens=None, is_counted=False)
+        for part in self.parts:
+            text = _label(part) + part.text
+            yield replace(alone, parts=[part], messages=text, text=text)
 
     def tokens(self, start: int, stop: int) -> float:
         """An estimate for that stretch of `text`."""
@@ -70,7 +85,9 @@ class FlatPrompt:
 def flatten(call: Call) -> FlatPrompt | None:
     """None if the call has no recorded prompt, or put nothing in a prefix cache."""
     span, attributes = call.span, call.span.attributes
-    parts = prompt_parts(span)
+    is_ids = attributes.get(clients.PROMPT_FORMAT) == clients.PROMPT_TOKEN_IDS
+    batch = _batch(span, is_ids)
+    parts = [Part(PLAIN_PROMPT, TEXT, text) for text in batch] or prompt_parts(span)
     is_embedding = attributes.get(genai.OPERATION_NAME) == genai.EMBEDDINGS
     is_cut = genai.PROMPT in (span.incomplete or "")
     if not parts or span.status != "ok" or is_cut or is_embedding:
@@ -81,13 +98,14 @@ def flatten(call: Call) -> FlatPrompt | None:
     parts[len(system) : len(system)] = tool_parts(span)
     pieces = [_label(part) + part.text for part in parts]
     messages = "".join(pieces)
-    text = call.rendered or messages
+    text = messages if batch else call.rendered or messages
 
     plain, non_ascii = _count(text)
-    estimate, counted = plain + non_ascii or 1, call.number(genai.USAGE_INPUT_TOKENS) or 0
+    matches, counted = plain + non_ascii or 1, call.number(genai.USAGE_INPUT_TOKENS) or 0
+    estimate = text.count(",") + len(parts) if is_ids and text is messages else matches
     # Images and stored conversations add tokens that the text does not show.
     is_counted = _PLAUSIBLE_SCALES[0] <= counted / estimate <= _PLAUSIBLE_SCALES[1]
-    scale = non_ascii_scale = counted / estimate if is_counted else 1.0
+    scale = non_ascii_scale = (counted if is_counted else estimate) / matches
     # Tokenizers differ little on English, and several times over on other scripts.
     if is_counted and non_ascii * 10 > plain and counted > plain:
         scale, non_ascii_scale = 1.0, (counted - plain) / non_ascii
@@ -96,6 +114,7 @@ def flatten(call: Call) -> FlatPrompt | None:
     address = [attributes.get(key) for key in (genai.SERVER_ADDRESS, genai.SERVER_PORT)]
     return FlatPrompt(
         parts=parts,
+        is_batch=bool(batch),
         starts=[0, *accumulate(map(len, pieces[:-1]))],
         messages=messages,
         text=text,
@@ -111,6 +130,16 @@ def flatten(call: Call) -> FlatPrompt | None:
         start_ns=span.start_ns,
         cached_ns=span.end_ns if waited is None else span.start_ns + int(min(waited, 1e9) * 1e9),
     )
+
+
+def _batch(span: Generation, is_ids: bool) -> list[str]:
+    """The prompts that one request sent to be completed separately, if it did."""
+    if is_ids:
+        return _ID_LIST.findall(str(span.prompt)) if str(span.prompt).startswith("[[") else []
+    protocol = span.attributes.get(clients.REQUEST_PROTOCOL)
+    takes_batches = protocol in (clients.OPENAI_COMPLETIONS, clients.SGLANG_GENERATE)
+    is_batch = takes_batches and isinstance(span.prompt, list)
+    return [part.text for part in prompt_parts(span)] if is_batch else []
 
 
 def _count(text: str) -> tuple[int, int]:

@@ -35,9 +35,9 @@ class Replay:
     missing: list[str]
     """One sentence for each way in which the record is not what was first sent."""
 
-    def send(self, url: str, timeout: float) -> str:
+    def send(self, root: str, timeout: float) -> str:
         """Sends it in a region of its own, which records it. Returns that region's trace id."""
-        target = server_root(url) + self.route
+        target = root.removesuffix(self.route) + self.route  # Users also paste the whole URL.
         with region(REGION, {REPLAY_OF: self.call.span.span_id}) as span:
             if not span.wants_content:
                 raise SettingError(

@@ -52,8 +52,8 @@ class ExportSource(Source):
                 self._trace = Trace(self._read_spans(archive), self._path)
         except _DAMAGE as error:
             raise SourceError(
-                f"{path} is not a data folder or a whole export ({type(error).__name__}: "
-                f"{str(error)[:100]}): name a file that `sgl-otel export` wrote, or copy it again"
+                f"{path} is not a data folder or a whole export ({str(error)[:100]}): name a "
+                "data folder or a file that `sgl-otel export` wrote, or copy it again"
             ) from None
         except OSError as error:
             raise SourceError(f"cannot read {path} ({error.strerror})") from None
@@ -80,6 +80,11 @@ class ExportSource(Source):
         return map(otlp.request_line, self._trace.sent.values())
 
     def _read_spans(self, archive: zipfile.ZipFile) -> list[Span]:
+        if MANIFEST not in archive.NameToInfo:
+            raise SourceError(
+                f"{self.label} is a zip file with no {MANIFEST} at its top: if it holds a data "
+                "folder or an export, unpack it and name that"
+            )
         manifest = orjson.loads(self._read(archive, MANIFEST))
         if (version := int(manifest[FORMAT_KEY])) > FORMAT:
             raise SourceError(
@@ -88,7 +93,7 @@ class ExportSource(Source):
             )
         dumps = {name for name in archive.namelist() if name.startswith(DUMPS) and "::" not in name}
         lines = self._read(archive, SPANS).splitlines()
-        spans = [span for line in lines for span in otlp.spans(orjson.loads(line))]
+        spans = [span for line in lines if line for span in otlp.spans(orjson.loads(line))]
         if not all(_is_sound(span) and span.trace_id == manifest["trace_id"] for span in spans):
             raise ValueError("a span is malformed")
         return [self._with_own_dump(span, dumps) for span in spans]
