@@ -89,7 +89,7 @@ def test_a_long_scan_shows_progress(traffic, cli, monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize("command", ["stats", "prefix"])
 def test_memory_does_not_grow_with_one_large_region(tmp_path, cli, monkeypatch, command):
-    monkeypatch.setattr("sgl_otel.query.explain.prefix._BATCH_CALLS", 100)
+    monkeypatch.setattr("sgl_otel.query.explain.prefix._WINDOW_CALLS", 100)
 
     def peak(count):
         sgl_otel.configure(directory=tmp_path / str(count))
