@@ -21,7 +21,9 @@ class Dtype:
     """Its name in torch."""
     numpy: type[np.generic]
     tolerance: float = 0.0
-    """Relative error that rounding alone can explain. Zero for integers."""
+    """The default `rtol` of a comparison by element. Zero for integers."""
+    rounding: float = 0.0
+    """The relative error of a row that one kernel's rounding explains. Zero for integers."""
     bits: int = 0
 
     def nbytes(self, shape: tuple[int, ...]) -> int:
@@ -37,18 +39,18 @@ class Dtype:
 DTYPES = {
     dtype.code: dtype
     for dtype in (
-        Dtype("F64", "float64", np.float64, 1e-9),
-        Dtype("F32", "float32", np.float32, 5e-5),
-        Dtype("C64", "complex64", np.complex64, 5e-5),
-        Dtype("F16", "float16", np.float16, 2e-3),
-        Dtype("BF16", "bfloat16", ml_dtypes.bfloat16, 1.6e-2),
-        Dtype("F8_E4M3", "float8_e4m3fn", ml_dtypes.float8_e4m3fn, 0.125),
-        Dtype("F8_E4M3FNUZ", "float8_e4m3fnuz", ml_dtypes.float8_e4m3fnuz, 0.125),
-        Dtype("F8_E5M2", "float8_e5m2", ml_dtypes.float8_e5m2, 0.25),
-        Dtype("F8_E5M2FNUZ", "float8_e5m2fnuz", ml_dtypes.float8_e5m2fnuz, 0.25),
-        # One unit of these two is a factor of up to 2, so they are compared almost exactly.
-        Dtype("F8_E8M0", "float8_e8m0fnu", ml_dtypes.float8_e8m0fnu, 1e-9),
-        Dtype("F4", "float4_e2m1fn_x2", ml_dtypes.float4_e2m1fn, 1e-9, bits=4),
+        Dtype("F64", "float64", np.float64, 1e-9, 1e-11),
+        Dtype("F32", "float32", np.float32, 5e-5, 1e-5),
+        Dtype("C64", "complex64", np.complex64, 5e-5, 1e-5),
+        Dtype("F16", "float16", np.float16, 2e-3, 2**-11),
+        Dtype("BF16", "bfloat16", ml_dtypes.bfloat16, 1.6e-2, 2**-8),
+        Dtype("F8_E4M3", "float8_e4m3fn", ml_dtypes.float8_e4m3fn, 0.125, 2**-5),
+        Dtype("F8_E4M3FNUZ", "float8_e4m3fnuz", ml_dtypes.float8_e4m3fnuz, 0.125, 2**-5),
+        Dtype("F8_E5M2", "float8_e5m2", ml_dtypes.float8_e5m2, 0.25, 2**-4),
+        Dtype("F8_E5M2FNUZ", "float8_e5m2fnuz", ml_dtypes.float8_e5m2fnuz, 0.25, 2**-4),
+        # One step of these two is a factor of up to 2, so by element they must be equal.
+        Dtype("F8_E8M0", "float8_e8m0fnu", ml_dtypes.float8_e8m0fnu, 1e-9, 2**-4),
+        Dtype("F4", "float4_e2m1fn_x2", ml_dtypes.float4_e2m1fn, 1e-9, 2**-4, bits=4),
         Dtype("I64", "int64", np.int64),
         Dtype("I32", "int32", np.int32),
         Dtype("I16", "int16", np.int16),

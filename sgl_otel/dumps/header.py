@@ -3,58 +3,28 @@
 from __future__ import annotations
 
 import json
-import struct
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from functools import lru_cache
 from typing import Any, TypeVar
 
-import numpy as np
-
 from sgl_otel.dumps.dtypes import DTYPES
 from sgl_otel.dumps.errors import DumpError
-from sgl_otel.dumps.records import BadRow, RequestRows, Skipped, StepInfo, Tap
+from sgl_otel.dumps.records import BadRow, ModelInfo, RequestRows, Skipped, StepInfo, Tap
 from sgl_otel.dumps.statistics import Statistics, Summary
 
 VERSION = 2
 METADATA = "__metadata__"
+PLAIN = "plain"
+"""The mode of a safetensors file that is not a dump."""
 _VERSION = "sgl_otel.version"
 _STEP = "sgl_otel.step"
 _TAPS = "sgl_otel.taps"
 _STATISTICS = "sgl_otel.statistics"
 _ADDED_IN_FORMAT_2 = frozenset({"token_ids", "positions", "dropped", "model", "bad", "error"})
-_LENGTH = struct.Struct("<Q")
 
 Record = TypeVar("Record")
-
-
-class Layout:
-    """Where a sequence of taps goes in a file."""
-
-    def __init__(self, taps: Sequence[Tap]) -> None:
-        self.taps = tuple(taps)
-        # Widest dtype first, so that every tensor is aligned although the format allows no gaps.
-        widths = [np.dtype(DTYPES[tap.dtype].numpy).itemsize for tap in taps]
-        self.order = sorted(range(len(taps)), key=lambda at: -widths[at])
-        self.sizes = [tap.nbytes for tap in taps]
-        entries, offset = [], 0
-        for at in self.order:
-            tap, end = taps[at], offset + self.sizes[at]
-            entry = {"dtype": tap.dtype, "shape": tap.shape, "data_offsets": (offset, end)}
-            entries.append(f",{_json(tap.key)}:{_json(entry)}")
-            offset = end
-        self._entries = "".join(entries)
-        self._taps = f'"{_TAPS}":{_json(_json(self.taps))}'
-
-    def header(self, info: StepInfo, summaries: Sequence[Summary] | None = None) -> bytes:
-        """With summaries, this is a whole file that holds no tensors."""
-        metadata = {_VERSION: str(VERSION), _STEP: _encode_step(info)}
-        if summaries is not None:
-            metadata[_STATISTICS] = _json(summaries)
-        entries = self._entries if summaries is None else ""
-        text = f'{{"{METADATA}":{_json(metadata)[:-1]},{self._taps}}}{entries}}}'
-        text += " " * (-len(text) % 8)
-        return _LENGTH.pack(len(text)) + text.encode()
 
 
 def encode_metadata(
@@ -66,7 +36,7 @@ def encode_metadata(
 
 
 @dataclass(frozen=True)
-class Header:
+class DumpHeader:
     info: StepInfo
     taps: Mapping[str, Tap]
     """In execution order."""
@@ -74,8 +44,28 @@ class Header:
     """Present, in place of tensors, in a statistics-only dump."""
 
 
-def decode_metadata(metadata: Mapping[str, str], where: str) -> Header:
-    if _VERSION not in metadata:
+def is_dump(metadata: Mapping[str, str]) -> bool:
+    return _VERSION in metadata
+
+
+def plain_header(shapes: Mapping[str, tuple[str, Sequence[int]]]) -> DumpHeader:
+    """For a file that sgl_otel did not write. The first number in a key is taken as its layer."""
+    taps = []
+    for key, (dtype, shape) in shapes.items():
+        numbered = re.search(r"(?:^|[._/])(\d+)(?:[._/]|$)", key)
+        name, layer = (key[numbered.end() :], int(numbered[1])) if numbered else (key, None)
+        taps.append(Tap(key, name, layer, DTYPES[dtype].code, tuple(shape)))
+    # safetensors does not keep the order in which tensors were made.
+    taps.sort(key=lambda tap: (not tap.is_embedding, tap.layer is None, tap.layer, not tap.name))
+    return DumpHeader(StepInfo("", 0, 0, PLAIN, 0), {tap.key: tap for tap in taps}, None)
+
+
+def decode_model(info: StepInfo) -> ModelInfo:
+    return _record(ModelInfo, dict(info.model or {}))
+
+
+def decode_metadata(metadata: Mapping[str, str], where: str) -> DumpHeader:
+    if not is_dump(metadata):
         raise DumpError(f"{where} was not written by sgl_otel: open it with safetensors itself")
     try:
         if (version := int(metadata[_VERSION])) > VERSION:
@@ -88,7 +78,7 @@ def decode_metadata(metadata: Mapping[str, str], where: str) -> Header:
         if _STATISTICS in metadata:
             stored = map(_decode_summary, json.loads(metadata[_STATISTICS]))
             summaries = dict(zip(taps, stored, strict=True))
-        return Header(_decode_step(json.loads(metadata[_STEP])), taps, summaries)
+        return DumpHeader(_decode_step(json.loads(metadata[_STEP])), taps, summaries)
     except (LookupError, TypeError, ValueError, AttributeError) as error:
         raise DumpError(f"{where} has a damaged header ({error!r}): copy it again") from None
 
@@ -99,11 +89,16 @@ def _decode_step(step: dict[str, Any]) -> StepInfo:
         step,
         step=int(step["step"]),
         rank=int(step["rank"]),
-        requests=tuple(_record(RequestRows, request) for request in step["requests"]),
+        requests=tuple(map(_decode_request, step["requests"])),
         skipped=tuple(_record(Skipped, tap) for tap in step["skipped"]),
         bad=step.get("bad") and _record(BadRow, step["bad"]),
         **{name: tuple(step[name]) for name in ("token_ids", "positions") if step.get(name)},
     )
+
+
+def _decode_request(request: dict[str, Any]) -> RequestRows:
+    prefix = request.get("prefix_ids")
+    return _record(RequestRows, request, prefix_ids=prefix and tuple(prefix))
 
 
 @lru_cache(maxsize=16)  # decode steps repeat one list

@@ -20,6 +20,8 @@ Location = str | os.PathLike[str]
 DIRECTORY_VARIABLE = "SGLANG_GRAPH_DEBUG_DIR"
 DEFAULT_FOLDER = "dumps"
 SUFFIX = ".safetensors"
+DROPPED = "dropped"
+"""The file in a run's folder that counts its lost steps."""
 _URL = re.compile(r"[A-Za-z][\w+.-]*(::|://)")
 _IN_EXPORT = re.compile("zip://(.*?)::(/.*)", re.S)
 
@@ -130,6 +132,14 @@ def list_dumps(location: str) -> list[str]:
             f"{without_credentials(location)} holds no dumps: run with SGLANG_GRAPH_DEBUG=1 first"
         )
     return dumps
+
+
+def dropped_steps(location: str) -> int:
+    """How many steps the run of a dump lost, by the count in its folder."""
+    try:
+        return int(Path(location).with_name(DROPPED).read_text())
+    except (OSError, ValueError):
+        return 0
 
 
 def _exists(location: str) -> bool:

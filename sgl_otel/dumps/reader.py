@@ -9,21 +9,27 @@ import numpy as np
 from sgl_otel.dumps.dtypes import Array
 from sgl_otel.dumps.errors import DumpError
 from sgl_otel.dumps.files import open_tensors
-from sgl_otel.dumps.header import decode_metadata
+from sgl_otel.dumps.header import decode_metadata, is_dump, plain_header
 from sgl_otel.dumps.locations import reading, without_credentials
 from sgl_otel.dumps.records import Tap
 from sgl_otel.dumps.statistics import Summary, measure, summarise
 
 
 class DumpReader:
-    """Given a request, it shows only that request's rows, of the taps that have any."""
+    """Given a request, it shows only that request's rows, of the taps that have any.
 
-    def __init__(self, location: str, request: str | None = None) -> None:
+    With `plain`, it also opens safetensors files that are not dumps.
+    """
+
+    def __init__(self, location: str, request: str | None = None, *, plain: bool = False) -> None:
         self.location = without_credentials(location)
         with reading(location):
             self._file = open_tensors(location)
             try:
-                self._header = decode_metadata(self._file.metadata, self.location)
+                if plain and not is_dump(self._file.metadata):
+                    self._header = plain_header(self._file.shapes())
+                else:
+                    self._header = decode_metadata(self._file.metadata, self.location)
                 self.info = self._header.info
                 self.has_tensors = self._header.summaries is None
                 if request is not None:
@@ -32,16 +38,17 @@ class DumpReader:
                 self._file.close()
                 raise
         self._request = request
-        self.taps = {
-            key: tap
-            for key, tap in self._header.taps.items()
-            if request is None or self.rows(tap) is not None
-        }
+        self.taps = self._header.taps
+        if request is not None:
+            self.taps = {key: tap for key, tap in self.taps.items() if self.rows(tap) is not None}
 
     def __enter__(self) -> DumpReader:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         self._file.close()
 
     def rows(self, tap: Tap) -> Sequence[int] | None:
@@ -54,11 +61,13 @@ class DumpReader:
         """Some rows of a tap, whose first `dims` dimensions together count rows."""
         if not self.has_tensors:
             raise self.no_tensors()
-        picked = np.asarray(rows, dtype=int)
-        start, stop = (int(picked.min()), int(picked.max()) + 1) if len(picked) else (0, 0)
         with reading(self.location):
-            values = self._file.read(tap, dims, start, stop)
-        return values if isinstance(rows, range) else values[picked - start]
+            if isinstance(rows, range):
+                return self._file.read(tap, dims, rows.start, rows.stop)
+            picked = np.asarray(rows, dtype=int)
+            start, stop = (int(picked.min()), int(picked.max()) + 1) if len(picked) else (0, 0)
+            values: Array = self._file.read(tap, dims, start, stop)[picked - start]
+            return values
 
     def whole(self, tap: Tap) -> Array:
         return self.take(tap, 0, range(1)).reshape(tap.shape)
@@ -77,9 +86,7 @@ class DumpReader:
             return self._header.summaries[tap.key]
         if self._request is not None:
             return Summary(measure(self.real(tap), self.rows(tap)))
-        dims = self.info.row_dims(tap)
-        values = self.take(tap, 2, range(tap.shape[0] * tap.shape[1])) if dims == 2 else None
-        return summarise(self.whole(tap) if values is None else values, tap, self.info)
+        return summarise(self.whole(tap), tap, self.info)
 
     def no_tensors(self) -> DumpError:
         return DumpError(
@@ -92,7 +99,7 @@ class DumpReader:
             raise self.no_tensors()
         if self.info.locates(request):
             return
-        if any(request in (known.id, known.trace_id) for known in self.info.requests):
+        if any(known.is_named(request) for known in self.info.requests):
             raise DumpError(
                 f"{self.location} does not record which rows are those of {request!r}: "
                 "load the whole step"

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from sgl_otel.dumps.dtypes import DTYPES
@@ -20,6 +21,11 @@ class Tap:
     @property
     def nbytes(self) -> int:
         return DTYPES[self.dtype].nbytes(self.shape)
+
+    @property
+    def is_embedding(self) -> bool:
+        """Whether its name places it before the first layer."""
+        return self.layer is None and bool(re.search("embed(?!_out)|wte|wpe|_ids", self.name))
 
 
 @dataclass(frozen=True)
@@ -42,6 +48,9 @@ class RequestRows:
     prefix_ids: tuple[int, ...] | None = None
     """On its first step, the tokens that it found in the prefix cache."""
 
+    def is_named(self, name: str) -> bool:
+        return name in (self.id, self.trace_id)
+
 
 @dataclass(frozen=True)
 class BadRow:
@@ -51,6 +60,25 @@ class BadRow:
     row: int | None = None
     request: str | None = None
     position: int | None = None
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    """The fields of `StepInfo.model`: what a reader needs to compare runs of two engines."""
+
+    checkpoint: str | None = None
+    revision: str | None = None
+    engine: str | None = None
+    dtype: str | None = None
+    layers: int | None = None
+    experts: bool = False
+    """Whether tokens are routed to experts."""
+    ranks: int = 1
+    """The tensor-parallel size."""
+    split_residual: bool = False
+    """Whether a layer leaves its last residual sum to the next layer's norm."""
+    sections: Mapping[str, Sequence[Sequence[int]]] = field(default_factory=dict)
+    """For each fused projection, its sections' width on one rank and how many ranks repeat it."""
 
 
 @dataclass(frozen=True)
@@ -74,7 +102,7 @@ class StepInfo:
     dropped: int = 0
     """Steps of this run that were lost before this one was written."""
     model: Mapping[str, Any] | None = None
-    """The checkpoint, and how its taps are split over ranks."""
+    """A `ModelInfo`, as JSON."""
     bad: BadRow | None = None
     error: str | None = None
     """The type of the exception, or the device's error, that ended the step."""
@@ -104,7 +132,7 @@ class StepInfo:
 
     def request_rows(self, tap: Tap, request: str) -> list[int] | None:
         """The rows of a request, by its id or its trace's. None where they are unknown."""
-        owned = [(at, r) for at, r in enumerate(self.requests) if request in (r.id, r.trace_id)]
+        owned = [(at, r) for at, r in enumerate(self.requests) if r.is_named(request)]
         if any(r.start is None for _, r in owned):
             return None
         if self.has_rows(tap):
@@ -115,4 +143,4 @@ class StepInfo:
         return None
 
     def locates(self, request: str) -> bool:
-        return any(request in (r.id, r.trace_id) and r.start is not None for r in self.requests)
+        return any(r.is_named(request) and r.start is not None for r in self.requests)

@@ -1,104 +1,88 @@
-"""The steps of one side of a comparison, and how two sides are paired."""
+"""The dump files of a run or of a trace, in order."""
 
 from __future__ import annotations
 
 import os
-from collections import defaultdict
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 
 from sgl_otel.dumps.errors import DumpError
 from sgl_otel.dumps.locations import Location, list_dumps, locate
 from sgl_otel.dumps.reader import DumpReader
-from sgl_otel.dumps.records import StepInfo
+from sgl_otel.dumps.records import StepInfo, Tap
 
 
 @dataclass(frozen=True)
-class Trace:
+class TraceDumps:
     """The dumps that one trace links to. Where others share a step, only its own rows count."""
 
     trace_id: str
     uris: tuple[str, ...]
+    dropped: int = 0
+    """Its steps that were not saved."""
+    span_ids: frozenset[str] | None = None
+    """If only part of the trace is meant, the spans in that part."""
 
 
-Source = Location | Iterable[Location] | Trace
+Dumps = Location | Iterable[Location] | TraceDumps
 
 
 @dataclass(frozen=True)
-class Entry:
+class DumpFile:
     location: str
     info: StepInfo
     request: str | None = None
+    """The request or trace whose rows count, if others share the step."""
+    inferred_rows: int | None = None
+    """What its taps' shapes suggest, if the step was not told its rows."""
 
     def open(self) -> DumpReader:
-        return DumpReader(self.location, self.request)
+        return DumpReader(self.location, self.request, plain=True)
+
+    @property
+    def layout(self) -> StepInfo:
+        """`info`, with the inferred rows."""
+        return (
+            self.info if self.inferred_rows is None else replace(self.info, rows=self.inferred_rows)
+        )
 
 
-@dataclass(frozen=True)
-class Alignment:
-    pairs: list[tuple[Entry, Entry]]
-    """By step, then by rank."""
-    only_a: list[Entry]
-    only_b: list[Entry]
-
-
-def entries(source: Source, root: Location | None = None) -> list[Entry]:
+def dump_files(source: Dumps, root: Location | None = None) -> list[DumpFile]:
     """Every dump of a source, by step and then by rank."""
-    trace_id = source.trace_id if isinstance(source, Trace) else None
-    if isinstance(source, Trace):
+    trace = source if isinstance(source, TraceDumps) else None
+    if isinstance(source, TraceDumps):
         source = source.uris
     elif isinstance(source, str | os.PathLike):
         source = [source]
-    found = []
+    found: list[DumpFile] = []
     for location in dict.fromkeys(f for part in source for f in list_dumps(locate(part, root))):
-        with DumpReader(location) as reader:
-            is_shared = reader.has_tensors and any(
-                request.trace_id != trace_id for request in reader.info.requests
-            )
-            narrowed = trace_id is not None and is_shared and reader.info.locates(trace_id)
-            found.append(Entry(location, reader.info, trace_id if narrowed else None))
+        with DumpReader(location, plain=True) as reader:
+            info = reader.info if reader.info.run else replace(reader.info, step=len(found))
+            request = _own_request(info, trace) if trace and reader.has_tensors else None
+            rows = _infer_rows(reader.taps) if info.rows is None else None
+            found.append(DumpFile(location, info, request, rows))
     if not found:
         raise DumpError("there are no dumps to read: run with SGLANG_GRAPH_DEBUG=1 first")
-    return sorted(found, key=lambda entry: (entry.info.step, entry.info.rank))
+    # A folder of dumps may also hold a checkpoint.
+    found = [file for file in found if file.info.run] or found
+    return sorted(found, key=lambda file: (file.info.step, file.info.rank))
 
 
-def align(a: list[Entry], b: list[Entry], *, by_position: bool) -> Alignment:
-    """Pair steps of the same rank by number, or in order where numbers cannot correspond."""
-    ranks_a, ranks_b = _by_rank(a), _by_rank(b)
-    if len(ranks_a) == len(ranks_b) == 1:
-        ranks_b = dict(zip(ranks_a, ranks_b.values(), strict=True))
-    if not ranks_a.keys() & ranks_b.keys():
-        raise DumpError(
-            f"A has ranks {sorted(ranks_a)} and B has {sorted(ranks_b)}: name runs that share one"
-        )
-    by_position = by_position or not {e.info.step for e in a} & {e.info.step for e in b}
-    pairs = []
-    for rank in ranks_a.keys() & ranks_b.keys():
-        left, right = (
-            dict(enumerate(side)) if by_position else {entry.info.step: entry for entry in side}
-            for side in (ranks_a[rank], ranks_b[rank])
-        )
-        pairs += [(at, rank, left[at], right[at]) for at in left.keys() & right.keys()]
-    if not pairs:
-        raise DumpError("A and B have no step in common on any rank: name two files instead")
-    ordered = [(left, right) for _, _, left, right in sorted(pairs, key=lambda pair: pair[:2])]
-    paired_a, paired_b = ({entry.location for entry in side} for side in zip(*ordered, strict=True))
-    return Alignment(
-        ordered,
-        [entry for entry in a if entry.location not in paired_a],
-        [entry for entry in b if entry.location not in paired_b],
-    )
+def _own_request(info: StepInfo, trace: TraceDumps) -> str | None:
+    own = [request for request in info.requests if request.trace_id == trace.trace_id]
+    name = trace.trace_id
+    if trace.span_ids is not None:
+        chosen = [request for request in own if request.span_id in trace.span_ids]
+        if len(chosen) == 1:
+            own, name = chosen, chosen[0].id
+    return name if len(own) < len(info.requests) and info.locates(name) else None
 
 
-def _by_rank(side: list[Entry]) -> dict[int, list[Entry]]:
-    ranks: dict[int, list[Entry]] = defaultdict(list)
-    for entry in side:
-        steps = ranks[entry.info.rank]
-        if steps and steps[0].info.run != entry.info.run:
-            first, second = (os.path.dirname(e.location) for e in (steps[0], entry))
-            raise DumpError(
-                f"one side holds several runs of rank {entry.info.rank}, such as {first} and "
-                f"{second}: name one run's folder"
-            )
-        steps.append(entry)
-    return ranks
+def _infer_rows(taps: Mapping[str, Tap]) -> int | None:
+    """The commonest first dimension, or first two where most taps are `[batch, tokens, hidden]`."""
+    grids = Counter(tap.shape[0] * tap.shape[1] for tap in taps.values() if len(tap.shape) == 3)
+    if grids.total() > 2 * sum(len(tap.shape) == 2 for tap in taps.values()):
+        return grids.most_common(1)[0][0]
+    sizes = Counter(tap.shape[0] for tap in taps.values() if tap.shape)
+    return sizes.most_common(1)[0][0] if sizes else None

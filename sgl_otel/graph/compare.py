@@ -12,8 +12,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from sgl_otel._core.errors import SettingError
-from sgl_otel.dumps.diff import Comparison, diff
-from sgl_otel.dumps.errors import DumpError
+from sgl_otel.dumps import Comparison, DumpError, diff
 from sgl_otel.graph import recorder
 from sgl_otel.graph.batch import forget
 from sgl_otel.graph.capture import captures, torch_hooks
@@ -58,13 +57,13 @@ def compare(
     if not all(isinstance(tensor, torch.Tensor) for tensor in mutable):
         raise SettingError("state must be a list of tensors")
     device = next((tensor.device for tensor in mutable if tensor.is_cuda), torch.device("cpu"))
-    venom = _Poison(given, rows) if poison else None
+    padding = _Poison(given, rows) if poison else None
 
     def run() -> None:
         tap_output("result", forward(*inputs), None)
 
     def run_poisoned() -> None:
-        with venom.in_first_tap() if venom else nullcontext():
+        with padding.in_first_tap() if padding else nullcontext():
             run()
 
     base = recorder.current.options if recorder.current else Options.load()
@@ -75,14 +74,14 @@ def compare(
     try:
         with torch.inference_mode() if in_inference else torch.no_grad():
             on_device = torch.cuda.device(device) if device.type == "cuda" else nullcontext()
-            with _using(graph), _restoring(mutable), on_device, captures.capturing(key):
+            with recording_to(graph), _restoring(mutable), on_device, captures.capturing(key):
                 replay = capture_graph(run_poisoned, device)
             for number in range(steps):
                 if prepare is not None:
                     prepare(number)
-                with _using(eager), _restoring(mutable), step(key=_Key(), rows=rows):
+                with recording_to(eager), _restoring(mutable), step(key=_Key(), rows=rows):
                     run()
-                with _using(graph), venom.in_inputs() if venom else nullcontext():  # noqa: SIM117
+                with recording_to(graph), padding.in_inputs() if padding else nullcontext():  # noqa: SIM117
                     with step(key=key, rows=rows):
                         replay()
     finally:
@@ -91,11 +90,12 @@ def compare(
         graph.close()
     if not (eager.writer.store.saved and graph.writer.store.saved):
         raise DumpError("no step was saved: have forward return a tensor, or see the warning above")
-    return diff(eager.writer.store.location, graph.writer.store.location, rtol=rtol, atol=atol)
+    found = diff(eager.writer.store.location, graph.writer.store.location, rtol=rtol, atol=atol)
+    return replace(found, dropped=eager.writer.dropped + graph.writer.dropped)
 
 
 class _Key:
-    """Equal to no key of the program's."""
+    """A step key that cannot collide with the program's."""
 
     def __str__(self) -> str:
         return "compare"
@@ -151,7 +151,8 @@ def _restoring(tensors: Sequence[torch.Tensor]) -> Iterator[None]:
 
 
 @contextmanager
-def _using(owner: Recorder) -> Iterator[Any]:
+def recording_to(owner: Recorder) -> Iterator[Any]:
+    """Send taps to this recorder, in place of the program's own."""
     before = recorder.current, recorder.engine_driven
     recorder.current, recorder.engine_driven = owner, False
     torch_hooks.apply()

@@ -91,7 +91,7 @@ def test_padding_is_not_compared(run):
 
 
 def test_a_plain_replay_is_compared_over_the_rows_that_eager_has(device, recorded, run, tmp_path):
-    x, graph = torch.randn(8, 4), torch.cuda.CUDAGraph()
+    x, graph = torch.randn(8, 4, device=device), torch.cuda.CUDAGraph()
     gdebug.enable(directory=tmp_path / "graph")
     with torch.cuda.graph(graph):
         gdebug.capture_tensor("x", x)

@@ -43,7 +43,7 @@ def test_reading_needs_no_torch():
         sgl_otel.load_dump({str(SAMPLE)!r})
     """
     last = script(program, check=False).stderr.splitlines()[-1]
-    assert "torch is not installed: run pip install 'sgl-otel[graph]'" in last
+    assert "torch is not installed: run pip install '.[graph]'" in last
 
 
 def test_numpy_sees_the_values_that_torch_does(recorded, tmp_path):

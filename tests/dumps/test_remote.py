@@ -120,4 +120,4 @@ def test_an_unknown_scheme_is_refused_at_once(recorded):
 
 def test_a_url_without_the_extra_names_it():
     program = "import sys, sgl_otel; sys.modules['fsspec'] = None; sgl_otel.load_dump('s3://a/b')"
-    assert "pip install 'sgl-otel[remote]'" in script(program, check=False).stderr
+    assert "pip install '.[remote]'" in script(program, check=False).stderr

@@ -5,7 +5,7 @@ import torch
 
 import sgl_otel
 from sgl_otel.dumps import diff
-from sgl_otel.dumps.series import Trace
+from sgl_otel.dumps.series import TraceDumps
 from sgl_otel.graph import gdebug
 from sgl_otel.graph.batch import Request, batch_step, explicit_only
 
@@ -72,7 +72,7 @@ def test_traces_are_compared_by_their_own_rows(recorded):
     _, first = prefill()
     _, second = prefill(torch.tensor([9.0, 9, 9, 9, 3, 4, 7, 9])[:, None], rows=(3, 1, 3))
     a, b = (
-        Trace(region.trace_id, (path.as_uri(),))
+        TraceDumps(region.trace_id, (path.as_uri(),))
         for region, path in zip((first, second), recorded.files(), strict=True)
     )
     found = diff(a, b).first_divergence

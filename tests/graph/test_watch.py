@@ -102,7 +102,7 @@ def test_plain_objects_are_watched_and_restored(recorded, pattern):
 
 
 def test_watched_taps_are_captured_into_a_graph(device, recorded):
-    model, static, graph = PlainModel(), torch.zeros(2), torch.cuda.CUDAGraph()
+    model, static, graph = PlainModel(), torch.zeros(2, device=device), torch.cuda.CUDAGraph()
     with gdebug.watch(model, "norm", inputs=False), torch.cuda.graph(graph):
         model.forward(static)
     static.fill_(10)

@@ -1,4 +1,4 @@
-"""`sgl-otel dump`: show a tensor dump, compare two runs, or test dumping on this machine."""
+"""`sgl-otel dump`: read and compare tensor dumps, and control the processes that write them."""
 
 from __future__ import annotations
 
@@ -6,8 +6,9 @@ import importlib
 import os
 from argparse import ArgumentParser, Namespace
 
+from sgl_otel._core.names.graph import DUMP_DROPPED
 from sgl_otel.dumps.errors import DumpError
-from sgl_otel.dumps.series import Source, Trace
+from sgl_otel.dumps.series import Dumps, TraceDumps
 from sgl_otel.query import ids
 
 _TARGET = "a dump's path or URI, a run's folder, or an ID"
@@ -23,16 +24,35 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     show.add_argument("--rank", type=int, help="of several")
     show.add_argument("--request", metavar="ID", help="only this request's rows")
+    show.add_argument(
+        "--token", type=int, metavar="N", help="the step that made output token N, counted from 0"
+    )
 
     diff = actions.add_parser("diff", help="name the first tap at which two runs differ")
     diff.add_argument("a", metavar="A", help=f"the reference: {_TARGET}")
     diff.add_argument("b", metavar="B", help="what to check against it")
-    diff.add_argument("--rtol", type=float, help="relative tolerance (default: fits the dtype)")
-    diff.add_argument("--atol", type=float, help="absolute tolerance (default: fits each row)")
+    diff.add_argument("--rtol", type=float, help="compare by element, with this relative tolerance")
+    diff.add_argument("--atol", type=float, help="compare by element, with this absolute tolerance")
+    for side in "ab":
+        diff.add_argument(
+            f"--source-{side}", metavar="SOURCE", help=f"where to find {side.upper()}'s ID"
+        )
 
-    for reader in (show, diff):
+    verify = actions.add_parser("verify", help="check a served request against transformers")
+    verify.add_argument("target", metavar="ID", help=_TARGET)
+    verify.add_argument(
+        "--model", metavar="NAME_OR_FOLDER", help="the checkpoint (default: the served one)"
+    )
+    verify.add_argument("--device", default="cpu", help="where transformers runs (default: cpu)")
+    verify.add_argument(
+        "--trust-remote-code", action="store_true", help="run the checkpoint's own Python code"
+    )
+
+    for reader in (show, diff, verify):
         reader.add_argument("--root", help="the folder or URL that the dumps were copied to")
-        reader.add_argument("--source", help="where to find trace ids (default: SGL_OTEL_DIR)")
+        reader.add_argument("--source", help="where to find IDs (default: SGL_OTEL_DIR)")
+    for comparer in (diff, verify):
+        comparer.add_argument("--all", action="store_true", help="list every tap's error")
 
     selftest = actions.add_parser("selftest", help="check capture and replay on this machine")
     selftest.add_argument(
@@ -49,7 +69,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     for action in (save, change):
         action.add_argument("--source", help="their data folder (default: SGL_OTEL_DIR)")
 
-    for action in (show, diff, selftest, save, change):
+    for action in (show, diff, verify, selftest, save, change):
         action.add_argument("--json", action="store_true", help="print JSON")
 
 
@@ -58,12 +78,17 @@ def run(args: Namespace) -> int:
     return status
 
 
-def resolve(target: str, source: str | None) -> Source:
+def resolve(target: str, source: str | None) -> Dumps:
     """An ID becomes the dumps that its spans link to. A path of that name wins."""
     if os.path.exists(target) or not ids.is_id(target):
         return target
     selection = ids.resolve(target, source)
-    trace_id = selection.trace.trace_id
+    trace_id, spans = selection.trace.trace_id, selection.spans()
     if not selection.dumps:
         raise DumpError(f"trace {trace_id} links to no dump: run with SGLANG_GRAPH_DEBUG=1")
-    return Trace(trace_id, tuple(selection.dumps))
+    return TraceDumps(
+        trace_id,
+        tuple(selection.dumps),
+        dropped=sum(DUMP_DROPPED in span.attributes for span in spans),
+        span_ids=selection.span and frozenset(span.span_id for span in spans),
+    )

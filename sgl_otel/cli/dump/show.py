@@ -11,17 +11,17 @@ from dataclasses import asdict, dataclass, replace
 from rich.text import Text
 
 from sgl_otel.cli.dump import resolve
-from sgl_otel.cli.render.messages import one_line
-from sgl_otel.cli.render.terminal import console, print_json
+from sgl_otel.cli.dump.output_token import describe_token, find_token
+from sgl_otel.cli.dump.table import table
+from sgl_otel.cli.render.terminal import console, one_line, print_json
 from sgl_otel.dumps.dtypes import DTYPES
 from sgl_otel.dumps.errors import DumpError
-from sgl_otel.dumps.records import StepInfo, Tap
-from sgl_otel.dumps.series import Entry, entries
+from sgl_otel.dumps.records import BadRow, StepInfo, Tap
+from sgl_otel.dumps.series import DumpFile, dump_files
 from sgl_otel.dumps.statistics import Statistics, Summary
 
 _BARS = "▁▂▃▄▅▆▇█"
 _COLUMNS = ("tap", "shape", "dtype", "rows", "min", "max", "mean", "NaN", "Inf")
-_LEFT_ALIGNED = 4
 
 
 @dataclass(frozen=True)
@@ -29,71 +29,89 @@ class _Shown:
     location: str
     info: StepInfo
     taps: list[tuple[Tap, Summary]]
+    is_one_request: bool
 
     @property
     def first_bad(self) -> tuple[Tap, Summary] | None:
-        return next((pair for pair in self.taps if _is_bad(pair[1].real)), None)
+        """The recorder's own verdict comes first, since it knows a mask's -inf from a fault."""
+        bad = [pair for pair in self.taps if _is_bad(pair[1].real)]
+        named = (pair for pair in bad if self.info.bad and pair[0].key == self.info.bad.tap)
+        return next(named, bad[0] if bad else None)
+
+    @property
+    def bad(self) -> BadRow | None:
+        """The flight recorder may name a tap whose tensor it did not keep."""
+        if self.info.bad is not None and not self.is_one_request:
+            return self.info.bad
+        return self.first_bad and BadRow(self.first_bad[0].key, self.first_bad[1].real.bad_row)
 
 
 def run(args: Namespace) -> int:
-    found = entries(resolve(args.target, args.source), args.root)
-    candidates = _select(found, args)
+    found = dump_files(resolve(args.target, args.source), args.root)
+    token, candidates = None, found
+    if args.token is not None:
+        token, candidates = find_token(found, args.token, args.request)
+    candidates = _select(candidates, args)
+    flagged = [file for file in candidates if file.info.bad or file.info.error]
+    if flagged and args.request is None:
+        candidates = [file for file in candidates if file.info.step == flagged[0].info.step]
     # A collective spreads a NaN to every rank, so within a step the earliest tap is the source.
     read: list[_Shown] = []
-    for entry in candidates:
-        if read and entry.info.step != read[-1].info.step:
+    for file in candidates:
+        if read and file.info.step != read[-1].info.step:
             if any(step.first_bad for step in read):
                 break
             read = []
-        read.append(_read(entry))
+        read.append(_read(file))
     shown = min(read, key=lambda s: s.taps.index(s.first_bad) if s.first_bad else math.inf)
     if args.json:
-        print_json(_document(shown, found))
+        print_json(_document(shown, found) | ({"token": asdict(token)} if token else {}))
         return 0
     out = console()
-    for line in (*_heading(shown, found), *_table(shown), *_plot(shown), *_verdict(shown)):
+    heading = (*describe_token(token), *_heading(shown, [])) if token else _heading(shown, found)
+    for line in (*heading, *_table(shown), *_plot(shown), *_verdict(shown)):
         out.print(line, soft_wrap=True)
     return 0
 
 
-def _select(found: list[Entry], args: Namespace) -> list[Entry]:
+def _select(found: list[DumpFile], args: Namespace) -> list[DumpFile]:
     chosen = [
-        entry
-        for entry in found
-        if args.step in (None, entry.info.step) and args.rank in (None, entry.info.rank)
+        file
+        for file in found
+        if args.step in (None, file.info.step) and args.rank in (None, file.info.rank)
     ]
     if not chosen:
-        ranks = sorted({entry.info.rank for entry in found})
+        ranks = sorted({file.info.rank for file in found})
         raise DumpError(
             f"no dump has that step and rank: there are steps {found[0].info.step} to "
             f"{found[-1].info.step}, and ranks {ranks}"
         )
     if args.request is None:
         return chosen
-    holding = [entry for entry in chosen if entry.info.locates(args.request)] or chosen[:1]
-    return [replace(entry, request=args.request) for entry in holding]
+    holding = [file for file in chosen if file.info.locates(args.request)] or chosen[:1]
+    return [replace(file, request=args.request) for file in holding]
 
 
-def _read(entry: Entry) -> _Shown:
-    with entry.open() as reader:
+def _read(file: DumpFile) -> _Shown:
+    with file.open() as reader:
         taps = [(tap, reader.summary(tap)) for tap in reader.taps.values()]
-        return _Shown(reader.location, reader.info, taps)
+        return _Shown(reader.location, file.info, taps, file.request is not None)
 
 
-def _document(shown: _Shown, found: list[Entry]) -> dict[str, object]:
+def _document(shown: _Shown, found: list[DumpFile]) -> dict[str, object]:
     return {
         "uri": shown.location,
         **asdict(shown.info),
-        "first_non_finite": shown.first_bad[0].key if shown.first_bad else None,
+        "first_non_finite": shown.bad and shown.bad.tap,
         "taps": [
             {**asdict(tap), "dtype": DTYPES[tap.dtype].name, **asdict(summary)}
             for tap, summary in shown.taps
         ],
-        "dumps": [{"step": e.info.step, "rank": e.info.rank, "uri": e.location} for e in found],
+        "dumps": [{"step": f.info.step, "rank": f.info.rank, "uri": f.location} for f in found],
     }
 
 
-def _heading(shown: _Shown, found: list[Entry]) -> Iterator[Text]:
+def _heading(shown: _Shown, found: list[DumpFile]) -> Iterator[Text]:
     info = shown.info
     facts = [f"step {info.step}", f"rank {info.rank}", info.mode, f"{len(shown.taps)} taps"]
     if info.key is not None:
@@ -105,7 +123,7 @@ def _heading(shown: _Shown, found: list[Entry]) -> Iterator[Text]:
     if info.trace_id:
         yield Text(one_line(f"trace {info.trace_id}"), "dim")
     if len(found) > 1:
-        runs = len({entry.info.run for entry in found})
+        runs = len({file.info.run for file in found})
         among = f"steps {found[0].info.step} to {found[-1].info.step}"
         among += f", in {runs} run folders" if runs > 1 else ""
         yield Text(f"one of {len(found)} dumps ({among}): choose with --step and --rank", "dim")
@@ -121,13 +139,7 @@ def _table(shown: _Shown) -> Iterator[Text]:
         rows.append((cells, "red" if _is_bad(summary.real) else ""))
         if summary.padding is not None:
             rows.append((("", "", "", "padding", *_cells(summary.padding)), "dim"))
-    widths = [max(len(cells[at]) for cells, _ in rows) for at in range(len(_COLUMNS))]
-    for cells, style in rows:
-        padded = (
-            cell.ljust(width) if at < _LEFT_ALIGNED else cell.rjust(width)
-            for at, (cell, width) in enumerate(zip(cells, widths, strict=True))
-        )
-        yield Text("  ".join(padded), style)
+    return table(rows, left_aligned=4)
 
 
 def _cells(statistics: Statistics) -> tuple[str, ...]:
@@ -173,13 +185,16 @@ def _verdict(shown: _Shown) -> Iterator[Text]:
     yield Text()
     for skipped in shown.info.skipped:
         yield Text(one_line(f"not saved: {skipped.key} ({skipped.reason})"), "yellow")
-    if shown.first_bad is None:
+    info = shown.info
+    if info.error:
+        yield Text(one_line(f"the step ended in an error: {info.error}"), "bold red")
+    if (bad := shown.bad) is None:
         yield Text("no NaN or Inf in real rows", "green")
         return
-    tap, summary = shown.first_bad
-    row = "" if summary.real.bad_row is None else f", row {summary.real.bad_row}"
-    place = f"{tap.key}{row}, step {shown.info.step}, rank {shown.info.rank}"
-    yield Text(one_line(f"first NaN or Inf: {place}"), "bold red")
+    place: dict[str, object] = {"row": bad.row, "step": info.step, "rank": info.rank}
+    place |= {"request": bad.request, "position": bad.position}
+    words = (f"{name} {value}" for name, value in place.items() if value is not None)
+    yield Text(one_line(f"first NaN or Inf: {bad.tap}, {', '.join(words)}"), "bold red")
 
 
 def _is_bad(statistics: Statistics) -> bool:

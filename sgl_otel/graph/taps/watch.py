@@ -17,6 +17,7 @@ from sgl_otel.graph import recorder
 from sgl_otel.graph.options import within
 from sgl_otel.graph.taps import op
 from sgl_otel.graph.taps.module_paths import Found, find_modules, match_path
+from sgl_otel.graph.taps.tokens import follow_tokens
 from sgl_otel.graph.taps.unpack import tap_inputs, tap_output
 
 _ABSENT = object()
@@ -43,12 +44,12 @@ class _Target:
         return layer == self.layer and name.startswith(self.prefix) and rest in ("input", "output")
 
 
-class _Thread(threading.local):
+class _Running(threading.local):
     caller: str | None = None
     """The path of the layer that is running, if it holds a watched module that is shared."""
 
 
-_thread = _Thread()
+_running = _Running()
 
 
 @dataclass(frozen=True)
@@ -58,10 +59,10 @@ class _Caller:
     path: str
 
     def before(self, *_: object) -> None:
-        _thread.caller = self.path
+        _running.caller = self.path
 
     def after(self, *_: object) -> None:
-        _thread.caller = None
+        _running.caller = None
 
 
 @dataclass(frozen=True)
@@ -73,11 +74,11 @@ class _Shared:
     default: _Target
 
     def before(self, module: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if (target := self.by_caller.get(_thread.caller or "", self.default)) is not None:
+        if (target := self.by_caller.get(_running.caller or "", self.default)) is not None:
             target.before(module, args, kwargs)
 
     def after(self, module: object, args: object, output: object) -> None:
-        if (target := self.by_caller.get(_thread.caller or "", self.default)) is not None:
+        if (target := self.by_caller.get(_running.caller or "", self.default)) is not None:
             target.after(module, args, output)
 
 
@@ -154,6 +155,7 @@ def watch(model: object, *patterns: str, inputs: bool = True, outputs: bool = Tr
         for module, hooks in _hooks(modules, targets):
             is_caller = isinstance(hooks, _Caller)
             undo += _attach(module, hooks, inputs or is_caller, outputs or is_caller)
+        undo += follow_tokens(model)
     except BaseException:
         targets.clear()
         result.remove()

@@ -11,7 +11,7 @@ from sgl_otel._core.guard import contained
 from sgl_otel._core.names import server as names
 from sgl_otel._core.patcher import Wrap
 from sgl_otel.integrations.serving import steps
-from sgl_otel.integrations.sglang_server import handoff
+from sgl_otel.integrations.sglang_server import handoff, shards
 from sgl_otel.integrations.sglang_server.grammars import SCHEDULER
 
 _EXECUTOR = "sglang.srt.model_executor"
@@ -40,6 +40,7 @@ def _initialize(original: Callable[..., Any], runner: Any, *args: Any, **kwargs:
 def _watch(runner: Any) -> None:
     if not runner.is_draft_worker:
         steps.watch(runner.model)
+        shards.describe(runner)
 
 
 def _run_event_loop(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -83,7 +84,11 @@ def _step(runner: Any, batch: Any, *_: Any, **__: Any) -> Block | None:
     for at, request in enumerate(requests if _traced else ()):
         if request.id in _traced:
             context, req = _traced[request.id]
-            requests[at] = request._replace(context=context, prefix_ids=_prefix(batch, at, req))
+            requests[at] = request._replace(
+                context=context,
+                prefix_ids=_prefix(batch, at, req),
+                samples=_samples(batch, at, req),
+            )
     is_known = not getattr(batch, "input_ids_from_graph", False)
     return batch_step(
         requests,
@@ -101,6 +106,14 @@ def _prefix(batch: Any, at: int, req: Any) -> Sequence[int]:
     _begun.add(req)
     lengths = batch.extend_prefix_lens_cpu
     return () if lengths is None else tuple(req.origin_input_ids[: lengths[at]])
+
+
+def _samples(batch: Any, at: int, req: Any) -> bool:
+    """The server discards what it samples from a chunk that does not end the prompt."""
+    if batch.forward_mode.is_decode() or batch.extend_prefix_lens_cpu is None:
+        return True
+    done = batch.extend_prefix_lens_cpu[at] + batch.extend_seq_lens_cpu[at]
+    return bool(done >= len(req.origin_input_ids))
 
 
 def _sample(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Whether two tensors differ by more than rounding explains."""
+"""Comparison by element: within a given tolerance, and for a divergence's worst value."""
 
 from __future__ import annotations
 
@@ -22,6 +22,9 @@ class Tolerance:
 
     rtol: float
     atol: float | None = None
+
+
+EXACT = Tolerance(0)
 
 
 @dataclass(frozen=True)
@@ -50,7 +53,7 @@ def compare_values(a: Array, b: Array, tolerance: Tolerance) -> Mismatch | None:
             wrong = (a != b).reshape(x.shape)  # float64 cannot tell large integers apart
         else:
             atol = tolerance.atol
-            floor = tolerance.rtol * _typical(size, a.ndim) if atol is None else atol
+            floor = tolerance.rtol * _typical(size) if atol is None else atol
             wrong = ~(error <= floor + tolerance.rtol * size) & (x != y)
         wrong &= ~(np.isnan(x) & np.isnan(y))
         if not (rows := np.flatnonzero(wrong.any(axis=1))).size:
@@ -90,11 +93,11 @@ def compare_statistics(a: Statistics, b: Statistics, tolerance: Tolerance) -> Mi
     return None
 
 
-def _typical(size: Array, dimensions: int) -> Array:
+def _typical(size: Array) -> Array:
     # Masks spell minus infinity as the dtype's lowest value, which would excuse any error beside
     # it. So magnitudes from float16's highest upwards stay out of the mean.
     counted = np.where(size < _SENTINEL, size, 0)
-    return np.asarray(counted.mean(axis=1 if dimensions > 1 else None, keepdims=True))
+    return np.asarray(counted.mean(axis=1 if size.shape[1] > 1 else None, keepdims=True))
 
 
 def _bits(values: Array) -> Array:

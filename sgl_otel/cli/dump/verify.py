@@ -1,0 +1,27 @@
+"""`sgl-otel dump verify`: where a server departs from transformers, for one served request."""
+
+from __future__ import annotations
+
+import sys
+from argparse import Namespace
+
+from sgl_otel._core.errors import require
+from sgl_otel.cli.dump import resolve
+from sgl_otel.cli.dump.report import report
+from sgl_otel.cli.render.terminal import safe
+
+
+def run(args: Namespace) -> int:
+    served = resolve(args.target, args.source)
+    require("torch", "all")
+    from sgl_otel.graph.verify import verify
+
+    comparison = verify(
+        served,
+        checkpoint=args.model,
+        trust_remote_code=args.trust_remote_code,
+        device=args.device,
+        root=args.root,
+        progress=lambda text: print(safe(text), file=sys.stderr, flush=True),
+    )
+    return report(comparison, args)

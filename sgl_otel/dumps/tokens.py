@@ -1,0 +1,151 @@
+"""Follows each request's tokens through the steps of a run."""
+
+from __future__ import annotations
+
+import importlib
+import itertools
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from sgl_otel.dumps.dtypes import DTYPES, Array, widen
+from sgl_otel.dumps.header import decode_model
+from sgl_otel.dumps.records import RequestRows, StepInfo, Tap
+from sgl_otel.dumps.series import DumpFile
+
+Ranks = tuple[DumpFile, ...]
+"""One step's files: one for each rank that ran the same rows."""
+
+
+class Slot(NamedTuple):
+    """Where one token was computed."""
+
+    step: int
+    """An index into the run's steps."""
+    row: int
+
+
+@dataclass
+class TokenSequence:
+    request: str | None
+    is_traced: bool
+    slots: dict[int, Slot] = field(default_factory=dict)
+    """By position, ascending."""
+    ids: dict[int, int] = field(default_factory=dict)
+    """By position. It also has the cached prefix and the last sampled token, which have no slot."""
+    first_output: int = 0
+    """The position of the first token that the model sampled."""
+
+    @property
+    def end(self) -> int:
+        return next(reversed(self.slots)) + 1
+
+
+def join_ranks(files: Iterable[DumpFile]) -> list[Ranks]:
+    """Data-parallel ranks run different rows, so each stays a step of its own."""
+    steps: dict[object, list[DumpFile]] = {}
+    for file in files:
+        info = file.info
+        ids = tuple(request.id for request in info.requests)
+        steps.setdefault((info.step, info.positions, info.token_ids, ids), []).append(file)
+    return [tuple(ranks) for ranks in steps.values()]
+
+
+def request_spans(info: StepInfo) -> list[tuple[RequestRows | None, Sequence[int]]]:
+    """Each request's rows, padding left out. Unnamed requests begin where positions restart."""
+    positions = info.positions
+    if info.requests:
+        if any(request.start is None for request in info.requests):
+            return []
+        ranges = [
+            (request, range(request.start or 0, request.stop or 0)) for request in info.requests
+        ]
+        if positions is None:
+            return list(ranges)
+        return [(request, [row for row in rows if positions[row] >= 0]) for request, rows in ranges]
+    if positions is None:
+        return []
+    real = (row for row, position in enumerate(positions) if position >= 0)
+    runs = itertools.groupby(real, lambda row: positions[row] - row)
+    return [(None, list(rows)) for _, rows in runs]
+
+
+def sequences(steps: Sequence[Ranks]) -> list[TokenSequence]:
+    """The sequences of a run, in the order in which they began."""
+    found: list[TokenSequence] = []
+    running: dict[object, TokenSequence] = {}
+    for number, (file, *_) in enumerate(steps):
+        positions, token_ids = file.info.positions, file.info.token_ids
+        if positions is None:
+            continue
+        for at, (request, rows) in enumerate(request_spans(file.info)):
+            if not rows or (file.request and request and not request.is_named(file.request)):
+                continue
+            name, start = (request.id if request else at), positions[rows[0]]
+            sequence = running.get(name)
+            if sequence is None or start <= next(iter(sequence.slots)):
+                sequence = running[name] = _begin(request)
+                found.append(sequence)
+            while sequence.slots and sequence.end > start:  # drafted tokens were rejected
+                sequence.ids.pop(sequence.end, None)
+                sequence.slots.popitem()
+            drawn = sequence.ids.get(start)
+            for row in rows:
+                sequence.slots[positions[row]] = Slot(number, row)
+                if token_ids is not None and (token := token_ids[row]) is not None:
+                    sequence.ids[positions[row]] = token
+            sampled = request and request.sampled
+            if sampled is not None:
+                sequence.ids[sequence.end] = sampled
+            # A further chunk of the prompt does not begin with what the step before it sampled.
+            is_chunk = len(rows) > 1 or (sampled is not None and drawn != sequence.ids.get(start))
+            if len(sequence.slots) == len(rows) or (is_chunk and sequence.first_output == start):
+                sequence.first_output = sequence.end
+    return found
+
+
+def _begin(request: RequestRows | None) -> TokenSequence:
+    if request is None:
+        return TokenSequence(None, False)
+    prefix = dict(enumerate(request.prefix_ids or ()))
+    return TokenSequence(request.id, request.trace_id is not None, ids=prefix)
+
+
+def is_logits(tap: Tap) -> bool:
+    parts = tap.name.split(".")
+    is_named = "logits" in parts[-1] or parts[-2:] in (
+        ["lm_head", "output"],
+        ["logits_processor", "output"],
+    )
+    return is_named and tap.layer is None and bool(tap.shape) and DTYPES[tap.dtype].tolerance > 0
+
+
+def logits_at(file: DumpFile, row: int) -> Array | None:
+    """The logits that a row gave, if they were tapped."""
+    with file.open() as reader:
+        last_rows = [rows[-1] if rows else None for _, rows in request_spans(file.info)]
+        for tap in filter(is_logits, reversed(list(reader.taps.values()))):
+            if not reader.has_tensors:
+                break
+            if dims := file.info.row_dims(tap):
+                return widen(reader.take(tap, dims, [row])).ravel()
+            if row in last_rows and tap.shape[0] == len(last_rows):
+                values = reader.take(tap, 1, [last_rows.index(row)])
+                return widen(values.reshape(-1, tap.shape[-1])[-1])
+    return None
+
+
+def token_texts(info: StepInfo, ids: Iterable[int]) -> dict[int, str]:
+    """Empty unless the checkpoint's `tokenizer.json` is on this machine. Nothing is downloaded."""
+    model = decode_model(info)
+    checkpoint = model.checkpoint or ""
+    try:
+        path = os.path.join(checkpoint, "tokenizer.json")
+        if not os.path.isdir(checkpoint):
+            hub = importlib.import_module("huggingface_hub")
+            path = hub.try_to_load_from_cache(checkpoint, "tokenizer.json", revision=model.revision)
+        tokenizer = importlib.import_module("tokenizers").Tokenizer.from_file(path)
+        return {token: tokenizer.decode([token], skip_special_tokens=False) for token in ids}
+    except Exception:  # tokenizers raises no narrower type
+        return {}

@@ -1,0 +1,60 @@
+"""Describes a watched model in its dumps, so that they compare with another engine's."""
+
+from __future__ import annotations
+
+import inspect
+import os
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from sgl_otel.dumps.records import ModelInfo
+from sgl_otel.graph.batch import describe_model
+
+_EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
+
+
+def describe_transformers(model: Any) -> ModelInfo:
+    config = model.config.get_text_config()
+    return _describe(config, "transformers", model.name_or_path, None, model.dtype)
+
+
+def describe_served(
+    model: torch.nn.Module,
+    config: Any,
+    *,
+    engine: str,
+    checkpoint: str,
+    revision: str | None,
+    dtype: torch.dtype,
+    ranks: int,
+) -> None:
+    """For a model built from the parallel layers of SGLang or vLLM. `config` is transformers'."""
+    sections: dict[str, list[tuple[int, int]]] = {}
+    is_split = False
+    for path, module in model.named_modules():
+        name = path.rpartition(".")[2]
+        widths = getattr(module, "output_partition_sizes", ())
+        if len(widths) > 1 and not getattr(module, "gather_output", False):
+            # With more ranks than key-value heads, several ranks compute each head.
+            repeats = getattr(module, "num_kv_head_replicas", 1)
+            sections.setdefault(name, [(w, repeats if at else 1) for at, w in enumerate(widths)])
+        if name.isdecimal():
+            is_split |= hasattr(module, "ffn_boundary")
+            is_split |= "residual" in inspect.signature(module.forward).parameters
+    plain = _describe(config, engine, checkpoint, revision, dtype)
+    describe_model(vars(replace(plain, ranks=ranks, split_residual=is_split, sections=sections)))
+
+
+def _describe(
+    config: Any, engine: str, checkpoint: str, revision: str | None, dtype: torch.dtype
+) -> ModelInfo:
+    return ModelInfo(
+        checkpoint=os.path.abspath(checkpoint) if os.path.isdir(checkpoint) else checkpoint or None,
+        revision=revision,
+        engine=engine,
+        dtype=str(dtype).removeprefix("torch."),
+        layers=getattr(config, "num_hidden_layers", None),
+        experts=any(getattr(config, name, None) for name in _EXPERT_COUNTS),
+    )

@@ -1,0 +1,118 @@
+"""Lets a watched transformers model tell each step its token ids, positions and sampled tokens."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+import threading
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch.compiler import is_dynamo_compiling
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+
+from sgl_otel._core.guard import contained
+from sgl_otel.graph import batch, recorder
+from sgl_otel.graph.taps.description import describe_transformers
+
+
+class _Forward(threading.local):
+    is_supplied = False
+    """The outer model has supplied the tokens that its base model is about to get."""
+
+
+_forward = _Forward()
+
+
+def follow_tokens(watched: Any) -> list[Callable[[], None]]:
+    """Hook a transformers model that reads token ids, and return what undoes that."""
+    model = getattr(watched, "_orig_mod", watched) if isinstance(watched, torch.nn.Module) else None
+    base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
+    if not isinstance(model, base) or model.main_input_name != "input_ids":
+        return []
+    if model.config.is_encoder_decoder:  # one step has two sequences
+        return []
+    description = vars(describe_transformers(model))
+    batch.describe_model(description)
+    options: dict[str, Any] = {"with_kwargs": True, "prepend": True}
+    hooks = [
+        watched.register_forward_pre_hook(_before_model, **options),
+        watched.register_forward_hook(_after_model, always_call=True),
+    ]
+    if model.base_model is not watched:
+        hooks.append(model.base_model.register_forward_pre_hook(_before_base, **options))
+    undo = [hook.remove for hook in hooks]
+    undo.append(partial(batch.describe_model, None))
+    if hasattr(model, "generate") and "generate" not in vars(model):
+        vars(model)["generate"] = wrapper = partial(_generate, model)
+        undo.append(partial(_restore_generate, model, wrapper))
+    return undo
+
+
+def _before_model(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    if recorder.current is not None and not is_dynamo_compiling():
+        _supply(getattr(model, "_orig_mod", model), args, kwargs)
+        _forward.is_supplied = True
+
+
+def _after_model(*_: object) -> None:
+    if not is_dynamo_compiling():
+        _forward.is_supplied = False
+
+
+def _before_base(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    if recorder.current is not None and not is_dynamo_compiling() and not _forward.is_supplied:
+        _supply(model, args, kwargs)
+
+
+@contained
+def _supply(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    if is_in_torch_dispatch_mode() and torch.fx.experimental.proxy_tensor.get_proxy_mode():
+        return  # a tracer's values are not data
+    if len(args) > 1:
+        kwargs = dict(zip(inspect.signature(model.forward).parameters, args, strict=False)) | kwargs
+    token_ids = args[0] if args else kwargs.get("input_ids")
+    grid = kwargs.get("inputs_embeds") if token_ids is None else token_ids
+    if isinstance(grid, torch.Tensor) and grid.ndim > 1:
+        batch.describe_model(vars(describe_transformers(model)))  # its dtype may have changed
+        batch.supply_tokens(token_ids, _positions(grid, kwargs))
+
+
+def _positions(grid: torch.Tensor, kwargs: dict[str, Any]) -> torch.Tensor:
+    """Each token's place in its own sequence, or -1 for padding. Nothing waits for the device."""
+    size, length = grid.shape[:2]
+    mask, given = kwargs.get("attention_mask"), kwargs.get("position_ids")
+    if isinstance(mask, torch.Tensor) and mask.ndim == 2 and mask.shape[1] >= length:
+        is_real = mask != 0
+        return (is_real.cumsum(1) * is_real - 1)[:, -length:]
+    if isinstance(given, torch.Tensor) and given.ndim == 2:
+        # With a ready-made mask, left padding shows only as a position that the next slot repeats.
+        is_padding = torch.nn.functional.pad(given[:, :-1] == given[:, 1:], (0, 1))
+        return given.masked_fill(is_padding, -1).expand(size, length)
+    cache = kwargs.get("cache", kwargs.get("past_key_values"))
+    cached = cache.get_seq_length() if hasattr(cache, "get_seq_length") else 0  # type: ignore[union-attr]
+    return (torch.arange(length, device=grid.device) + cached).expand(size, length)
+
+
+def _generate(model: Any, *args: Any, **kwargs: Any) -> Any:
+    """A stopping criterion is the one callback that sees each token after it is drawn."""
+    if recorder.current is not None and len(args) < 4:
+        given = kwargs.get("stopping_criteria") or ()
+        criteria = sys.modules["transformers"].StoppingCriteriaList([*given, _note_sampled])
+        config = kwargs.get("generation_config") or model.generation_config
+        is_assisted = kwargs.get("assistant_model") or kwargs.get("prompt_lookup_num_tokens")
+        if kwargs.get("num_beams", config.num_beams) in (None, 1) and not is_assisted:
+            kwargs["stopping_criteria"] = criteria
+    return type(model).generate(model, *args, **kwargs)
+
+
+def _note_sampled(token_ids: torch.Tensor, *_: object, **__: object) -> torch.Tensor:
+    batch.record_sampled(token_ids[:, -1])
+    return token_ids.new_zeros(len(token_ids), dtype=torch.bool)
+
+
+def _restore_generate(model: Any, wrapper: object) -> None:
+    if vars(model).get("generate") is wrapper:
+        del vars(model)["generate"]
