@@ -16,12 +16,13 @@ def only(region, name):
 
 def find(name, source, *, until=lambda region: True, steps=0, compiles=0, requests=1):
     """The one region of this name, once it has ended and holds what is asked for."""
-    counts = {"graph.step": steps, "grammar.compile": compiles, "sglang.request": requests}
+    counts = {"graph.step": steps, "grammar.compile": compiles, ".request": requests}
     deadline = time.monotonic() + 30
     while True:
         sgl_otel.flush()
         found = sgl_otel.search(name, source=source)
-        if found and all(len(named(found[0], span)) >= n for span, n in counts.items()):
+        names = [span.name for region in found[:1] for span in region.spans]
+        if found and all(sum(n.endswith(end) for n in names) >= counts[end] for end in counts):
             (region,) = found
             if until(region):
                 return region

@@ -1,7 +1,9 @@
-"""Span and attribute names of the SGLang server plugin."""
+"""Span and attribute names of the server plugins."""
 
 REQUEST_SPAN = "sglang.request"
 ENGINE_REGION = "sglang.Engine"
+VLLM_REQUEST_SPAN = "vllm.request"
+VLLM_ENGINE_REGION = "vllm.LLM"
 RENDERED_GENERATION = "rendered"
 
 HTTP_METHOD = "http.request.method"

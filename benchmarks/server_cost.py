@@ -1,0 +1,151 @@
+"""The CPU that the plugin adds to a request, beside the engine's own tracing, at a high rate.
+
+    make setup && .venv/bin/python -m benchmarks.server_cost {sglang,vllm} [--seconds 180]
+
+The model is replaced by one that costs nothing. Four servers take the same bursts of chat requests
+in random order: one without tracing, one with the engine's own, and two with the plugin, of which
+one gets no trace headers. Both kinds of tracing send their spans over gRPC to loopback.
+Exits 1 if the plugin adds more than the engine's tracing, or over 1% to an untraced request.
+"""
+
+import argparse
+import asyncio
+import contextlib
+import os
+import random
+import signal
+import sys
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+
+import aiohttp
+import numpy as np
+import psutil
+
+from tests.support import sglang_server, vllm_server
+from tests.support.model_server import MODEL, ModelServer
+from tests.support.receiver import Answer, Receiver
+
+CLIENTS, BURST, TOKENS = 32, 128, 16
+WARM_UP_ROUNDS = 4
+SIDES = ("off", "engine's tracing", "plugin, traced", "plugin, not traced")
+TRIVIAL = "benchmarks.trivial_model"
+SCHEMA = {"type": "json_schema", "json_schema": {"name": "n", "schema": {"type": "integer"}}}
+
+
+def start(engine: str, folder: Path, side: str, receiver: Receiver) -> ModelServer:
+    env = {"SGL_OTEL": "1", **receiver.environment} if side.startswith("plugin") else {}
+    own = side == "engine's tracing"
+    if engine == "sglang":
+        address = receiver.url.removeprefix("http://")
+        flags = [*sglang_server.TWO_LAYERS, "--log-level-http", "warning"]
+        flags += ["--enable-trace", "--otlp-traces-endpoint", address] if own else []
+        return sglang_server.Server(folder, *flags, env=env, plugin=TRIVIAL)
+    flags = ["--max-num-seqs", str(CLIENTS), "--max-num-batched-tokens", "4096"]
+    flags += ["--disable-uvicorn-access-log"]
+    flags += ["--otlp-traces-endpoint", receiver.url] if own else []
+    env["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # The worker runs in the scheduler, as on one GPU.
+    model = vllm_server.two_layers(folder)
+    return vllm_server.VllmServer(folder, *flags, env=env, plugin=TRIVIAL, model=model)
+
+
+def cpu_seconds(server: ModelServer) -> np.ndarray:
+    """Of the API process and of all the others, with their threads, from Linux's CPU clocks."""
+    api = psutil.Process(server.process.pid)
+    first, *others = (time.clock_gettime(~p.pid << 3 | 2) for p in [api, *api.children(True)])
+    return np.array([first, sum(others)])
+
+
+async def burst(url: str, traced: bool, schemas: float) -> None:
+    async def client(number: int) -> None:
+        body = {"model": MODEL, "max_tokens": TOKENS, "stream": bool(number % 2)}
+        body["messages"] = [{"role": "user", "content": f"{number} is my number. And yours?"}]
+        body |= {"response_format": SCHEMA} if number < CLIENTS * schemas else {}
+        for _ in range(BURST // CLIENTS):
+            context = {
+                "traceparent": f"00-{os.urandom(16).hex()}-{os.urandom(8).hex()}-01",
+                "baggage": f"sgl.region.name=CLIENT_{number}",
+            }
+            headers = context if traced else {}
+            async with http.post(f"{url}/v1/chat/completions", json=body, headers=headers) as reply:
+                assert b'"length"' in (text := await reply.read()), text
+
+    async with aiohttp.ClientSession() as http:
+        await asyncio.gather(*map(client, range(CLIENTS)))
+
+
+def measure(servers: list[ModelServer], seconds: float, schemas: float) -> np.ndarray:
+    """Microseconds of CPU a request, by round, side and process.
+
+    A server is stopped between its bursts, so that it is measured as if it were always busy.
+    """
+    readings, busy = [], 0.0
+    deadline = time.monotonic() + seconds
+    while len(readings) < 4 * WARM_UP_ROUNDS or time.monotonic() < deadline:
+        for side, server in random.sample(list(zip(SIDES, servers, strict=True)), len(SIDES)):
+            began = time.monotonic()
+            os.killpg(server.process.pid, signal.SIGCONT)
+            asyncio.run(burst(server.url, side != "plugin, not traced", schemas))
+            os.killpg(server.process.pid, signal.SIGSTOP)
+            busy += time.monotonic() - began
+        readings.append([cpu_seconds(server) for server in servers])
+    rate = len(readings) * len(SIDES) * BURST / busy
+    print(f"{len(readings)} bursts each, at {rate:.0f} requests a second")
+    return np.diff(readings[WARM_UP_ROUNDS:], axis=0) / BURST * 1e6
+
+
+def report(costs: np.ndarray) -> bool:
+    print("\n| CPU a request, µs | API | Scheduler and others | Total |\n|---|--:|--:|--:|")
+    means = costs.mean(axis=0)
+    for side, cost in zip(SIDES, [means[0], *(means[1:] - means[0])], strict=True):
+        form = ".0f" if side == "off" else "+.0f"
+        print(f"| {side} | {cost[0]:{form}} | {cost[1]:{form}} | {cost.sum():{form}} |")
+
+    def ratios(rounds: np.ndarray) -> list[float]:
+        off, own, traced, untraced = rounds.sum(axis=(0, 2))
+        return [(traced - off) / (own - off), untraced / off]
+
+    draws = np.random.default_rng(0).choice(costs, (2000, len(costs)))
+    low, high = np.percentile(list(map(ratios, draws)), [2.5, 97.5], axis=0)
+    traced, untraced = ratios(costs)
+    print(f"\nPlugin / engine's tracing: {traced:.2f} (95%: {low[0]:.2f} to {high[0]:.2f})")
+    print(f"Not traced / off: {untraced:.3f} (95%: {low[1]:.3f} to {high[1]:.3f})")
+    return traced <= 1 and untraced <= 1.01
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("engine", choices=["sglang", "vllm"])
+    parser.add_argument("--seconds", type=float, default=180, help="how long to measure")
+    parser.add_argument(
+        "--schemas", type=float, nargs="+", default=[0, 0.5], help="shares of requests with one"
+    )
+    options = parser.parse_args()
+    received = Counter()
+
+    def count(spans, _size):
+        received.update(span.name for span in spans)
+        return Answer()
+
+    with contextlib.ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        receiver = stack.enter_context(Receiver("grpc", count))
+        servers = [
+            stack.enter_context(start(options.engine, folder / str(at), side, receiver))
+            for at, side in enumerate(SIDES)
+        ]
+        servers, met = [server.wait() for server in servers], True
+        for schemas in options.schemas:
+            print(f"\n## {schemas:.0%} of requests with a schema\n")
+            met &= report(measure(servers, options.seconds, schemas))
+        for server in servers:
+            os.killpg(server.process.pid, signal.SIGCONT)
+        time.sleep(6)  # The SDK exports every five seconds.
+        print("\nSpans received:", dict(received.most_common(6)))
+    return 0 if met else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

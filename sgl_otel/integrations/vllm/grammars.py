@@ -1,0 +1,121 @@
+"""A `grammar.compile` span for each traced request with structured output, and its schema.
+
+The API process picks the grammar engine, falling back from xgrammar where that refuses a schema.
+The scheduler's process then compiles on a thread pool.
+"""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+from sgl_otel._core.guard import contained
+from sgl_otel._core.names import grammar as names
+from sgl_otel._core.patcher import Wrap
+from sgl_otel.grammar.telemetry.direct import record_ignored
+from sgl_otel.integrations.serving import process
+from sgl_otel.integrations.serving.grammars import PooledCompile
+from sgl_otel.integrations.serving.outputs import Choice, Constraint
+from sgl_otel.integrations.vllm import handoff
+
+_MANAGER = "vllm.v1.structured_output"
+_ANY_OBJECT = '{"type": "object"}'
+_KINDS = {
+    "json": "json_schema",
+    "json_object": "json_schema",
+    "regex": "regex",
+    "choice": "choice",
+    "grammar": "ebnf",
+    "structural_tag": "structural_tag",
+}
+_PENDING = "sgl_otel_compile"
+
+
+def constraint_of(llm: Any, request: Any) -> Constraint | None:
+    """In the API process: the schema of an `EngineCoreRequest`, if it has one."""
+    params = request.sampling_params
+    options = params and params.structured_outputs
+    if not options or (options.json is None and not options.json_object):
+        return None
+    schema, engine = _grammar(options)[1], _engine(options)
+
+    def answer(choice: Choice) -> str:
+        parser = _reasoning_parser(llm, request)
+        if parser is None and params.detokenize:
+            return choice.text
+        ids = parser.extract_content_ids(choice.token_ids) if parser else choice.token_ids
+        return str(llm.tokenizer.decode(ids, skip_special_tokens=True))
+
+    return Constraint(schema, lambda span: record_ignored(span, engine, schema), answer)
+
+
+def _reasoning_parser(llm: Any, request: Any) -> Any:
+    """None where the grammar holds from the first token, by the scheduler's own rule."""
+    config = llm.vllm_config.structured_outputs_config
+    if not config.reasoning_parser or config.enable_in_reasoning or request.reasoning_ended:
+        return None
+    from vllm.reasoning import ReasoningParserManager
+
+    kind = ReasoningParserManager.get_reasoning_parser(config.reasoning_parser)
+    parser = kind(tokenizer=llm.tokenizer, **(request.reasoning_parser_kwargs or {}))
+    ended = request.reasoning_ended is None and parser.is_reasoning_end(request.prompt_token_ids)
+    return None if ended else parser
+
+
+def _engine(options: Any) -> str:
+    return "llguidance" if options._backend == "guidance" else str(options._backend)
+
+
+def _grammar(options: Any) -> tuple[str, object]:
+    """The kind of constraint, and its schema, pattern or grammar."""
+    field = next(field for field in _KINDS if getattr(options, field) is not None)
+    return _KINDS[field], _ANY_OBJECT if field == "json_object" else getattr(options, field)
+
+
+def _grammar_init(original: Callable[..., Any], manager: Any, request: Any) -> Any:
+    _begin(request)
+    try:
+        return original(manager, request)
+    except Exception as error:  # The grammar engine could not be set up.
+        _end(request, error)
+        raise
+
+
+@contained
+def _begin(request: Any) -> None:
+    if request.structured_output_request is None:
+        return
+    if traced := handoff.read(request.request_id, request.trace_headers):
+        process.start()
+        options = request.structured_output_request.params
+        compile_ = PooledCompile(traced.context, traced.id, _engine(options), *_grammar(options))
+        if options._backend_was_auto and options._backend != "xgrammar":
+            compile_.span.set({names.ENGINE_REASON: "vLLM fell back from xgrammar"})
+        compile_.queued_ns = time.time_ns()
+        setattr(request, _PENDING, compile_)
+
+
+def _create_grammar(original: Callable[..., Any], request: Any, *args: Any, **kwargs: Any) -> Any:
+    compile_ = getattr(request, _PENDING, None)
+    if compile_ is None:
+        return original(request, *args, **kwargs)
+    try:
+        grammar = compile_.run(original, request, *args, **kwargs)
+    except Exception as error:
+        _end(request, error)
+        raise
+    _end(request)
+    return grammar
+
+
+@contained
+def _end(request: Any, error: Exception | None = None) -> None:
+    if compile_ := vars(request).pop(_PENDING, None):
+        if error is not None:
+            compile_.fail(str(error), "invalid")
+        compile_.end()
+
+
+TARGETS = (
+    Wrap(_MANAGER, "StructuredOutputManager.grammar_init", _grammar_init),
+    Wrap(_MANAGER, "StructuredOutputManager._create_grammar", _create_grammar),
+)

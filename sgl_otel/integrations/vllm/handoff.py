@@ -1,0 +1,33 @@
+"""Carries a request's trace context from the API process to the scheduler and the workers.
+
+It travels in the request's `trace_headers`, beside a key of ours. vLLM copies only `traceparent`
+and `tracestate` there from an HTTP request, so a client cannot supply that key, as it could in
+`extra_args`.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+from opentelemetry.context import Context
+
+from sgl_otel.spans.propagation import extract, inject
+
+_ID_SUFFIX = "sgl-otel-id-suffix"
+
+
+@dataclass(frozen=True)
+class Traced:
+    id: str
+    """The id that the client sees, without the random suffix that vLLM adds for its own use."""
+    context: Context
+
+
+def attach(request: Any, context: Context) -> None:
+    suffix = request.request_id.removeprefix(request.external_req_id)
+    request.trace_headers = {**inject(context), _ID_SUFFIX: suffix}
+
+
+def read(request_id: str, headers: Any) -> Traced | None:
+    if not headers or _ID_SUFFIX not in headers:
+        return None
+    return Traced(request_id.removesuffix(headers[_ID_SUFFIX]), extract(headers))

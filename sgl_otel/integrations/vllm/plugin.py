@@ -1,0 +1,11 @@
+"""Chooses the hooks for this process."""
+
+from sgl_otel._core.patcher import Add, Wrap
+from sgl_otel.integrations.serving import process
+from sgl_otel.integrations.vllm import grammars, requests, steps
+
+
+def targets() -> list[Wrap | Add]:
+    """The launcher applies the engine's hooks too, so it finds a moved one before that starts."""
+    hooks: list[Wrap | Add] = [*grammars.TARGETS, *(steps.TARGETS if process.options.dumps else ())]
+    return [*hooks, *requests.TARGETS]

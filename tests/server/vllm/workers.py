@@ -1,0 +1,95 @@
+"""vLLM workers for tests, which plant faults, or do on a CPU what its CPU platform turns off."""
+
+import contextlib
+from types import SimpleNamespace
+
+import torch
+import vllm_on_cpu
+from vllm import _cpu_ops as ops
+from vllm.config import CompilationMode, CUDAGraphMode
+from vllm.v1.worker.gpu import cudagraph_utils
+
+from tests.support import cuda
+
+LONGEST = 64
+
+
+class FaultyWorker(vllm_on_cpu.Worker):
+    """Damages a weight of layer 1 during each step of a request whose id asks for it."""
+
+    def execute_model(self, scheduled):
+        ids = " ".join(scheduled.num_scheduled_tokens)
+        weight = self.get_model().get_submodule("model.layers.1.mlp.down_proj").weight.data
+        healthy = weight.clone()
+        if "damaged" in ids:
+            weight[:64] *= 2
+        if "poisoned" in ids:
+            weight[0, 0] = torch.nan
+        try:
+            return super().execute_model(scheduled)
+        finally:
+            weight.copy_(healthy)
+
+
+class GraphWorker(vllm_on_cpu.Worker):
+    """Runs vLLM's own graph capture and replay over the strict CUDA double, once asked to."""
+
+    def load_model(self, *args, **kwargs):
+        cuda.install(unified=True)
+        ops.cpu_attn_reshape_and_cache, ops.cpu_attention_with_kv_cache = store, attend
+        super().load_model(*args, **kwargs)
+        torch.ops._C.weak_ref_tensor = lambda tensor: tensor
+        for module in self.get_model().to("cuda").modules():
+            module.use_direct_call = True  # The double would take an operator for one kernel.
+
+    def capture_graphs(self):
+        """Full graphs for decoding, and for prefills, graphs that break at each attention."""
+        runner, config = self.model_runner, self.vllm_config.compilation_config
+        config.cudagraph_mode = CUDAGraphMode.FULL_AND_PIECEWISE
+        config.decode_cudagraph_capture_request_sizes = [1, 4]
+        config.prefill_cudagraph_capture_token_sizes = [32]
+        config.max_cudagraph_capture_size = 32
+        platform = type(cudagraph_utils.current_platform)
+        platform.graph_pool_handle = staticmethod(torch.cuda.graph_pool_handle)
+        cudagraph_utils.graph_capture = on_a_side_stream
+        runner.cudagraph_manager = cudagraph_utils.ModelCudaGraphManager(
+            self.vllm_config, self.device, config.cudagraph_mode, {1: runner.max_num_reqs}
+        )
+        runner.capture_model()
+
+
+class PiecewiseWorker(vllm_on_cpu.Worker):
+    """Compiles as on a GPU: with vLLM's own backend, which splits the model at each attention."""
+
+    def load_model(self, *args, **kwargs):
+        config = self.vllm_config.compilation_config
+        config.mode = CompilationMode.VLLM_COMPILE
+        config.splitting_ops, config.compile_sizes = list(config._attention_ops), []
+        super().load_model(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def on_a_side_stream(*_):
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        yield SimpleNamespace(stream=stream)
+
+
+def store(key, value, key_cache, value_cache, slots, *_, **__):
+    """With fixed shapes. Padding goes to block 0, which vLLM gives to no request."""
+    slots, size = slots[: len(key)].clamp(min=0), key_cache.shape[2]
+    key_cache[slots // size, :, slots % size] = key[: len(slots)]
+    value_cache[slots // size, :, slots % size] = value[: len(slots)]
+
+
+def attend(query, key_cache, value_cache, output, query_start_loc, seq_lens, scale, **given):
+    """With fixed shapes: each row sees the first `LONGEST` places of its request's cache."""
+    rows, ends = torch.arange(len(query)), query_start_loc[1:]
+    request = (rows[:, None] >= ends).sum(1).clamp(max=len(ends) - 1)
+    position = (seq_lens[request] - ends[request] + rows).clamp(min=0)
+    blocks = given["block_table"][request, : LONGEST // key_cache.shape[2]].long()
+    keys, values = (c[blocks].transpose(1, 2).flatten(2, 3) for c in (key_cache, value_cache))
+    visible = (torch.arange(LONGEST) <= position[:, None])[:, None, None]
+    attended = torch.nn.functional.scaled_dot_product_attention(
+        query[:, :, None], keys, values, visible, scale=scale, enable_gqa=True
+    )
+    output.copy_(attended[:, :, 0])
