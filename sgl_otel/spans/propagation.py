@@ -1,5 +1,6 @@
 """Trace context and the region's name, as the headers of a request."""
 
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import lru_cache
@@ -8,15 +9,19 @@ from urllib.parse import quote, unquote
 from opentelemetry import baggage
 from opentelemetry.baggage.propagation import W3CBaggagePropagator
 from opentelemetry.context import Context
+from opentelemetry.trace import NonRecordingSpan, SpanContext, TraceFlags
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from sgl_otel._core import names
+from sgl_otel._core.otel_private import SPAN_KEY
 from sgl_otel.spans import contexts, runtime
 from sgl_otel.spans.base import REGION_KEY, span_in
 from sgl_otel.spans.regions import region_name
 from sgl_otel.spans.text import values
 
 HEADERS = ("traceparent", "tracestate", "baggage", names.REGION_HEADER)
+_TRACEPARENT = re.compile("00-([0-9a-f]{32})-([0-9a-f]{16})-(0[0-3])")
+_FLAGS = {f"{flags:02x}": TraceFlags(flags) for flags in range(4)}
 
 
 def inject(context: Context | None = None) -> dict[str, str]:
@@ -53,11 +58,27 @@ def extract(headers: Mapping[str, object]) -> Context:
         for key, value in headers.items()
         if key.lower() in HEADERS and isinstance(value, str)
     }
-    context = TraceContextTextMapPropagator().extract(found, Context())
-    name = _typed_name(found.get(names.REGION_HEADER, "")) or baggage.get_baggage(
-        names.REGION_NAME, W3CBaggagePropagator().extract(found, Context())
-    )
-    return contexts.set_value(REGION_KEY, values.clean_name(name), context) if name else context
+    context: dict[str, object] = _parent(found)
+    if (typed := found.get(names.REGION_HEADER)) and (name := _typed_name(typed)):
+        context[REGION_KEY] = values.clean_name(name)
+    elif name := _region_in(found.get("baggage", "")):
+        context[REGION_KEY] = name
+    return Context(context)
+
+
+def _parent(headers: Mapping[str, str]) -> dict[str, object]:
+    """A server calls this for each request, so the usual form skips the slower propagator."""
+    usual = _TRACEPARENT.fullmatch(headers.get("traceparent", ""))
+    if usual is None or "tracestate" in headers:
+        return dict(TraceContextTextMapPropagator().extract(headers, Context()))
+    identity = SpanContext(int(usual[1], 16), int(usual[2], 16), True, _FLAGS[usual[3]])
+    return {SPAN_KEY: NonRecordingSpan(identity)} if identity.is_valid else {}
+
+
+@lru_cache(maxsize=256)
+def _region_in(header: str) -> str:
+    members = W3CBaggagePropagator().extract({"baggage": header}, Context())
+    return values.clean_name(baggage.get_baggage(names.REGION_NAME, members) or "")
 
 
 def _typed_name(header: str) -> str:

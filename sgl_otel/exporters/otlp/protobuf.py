@@ -4,18 +4,19 @@
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Any
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import orjson
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from opentelemetry.proto.trace.v1.trace_pb2 import Span
 
 _SMALL_SPAN_BYTES = 16 << 10
+_PLAIN_LINE_BYTES = 4 << 10
+_SPANS, _ATTRIBUTES, _KEY, _END = b'"spans":[', b',"attributes":[', b'{"key":', b"]}]}]}]}\n"
 
 
-@dataclass(frozen=True)
-class ParsedSpan:
+class ParsedSpan(NamedTuple):
     resource: dict[str, Any]
     scope: dict[str, Any]
     span: Span
@@ -24,12 +25,43 @@ class ParsedSpan:
 def parse(line: bytes) -> ParsedSpan | None:
     """None for a line that is torn or damaged."""
     try:
+        if len(line) <= _PLAIN_LINE_BYTES and (plain := _parse_plain(line)):
+            return plain
         (group,) = orjson.loads(line)["resourceSpans"]
         (scoped,) = group["scopeSpans"]
         (span,) = scoped["spans"]
         return ParsedSpan(group["resource"], scoped["scope"], _span(span))
     except (ValueError, KeyError, TypeError, AttributeError):
         return None
+
+
+def _parse_plain(line: bytes) -> ParsedSpan | None:
+    """Fast path for a span that ends with its attributes: those seen before are not parsed again.
+
+    It cuts the line at marks that no JSON string can hold, since their quotes would be escaped.
+    """
+    origin, _, rest = line.partition(_SPANS)
+    head, _, attributes = rest.partition(_ATTRIBUTES + _KEY)
+    if not attributes.endswith(_END) or b'],"' in rest:
+        return None
+    span = _span(orjson.loads(head + b"}"))
+    span.MergeFromString(b"".join(map(_encoded, attributes[: -len(_END)].split(b"," + _KEY))))
+    return ParsedSpan(*_origin(origin), span)
+
+
+@lru_cache(maxsize=64)
+def _origin(start: bytes) -> tuple[dict[str, Any], dict[str, Any]]:
+    (group,) = orjson.loads(start + _SPANS + b"]}]}]}")["resourceSpans"]
+    (scoped,) = group["scopeSpans"]
+    return group["resource"], scoped["scope"]
+
+
+@lru_cache(maxsize=1024)
+def _encoded(attribute: bytes) -> bytes:
+    """A span with only this attribute. Protobuf merges messages that are joined."""
+    span, fields = Span(), orjson.loads(_KEY + attribute)
+    _set(span.attributes.add(key=fields["key"]).value, fields["value"])
+    return span.SerializeToString()
 
 
 def request(records: Iterable[ParsedSpan]) -> ExportTraceServiceRequest:

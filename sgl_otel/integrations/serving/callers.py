@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from opentelemetry import trace
 from opentelemetry.context import Context
 from opentelemetry.trace import SpanKind
 
@@ -12,6 +11,7 @@ from sgl_otel._core.names import REGION_HEADER
 from sgl_otel._core.names import server as names
 from sgl_otel.integrations.serving import process
 from sgl_otel.spans import contexts, runtime
+from sgl_otel.spans.base import span_in
 from sgl_otel.spans.propagation import HEADERS, extract
 from sgl_otel.spans.regions import region_name, start_region
 from sgl_otel.spans.span import Span, start_span
@@ -52,12 +52,11 @@ def open_request(
         body: Trace headers from the request's body. They win over its HTTP headers.
         needs_context: Ignore `trace_all`, as for a warm-up.
     """
-    process.start()
-    if (owner := runtime.current) is None:
+    if (owner := runtime.current or process.start()) is None:
         return []
     headers = _headers(scope, body)
     parent = extract(headers) if headers else Context() if scope else contexts.get_current()
-    joins = trace.get_current_span(parent).get_span_context().is_valid
+    joins = span_in(parent).get_span_context().is_valid
     name = region_name(parent)
     if not (joins or name or (owner.settings.trace_all and not needs_context)):
         return []
@@ -85,7 +84,7 @@ def _headers(scope: AsgiScope | None, body: object) -> dict[str, str]:
         for name, value in (scope["headers"] if scope else ())
         if name in _RAW_HEADERS
     }
-    if isinstance(body, Mapping):
+    if isinstance(body, dict):
         found |= {name: body[name] for name in HEADERS if isinstance(body.get(name), str)}
     return found
 

@@ -66,7 +66,7 @@ def _load_settings(server: str) -> bool:
 
 
 @contained
-def start() -> None:
+def start() -> runtime.Runtime | None:
     """Start tracing at first use: by then the engine's own tracing has set the provider to join.
 
     If a program that embeds the engine has called `configure()`, its settings are kept.
@@ -77,6 +77,7 @@ def start() -> None:
         from sgl_otel import _setup
 
         _setup.start(wanted, integrations=False)
+    return runtime.current
 
 
 def traces_all() -> bool:

@@ -3,8 +3,7 @@
 import asyncio
 import time
 from collections import defaultdict
-from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from opentelemetry.trace import SpanKind
@@ -38,20 +37,20 @@ async def read_outputs(
     outputs: AsyncGenerator[Any, None], begin: Callable[[], Reader | None]
 ) -> AsyncGenerator[Any, None]:
     """Pass an engine's outputs on. A client that stops listening is not a failure."""
-    async with aclosing(outputs):
-        reader = begin()
-        try:
-            async for output in outputs:
-                if reader:
-                    reader.add(output)
-                yield output
-        except BaseException as error:
+    reader = begin()
+    try:
+        async for output in outputs:
             if reader:
-                hung_up = isinstance(error, GeneratorExit | asyncio.CancelledError)
-                reader.end(None if hung_up else error)
-            raise
+                reader.add(output)
+            yield output
+    except BaseException as error:
         if reader:
-            reader.end()
+            hung_up = isinstance(error, GeneratorExit | asyncio.CancelledError)
+            reader.end(None if hung_up else error)
+        await outputs.aclose()
+        raise
+    if reader:
+        reader.end()
 
 
 class RequestTrace:
@@ -91,22 +90,30 @@ class RequestTrace:
     def end(self, ids: Sequence[str]) -> None:
         """`ids` are listed as the request's if no output has arrived."""
         self.ended = True
-        prompts = [prompt for _, prompt in sorted(self.prompts.items())]
-        choices = [choice for prompt in prompts for choice in prompt.in_order()]
-        reasons = [choice.finish_reason or "abort" for choice in choices] or ["abort"]
-        self.span.set(
-            {
-                names.REQUEST_IDS: ([choice.id for choice in choices] or ids)[:_MAX_LISTED],
-                genai.RESPONSE_FINISH_REASONS: reasons[:_MAX_LISTED],
-                genai.USAGE_INPUT_TOKENS: _total(prompt.input_tokens for prompt in prompts),
-                genai.USAGE_CACHED_TOKENS: _total(prompt.cached_tokens for prompt in prompts),
-                genai.USAGE_OUTPUT_TOKENS: _total(choice.output_tokens for choice in choices),
-            }
-        )
-        for prompt in prompts:
+        prompts, sample_ids, reasons = [], [], []
+        input_tokens = cached_tokens = output_tokens = None
+        has_schema = False
+        for index in sorted(self.prompts):
+            prompts.append(prompt := self.prompts[index])
+            input_tokens = _plus(input_tokens, prompt.input_tokens)
+            cached_tokens = _plus(cached_tokens, prompt.cached_tokens)
+            has_schema |= prompt.constraint is not None
+            for choice in prompt.in_order():
+                sample_ids.append(choice.id)
+                reasons.append(choice.finish_reason or "abort")
+                output_tokens = _plus(output_tokens, choice.output_tokens)
             if prompt.generation is not None:
                 _end_generation(prompt.generation, prompt, self.failure)
-        if not self.failure and any(prompt.constraint for prompt in prompts):
+        self.span.set(
+            {
+                names.REQUEST_IDS: (sample_ids or ids)[:_MAX_LISTED],
+                genai.RESPONSE_FINISH_REASONS: reasons[:_MAX_LISTED] or ["abort"],
+                genai.USAGE_INPUT_TOKENS: input_tokens,
+                genai.USAGE_CACHED_TOKENS: cached_tokens,
+                genai.USAGE_OUTPUT_TOKENS: output_tokens,
+            }
+        )
+        if has_schema and not self.failure:
             verdicts.check_and_end(self._spans, prompts)
             return
         for span in self._spans:
@@ -116,18 +123,19 @@ class RequestTrace:
 
 
 def _end_generation(generation: Generation, prompt: Prompt, failure: Failure | None) -> None:
+    output_tokens = None
     for index, choice in prompt.choices.items():
         generation.completion(choice.text, choice.finish_reason, index)
-    output_tokens = _total(choice.output_tokens for choice in prompt.choices.values())
+        output_tokens = _plus(output_tokens, choice.output_tokens)
     generation.usage(prompt.input_tokens, output_tokens, prompt.cached_tokens)
     if failure:
         generation.span.fail(*failure)
     generation.end()
 
 
-def _total(counts: Iterable[int | None]) -> int | None:
-    known = [count for count in counts if count is not None]
-    return sum(known) if known else None
+def _plus(total: int | None, count: int | None) -> int | None:
+    """A total stays None until a count is known."""
+    return total if count is None else (total or 0) + count
 
 
 def _decode(ids: Sequence[int], tokenizer: Any) -> str:

@@ -31,10 +31,10 @@ _PENDING = "sgl_otel_compile"
 
 
 def constraint_of(llm: Any, request: Any) -> Constraint | None:
-    """In the API process: the schema of an `EngineCoreRequest`, if it has one."""
+    """In the API process: the schema of a constrained `EngineCoreRequest`, if it has one."""
     params = request.sampling_params
-    options = params and params.structured_outputs
-    if not options or (options.json is None and not options.json_object):
+    options = params.structured_outputs
+    if options.json is None and not options.json_object:
         return None
     schema, engine = _grammar(options)[1], _engine(options)
 

@@ -6,6 +6,7 @@ vLLM calls its engine once for each prompt. The calls of one HTTP request share 
 import inspect
 from collections.abc import AsyncGenerator, Callable
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 from sgl_otel._core.guard import contained
@@ -24,6 +25,7 @@ VLLM = Engine("vllm", names.VLLM_REQUEST_SPAN, names.VLLM_ENGINE_REGION)
 _ENGINE = "vllm.v1.engine"
 _TRACE, _RESPONDED = "sgl_otel.trace", "sgl_otel.responded"
 _READERS = "sgl_otel_readers"
+_ENGINE_ERROR = Failure("The engine failed the request: see its log", "500")
 
 _http: ContextVar[AsgiScope | None] = ContextVar("sgl_otel.vllm.http", default=None)
 """The HTTP request that this task serves."""
@@ -35,7 +37,8 @@ class SharedTrace(RequestTrace):
     """Ends when its last holder lets go: each of its prompts, and the HTTP route."""
 
     def __init__(self, spans: list[Span], llm: Any, params: Any) -> None:
-        parameters = {"stream": params.output_kind.name == "DELTA"}
+        self.streams = params.output_kind._name_ == "DELTA"  # `.name` is a slow descriptor.
+        parameters = {"stream": self.streams}
         if hasattr(params, "temperature"):  # Pooling requests do not sample.
             parameters |= {
                 "max_tokens": params.max_tokens,
@@ -62,9 +65,10 @@ class PromptReader:
         self.id, self.engine_id = id_, ""
         self.ended = False
         self._trace, self._llm, self._index = trace, llm, len(trace.ids)
-        self._streams = params.output_kind.name == "DELTA"
-        self._samples = getattr(params, "n", 1)
+        self._streams = trace.streams
+        self._samples = getattr(params, "n", None)
         self._records = process.options.prompts and not inspect.isasyncgen(prompt)
+        self._keeps_text = self._records
         self._prompt = trace.prompts[self._index]
         trace.ids.append(id_)
         trace.holders += 1
@@ -75,39 +79,38 @@ class PromptReader:
         self.engine_id = request.request_id
         if request.prompt_token_ids is not None:
             prompt.input_tokens = len(request.prompt_token_ids)
-        prompt.constraint = constraint_of(llm, request)
+        if has_grammar := getattr(request.sampling_params, "structured_outputs", None):
+            prompt.constraint, self._keeps_text = constraint_of(llm, request), True
         if self._records:
             self._trace.record_prompt(self._index, request.prompt_token_ids, llm.tokenizer)
         # The scheduler sends `trace_headers` back with every token, so they go only where needed.
-        has_grammar = getattr(request.sampling_params, "structured_outputs", None)
         if has_grammar or process.options.dumps or _traces_too(llm):
             handoff.attach(request, self._trace.span.context)
 
     @contained
     def add(self, output: Any) -> None:
-        prompt = self._prompt
-        if not prompt.choices:
-            prompt.cached_tokens = output.num_cached_tokens
+        choices = self._prompt.choices
+        if not choices:
+            self._prompt.cached_tokens = output.num_cached_tokens
             if self._streams:
                 self._trace.first_chunk()
-        if isinstance(output.outputs, list):
+        if self._samples is None:  # an embedding or a score
+            choices[0].id, choices[0].finish_reason = self.id, "stop"
+        else:
             for sample in output.outputs:
-                self._read(sample)
-        else:  # an embedding or a score
-            prompt.choices[0].id, prompt.choices[0].finish_reason = self.id, "stop"
+                choice, count = choices[sample.index], len(sample.token_ids)
+                choice.output_tokens = count + choice.output_tokens if self._streams else count
+                if self._keeps_text:
+                    choice.update(sample.text, sample.token_ids, is_delta=self._streams)
+                if not choice.id:
+                    choice.id = self.id if self._samples == 1 else f"{sample.index}_{self.id}"
+                if reason := sample.finish_reason:
+                    choice.finish_reason = reason
+                    if reason == "error":
+                        self._trace.failure = _ENGINE_ERROR
         # Some callers take the last output and drop the generator, so this ends before that.
         if output.finished:
             self.end()
-
-    def _read(self, sample: Any) -> None:
-        choice = self._prompt.choices[sample.index]
-        if not choice.id:
-            choice.id = self.id if self._samples == 1 else f"{sample.index}_{self.id}"
-        choice.update(sample.text, sample.token_ids, is_delta=self._streams)
-        choice.output_tokens = len(choice.token_ids)
-        choice.finish_reason = sample.finish_reason
-        if sample.finish_reason == "error":
-            self._trace.failure = Failure("The engine failed the request: see its log", "500")
 
     @contained
     def end(self, error: BaseException | None = None) -> None:
@@ -126,12 +129,24 @@ def _failure(error: BaseException) -> Failure:
     return Failure(message, str(getattr(error, "http_status", kind)))
 
 
+@contained
 def _traces_too(llm: Any) -> bool:
     return llm.vllm_config.observability_config.otlp_traces_endpoint is not None
 
 
 @contained
-def _begin(llm: Any, scope: Any, id_: str, prompt: Any, params: Any) -> PromptReader | None:
+def _begin(
+    llm: Any,
+    scope: Any,
+    prompt: Any,
+    sampling_params: Any = None,
+    request_id: str = "",
+    *_: Any,
+    pooling_params: Any = None,
+    **__: Any,
+) -> PromptReader | None:
+    """After `scope`, it takes the arguments of `AsyncLLM.generate` or `encode`."""
+    params = pooling_params if sampling_params is None else sampling_params
     trace = scope.get(_TRACE) if scope else None
     if trace is None:
         if scope:
@@ -141,7 +156,7 @@ def _begin(llm: Any, scope: Any, id_: str, prompt: Any, params: Any) -> PromptRe
         trace = SharedTrace(spans, llm, params)
         if scope and _RESPONDED not in scope:  # A background response outlives its route.
             scope[_TRACE], trace.holders = trace, 1
-    reader = PromptReader(trace, llm, id_, prompt, params)
+    reader = PromptReader(trace, llm, request_id, prompt, params)
     _adding.set(reader)
     return reader
 
@@ -184,17 +199,10 @@ def _generate(
     scope = _http.get()
     if scope is not None and not may_be_traced(scope):
         return original(llm, *args, **kwargs)
-    if scope is not None and not _traces_too(llm) and "trace_headers" in kwargs:
+    if scope is not None and kwargs.get("trace_headers") and _traces_too(llm) is False:
         kwargs["trace_headers"] = None  # Or vLLM logs that tracing is disabled.
     outputs = original(llm, *args, **kwargs)
-    return read_outputs(outputs, lambda: _begin_async(llm, scope, args, kwargs))
-
-
-@contained
-def _begin_async(llm: Any, scope: Any, args: Any, kwargs: Any) -> PromptReader | None:
-    given = dict(zip(("prompt", "params", "request_id"), args, strict=False), **kwargs)
-    params = given.get("params") or given.get("sampling_params") or given["pooling_params"]
-    return _begin(llm, scope, given["request_id"], given["prompt"], params)
+    return read_outputs(outputs, partial(_begin, llm, scope, *args, **kwargs))
 
 
 # The offline LLM: LLMEngine, stepped by the caller.
@@ -217,7 +225,7 @@ def _add_request(original: Callable[..., Any], llm: Any, *args: Any, **kwargs: A
 def _begin_offline(
     llm: Any, request_id: str, prompt: Any, params: Any, *_: Any, **__: Any
 ) -> PromptReader | None:
-    return _begin(llm, None, request_id, prompt, params)
+    return _begin(llm, None, prompt, params, request_id)
 
 
 def _step(original: Callable[..., Any], llm: Any, *args: Any, **kwargs: Any) -> Any:
