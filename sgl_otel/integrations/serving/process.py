@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from sgl_otel._core.environment import env, env_flag
 from sgl_otel._core.errors import Error
 from sgl_otel._core.guard import contained, warn_once
+from sgl_otel._core.otel_private import has_tracer_provider
 from sgl_otel._core.patcher import Integration, apply, skip
 from sgl_otel._core.settings import Settings
 from sgl_otel.spans import runtime
@@ -33,6 +34,7 @@ class Options:
 options = Options()
 _settings: Settings | None = None
 """The settings for `start`. None once it has run."""
+_server = ""
 
 
 def install(server: str, targets: str) -> None:
@@ -55,13 +57,13 @@ def install(server: str, targets: str) -> None:
 
 
 def _load_settings(server: str) -> bool:
-    global options, _settings
+    global options, _settings, _server
     if not (env_flag("SGL_OTEL") or env_flag("SGLANG_GRAPH_DEBUG")):
         return False
     settings, options = Settings.load(), Options.load()
     if options.modules and not options.dumps and not is_worker():
         warn_once(server, "SGLANG_GRAPH_DEBUG_MODULES does nothing without SGLANG_GRAPH_DEBUG=1")
-    _settings = replace(settings, service_name=settings.service_name or server)
+    _settings, _server = settings, server
     return settings.enabled
 
 
@@ -76,6 +78,8 @@ def start() -> runtime.Runtime | None:
     if wanted is not None and runtime.current is None:
         from sgl_otel import _setup
 
+        if not (wanted.service_name or has_tracer_provider()):
+            wanted = replace(wanted, service_name=_server)
         _setup.start(wanted, integrations=False)
     return runtime.current
 

@@ -64,7 +64,19 @@ def _load_model(original: Callable[..., Any], runner: Any, *args: Any, **kwargs:
 
 @contained
 def _watch(runner: Any) -> None:
-    steps.watch(runner.get_model())
+    from sgl_otel.graph.taps.description import describe_served
+
+    model, config = runner.get_model(), runner.model_config
+    steps.watch(model)
+    describe_served(
+        model,
+        config.hf_text_config,
+        engine="vllm",
+        checkpoint=config.model,
+        revision=config.revision,
+        dtype=config.dtype,
+        ranks=runner.parallel_config.tensor_parallel_size,
+    )
 
 
 def _compile_factors(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -98,6 +110,7 @@ def _execute_model(original: Callable[..., Any], runner: Any, *args: Any, **kwar
 def _follow_requests(scheduler_output: Any, *_: Any, **__: Any) -> None:
     for id_ in scheduler_output.finished_req_ids:
         _requests.pop(id_, None)
+        _prefixes.pop(id_, None)
     for data in scheduler_output.scheduled_new_reqs:
         if hasattr(data, _HEADERS):
             traced = _requests[data.req_id] = handoff.read(data.req_id, getattr(data, _HEADERS))
@@ -119,11 +132,14 @@ def _open(batch: Any) -> None:
         return
     from sgl_otel.graph.batch import Request, batch_step
 
+    sizes = batch.num_scheduled_tokens
+    # vLLM discards what it samples from a chunk that does not end the prompt.
+    samples = batch.num_computed_prefill_tokens_np + sizes >= batch.prefill_len_np
     requests = [
-        Request(traced.id, rows, traced.context, _prefixes.pop(id_, ()))
+        Request(traced.id, rows, traced.context, _prefixes.pop(id_, ()), is_kept)
         if (traced := _requests.get(id_))
         else Request(id_, rows)
-        for id_, rows in zip(batch.req_ids, batch.num_scheduled_tokens.tolist(), strict=True)
+        for id_, rows, is_kept in zip(batch.req_ids, sizes.tolist(), samples.tolist(), strict=True)
     ]
     attributes = {names.FORWARD_MODE: _forward_mode(batch), names.BATCH_SIZE: len(requests)}
     step = batch_step(requests, attributes, token_ids=batch.input_ids, positions=batch.positions)

@@ -56,6 +56,8 @@ def compiled():
 
     llm = start("PiecewiseWorker")
     report = {"COMPILED": generate(llm, "COMPILED")}
+    llm.collective_rpc("capture_graphs")
+    report["COMPILED_GRAPHS"] = generate(llm, "COMPILED_GRAPHS")
     report["tapped key"] = aot_compile_hash_factors(llm.llm_engine.vllm_config)[:2]
     steps.is_on = False
     report["untapped key"] = aot_compile_hash_factors(llm.llm_engine.vllm_config)[:2]

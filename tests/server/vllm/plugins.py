@@ -12,8 +12,9 @@ def register():
     from vllm.reasoning import ReasoningParserManager
     from vllm.reasoning.basic_parsers import BaseThinkingReasoningParser
 
-    @ReasoningParserManager.register_module("so")
     class ThinksUntilSo(BaseThinkingReasoningParser):
         """The test model has no marks for thinking, so two ordinary words stand in."""
 
         start_token, end_token = "Well", "So"
+
+    ReasoningParserManager.register_module("so", module=ThinksUntilSo)

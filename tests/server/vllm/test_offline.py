@@ -77,9 +77,12 @@ def test_an_aborted_request_ends_its_span(graphs):
     assert list(request.attributes["gen_ai.response.finish_reasons"]) == ["abort"]
 
 
-@pytest.mark.parametrize(("name", "mode"), [("GRAPHS", "replay"), ("COMPILED", "compiled")])
+@pytest.mark.parametrize(
+    ("name", "mode"),
+    [("GRAPHS", "replay"), ("COMPILED", "compiled"), ("COMPILED_GRAPHS", "replay")],
+)
 def test_each_requests_rows_match_an_eager_run(request, graphs, name, mode):
-    result = request.getfixturevalue(name.lower())
+    result = request.getfixturevalue(name.lower().partition("_")[0])
     for (tokens, steps, dumps), (wanted, _, eager) in zip(
         by_request(result, name), by_request(graphs, "EAGER"), strict=True
     ):

@@ -1,5 +1,6 @@
 """The real vLLM server in four processes, with tracing and dumps on and prompts kept out."""
 
+import json
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +13,9 @@ from safetensors import safe_open
 from transformers import AutoTokenizer
 
 import sgl_otel
+from tests.server.conftest import TAPS
 from tests.server.reading import ancestors, find, named, only
+from tests.support.programs import cli
 from tests.support.vllm_server import MODEL, ROOT, VllmServer, model_folder
 
 # The group of the SGLang server that the last tests compare with.
@@ -22,6 +25,7 @@ TOKENS = 6
 HELLO = [{"role": "user", "content": "Hello"}]
 TRACE_ID, SPAN_ID = "4bf92f3577b34da6a3ce929d0e0e4736", "00f067aa0ba902b7"
 TRACEPARENT = f"00-{TRACE_ID}-{SPAN_ID}-01"
+STORY = "The old lighthouse keeper climbed the stairs at dusk, and when he reached the top he saw"
 QUESTIONS = {
     "alpha": "Name a fruit.",
     "bravo": "Which planet is nearest to the sun, and why is it not the hottest one?",
@@ -37,7 +41,7 @@ def servers(jaeger, tmp_path_factory):
         "SGL_OTEL": "1",
         "OTEL_EXPORTER_OTLP_ENDPOINT": jaeger.otlp_http,
         "SGLANG_GRAPH_DEBUG": "1",
-        "SGLANG_GRAPH_DEBUG_MODULES": "model.embed_tokens,model.layers.*.mlp,logits_processor",
+        "SGLANG_GRAPH_DEBUG_MODULES": TAPS,
         "PYTHONPATH": str(ROOT),
     }
     moved = {"SGL_OTEL": "1", "FAULT": "moved hook", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
@@ -251,6 +255,37 @@ def test_greedy_output_is_the_same_with_the_plugin_on_and_off(servers, name, con
     )
     assert on["choices"] == off["choices"]
     assert len(find(name, servers[0].data, steps=8).dumps) == 8
+
+
+def traced_on(server, region, request_id="healthy"):
+    """The trace of one prompt, which neither engine has in its prefix cache."""
+    body = {"model": MODEL, "prompt": STORY, "temperature": 0, "max_tokens": 3}
+    body["cache_salt"] = region
+    headers = {"x-sgl-region": region, "x-request-id": request_id}
+    assert server.post("/v1/completions", body, headers=headers).ok
+    return find(region, server.data, steps=3).trace_id
+
+
+def judged(*arguments):
+    done = cli("dump", *arguments, "--json", check=False)
+    assert done.returncode in (0, 1), done.stderr
+    return done.returncode, json.loads(done.stdout)
+
+
+@pytest.mark.parametrize("fault", ["healthy", "damaged"])
+def test_vllm_is_compared_with_transformers_and_with_sglang(vllm, server, name, fault):
+    ours, theirs = traced_on(vllm, name, fault), traced_on(server, name)
+    sources = "--source-a", server.data, "--source-b", vllm.data
+    for status, report in (
+        judged("verify", ours, "--source", vllm.data),
+        judged("diff", theirs, ours, *sources),
+    ):
+        compared = {error["key"] for error in report["errors"]}
+        assert {"layers.0.mlp.output", "layers.29.output", "logits_processor.output"} <= compared
+        if fault == "healthy":
+            assert (status, report["ok"]) == (0, True), report["first_divergence"]
+        else:
+            assert (status, report["first_divergence"]["key"]) == (1, "layers.1.mlp.output")
 
 
 def test_a_version_whose_hooks_have_moved_warns_once_and_serves(servers, name):

@@ -6,12 +6,18 @@ from types import SimpleNamespace
 import torch
 import vllm_on_cpu
 from vllm import _cpu_ops as ops
+from vllm.compilation import cuda_graph
 from vllm.config import CompilationMode, CUDAGraphMode
+from vllm.model_executor.layers.attention import attention
+from vllm.platforms import current_platform
+from vllm.utils.torch_utils import vllm_lib
 from vllm.v1.worker.gpu import cudagraph_utils
+from vllm.v1.worker.workspace import init_workspace_manager
 
 from tests.support import cuda
 
 LONGEST = 64
+GRAPH_WRAPPER = "vllm.compilation.cuda_graph.CUDAGraphWrapper"
 
 
 class FaultyWorker(vllm_on_cpu.Worker):
@@ -36,11 +42,17 @@ class GraphWorker(vllm_on_cpu.Worker):
 
     def load_model(self, *args, **kwargs):
         cuda.install(unified=True)
+        platform = type(current_platform)
+        platform.graph_pool_handle = staticmethod(torch.cuda.graph_pool_handle)
+        platform.get_static_graph_wrapper_cls = staticmethod(lambda: GRAPH_WRAPPER)
+        cudagraph_utils.current_stream = cuda_graph.current_stream = torch.cuda.current_stream
         ops.cpu_attn_reshape_and_cache, ops.cpu_attention_with_kv_cache = store, attend
         super().load_model(*args, **kwargs)
         torch.ops._C.weak_ref_tensor = lambda tensor: tensor
-        for module in self.get_model().to("cuda").modules():
-            module.use_direct_call = True  # The double would take an operator for one kernel.
+        self.get_model().to("cuda")
+        # The double takes an operator for one kernel, unless it is marked as a composite.
+        for name in ("unified_attention_with_output", "unified_kv_cache_update"):
+            vllm_lib.impl(name, getattr(attention, name), "CompositeExplicitAutograd")
 
     def capture_graphs(self):
         """Full graphs for decoding, and for prefills, graphs that break at each attention."""
@@ -49,22 +61,23 @@ class GraphWorker(vllm_on_cpu.Worker):
         config.decode_cudagraph_capture_request_sizes = [1, 4]
         config.prefill_cudagraph_capture_token_sizes = [32]
         config.max_cudagraph_capture_size = 32
-        platform = type(cudagraph_utils.current_platform)
-        platform.graph_pool_handle = staticmethod(torch.cuda.graph_pool_handle)
         cudagraph_utils.graph_capture = on_a_side_stream
         runner.cudagraph_manager = cudagraph_utils.ModelCudaGraphManager(
             self.vllm_config, self.device, config.cudagraph_mode, {1: runner.max_num_reqs}
         )
+        init_workspace_manager(self.device)
         runner.capture_model()
 
 
-class PiecewiseWorker(vllm_on_cpu.Worker):
+class PiecewiseWorker(GraphWorker):
     """Compiles as on a GPU: with vLLM's own backend, which splits the model at each attention."""
 
     def load_model(self, *args, **kwargs):
         config = self.vllm_config.compilation_config
         config.mode = CompilationMode.VLLM_COMPILE
+        config.cudagraph_mode = CUDAGraphMode.FULL_AND_PIECEWISE  # to wrap each piece
         config.splitting_ops, config.compile_sizes = list(config._attention_ops), []
+        torch.cuda.get_rng_state = torch.cuda.set_rng_state = lambda *_: None  # Dynamo calls them.
         super().load_model(*args, **kwargs)
 
 
