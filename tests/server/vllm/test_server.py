@@ -283,9 +283,9 @@ def test_vllm_is_compared_with_transformers_and_with_sglang(vllm, server, name, 
         compared = {error["key"] for error in report["errors"]}
         assert {"layers.0.mlp.output", "layers.29.output", "logits_processor.output"} <= compared
         if fault == "healthy":
-            assert (status, report["ok"]) == (0, True), report["first_divergence"]
+            assert (status, report["ok"]) == (0, True), report["verdict"]
         else:
-            assert (status, report["first_divergence"]["key"]) == (1, "layers.1.mlp.output")
+            assert (status, report["first_divergence"]) == (1, "layers.1.mlp.output")
 
 
 def test_a_version_whose_hooks_have_moved_warns_once_and_serves(servers, name):

@@ -8,13 +8,12 @@ import vllm_on_cpu
 from vllm import _cpu_ops as ops
 from vllm.compilation import cuda_graph
 from vllm.config import CompilationMode, CUDAGraphMode
-from vllm.model_executor.layers.attention import attention
 from vllm.platforms import current_platform
-from vllm.utils.torch_utils import vllm_lib
 from vllm.v1.worker.gpu import cudagraph_utils
 from vllm.v1.worker.workspace import init_workspace_manager
 
 from tests.support import cuda
+from tests.support.cuda import kernels
 
 LONGEST = 64
 GRAPH_WRAPPER = "vllm.compilation.cuda_graph.CUDAGraphWrapper"
@@ -50,12 +49,10 @@ class GraphWorker(vllm_on_cpu.Worker):
         super().load_model(*args, **kwargs)
         torch.ops._C.weak_ref_tensor = lambda tensor: tensor
         self.get_model().to("cuda")
-        # The double takes an operator for one kernel, unless it is marked as a composite.
-        for name in ("unified_attention_with_output", "unified_kv_cache_update"):
-            vllm_lib.impl(name, getattr(attention, name), "CompositeExplicitAutograd")
+        kernels.PYTHON_NAMESPACES.add("vllm")
 
     def capture_graphs(self):
-        """Full graphs for decoding, and for prefills, graphs that break at each attention."""
+        """Full graphs for decoding, and for prefills, a graph between each two attentions."""
         runner, config = self.model_runner, self.vllm_config.compilation_config
         config.cudagraph_mode = CUDAGraphMode.FULL_AND_PIECEWISE
         config.decode_cudagraph_capture_request_sizes = [1, 4]
@@ -100,8 +97,11 @@ def attend(query, key_cache, value_cache, output, query_start_loc, seq_lens, sca
     request = (rows[:, None] >= ends).sum(1).clamp(max=len(ends) - 1)
     position = (seq_lens[request] - ends[request] + rows).clamp(min=0)
     blocks = given["block_table"][request, : LONGEST // key_cache.shape[2]].long()
-    keys, values = (c[blocks].transpose(1, 2).flatten(2, 3) for c in (key_cache, value_cache))
     visible = (torch.arange(LONGEST) <= position[:, None])[:, None, None]
+    keys, values = (  # A capture leaves NaN in block 0, which a mask alone would let through.
+        cache[blocks].transpose(1, 2).flatten(2, 3).where(visible.mT, 0)
+        for cache in (key_cache, value_cache)
+    )
     attended = torch.nn.functional.scaled_dot_product_attention(
         query[:, :, None], keys, values, visible, scale=scale, enable_gqa=True
     )

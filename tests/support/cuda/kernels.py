@@ -13,6 +13,8 @@ from tests.support.cuda.memory import Layout, address_of, block_of, device_of
 from tests.support.cuda.runtime import Work, gpu
 
 aten = torch.ops.aten
+PYTHON_NAMESPACES = set()
+"""Those whose operators are Python functions, although they are registered as CPU kernels."""
 
 _NO_KERNEL = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty}
 _TAKE_HOST_INDICES = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
@@ -43,7 +45,9 @@ class Launcher(TorchDispatchMode):
             with self:
                 return op._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
         # A GPU sees only the kernels that a custom operator launches.
-        if op.namespace != "aten" and _has_kernel(op, DispatchKey.CompositeExplicitAutograd):
+        if op.namespace in PYTHON_NAMESPACES or (
+            op.namespace != "aten" and _has_kernel(op, DispatchKey.CompositeExplicitAutograd)
+        ):
             with self._interceptor, torch._C._EnableTorchFunction():
                 return op.redispatch(torch._C.DispatchKeySet(DispatchKey.CPU), *args, **kwargs)
         is_view = op.is_view or op is aten._unsafe_view.default or Tag.inplace_view in op.tags
