@@ -17,6 +17,7 @@ def reader(tmp_path, monkeypatch):
     gdebug.disable()
 
 
+@pytest.mark.slow
 def test_the_tutorial_prints_what_the_guide_shows(reader, capsys):
     reader(blocks(PAGE)[:2])
     printed = capsys.readouterr().out

@@ -9,6 +9,8 @@ from tests.support.dumps import DEVICES
 
 BUCKET, ROWS, STEPS = 4, 3, 4
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module", params=DEVICES)
 def model(request):
