@@ -85,9 +85,10 @@ class Span(trace.Span):
         """Stop being the current span, and record the error that ended the block."""
         if (block := self._block) is not None:
             can_detach = contexts.get_current() is block or self._can_unwind(error)
-            if not (can_detach and contexts.detach(self._token)):
+            is_detached = can_detach and contexts.detach(self._token)
+            if not is_detached or isinstance(error, GeneratorExit):
                 # A generator's block has ended out of turn, in another task, or in a finalizer.
-                # Its consumer's variable is out of reach, so change the object that it holds.
+                # The consumer's tasks are out of reach, so change the context that they hold.
                 follow(block, self.outer)
             self._block = self._token = None
         if error is not None and is_failure(error):

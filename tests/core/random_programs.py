@@ -19,6 +19,7 @@ from pathlib import Path
 from opentelemetry import trace
 
 import sgl_otel
+from sgl_otel.spans import runtime
 
 ANYWHERE = ["note", "collect", "fail", "write", "finalizer", "call", "tool"]
 ANYWHERE += ["region", "region", "generation", "catch", "generator", "generator"]
@@ -197,6 +198,7 @@ class Run:
         signal.setitimer(signal.ITIMER_REAL, 0.0001 + choice / 50e6)
         while time.monotonic() < end:
             self.generation(choice, [], [])
+            time.sleep(0)  # Python 3.10 misses a signal to another thread until the GIL moves.
 
     def fork(self, choice, body, log):
         reader, writer = os.pipe()
@@ -204,7 +206,7 @@ class Run:
             try:
                 self.span_ids.clear()  # The parent's spans are the parent's to account for.
                 os.write(writer, repr(self.outcome(body)).encode()[:4096])
-                self.report()
+                self.report(left_open=open_span_ids())
             finally:
                 os._exit(0)
         os.close(writer)
@@ -300,6 +302,10 @@ class Run:
         span_ids, dropped = self.span_ids[:], sgl_otel.flush(20).dropped
         fields = {"span_ids": span_ids, "dropped": dropped, "faults": self.faults, **more}
         Path(f"report-{os.getpid()}").write_text(repr({**fields, "problems": self.problems}))
+
+
+def open_span_ids():
+    return list(runtime.current.outbox.journal._open.records) if runtime.current else []
 
 
 @contextmanager

@@ -113,6 +113,8 @@ def check(seed, receiver, folder):
     # A span that a timeout left open is reported as unfinished, and the next run sends it.
     missing = made - stored_ids(folder / "on", ended=not endpoint)
     missing -= {span.span_id.hex() for span in receiver.spans}
+    if "deleted" in faults:  # No process is left to count what a child had open at its exit.
+        missing -= {span_id for report in reports for span_id in report.get("left_open", ())}
     assert len(missing) <= dropped, f"{len(missing)} spans lost, {dropped} counted, after {faults}"
     assert faults or not dropped, f"{dropped} spans dropped without a cause"
     return len(made)

@@ -165,6 +165,24 @@ def test_after_a_break_an_async_generators_region_is_current_nowhere(tracing, ca
     assert (prompts(), caplog.text) == ({"stream": [], "stream inner": []}, "")
 
 
+def test_a_closed_generators_region_is_current_in_no_task_of_its_consumer(tracing):
+    def items():
+        with region("GENERATOR"):
+            yield
+
+    async def current():
+        return trace.get_current_span()
+
+    async def consume():
+        with region("CONSUMER") as consumer:
+            next(stream := items())
+            task = asyncio.create_task(current())
+            stream.close()
+            assert await task is consumer
+
+    asyncio.run(consume())
+
+
 def test_a_task_keeps_the_region_that_made_it(tracing):
     async def main():
         with region("R"):
