@@ -46,7 +46,9 @@ def server(tmp_path_factory):
 @pytest.fixture(scope="module")
 def on_cuda(tmp_path_factory):
     """On the strict CUDA double, with the runners of a GPU."""
-    with start(tmp_path_factory.mktemp("sglang"), "cuda_graph_runners") as started:
+    # On the double, SGLang's radix cache gives back a prompt's slots as poison.
+    folder = tmp_path_factory.mktemp("sglang")
+    with start(folder, "cuda_graph_runners", "--disable-radix-cache") as started:
         yield started.wait()
 
 
@@ -90,6 +92,13 @@ def test_each_requests_rows_match_an_eager_run(
             logits = dump["logits_processor.output.next_token_logits"]
             assert logits.argmax(-1).tolist() == [token]
             torch.testing.assert_close(dict(dump), dict(reference), rtol=0.02, atol=0.1)
+
+
+def test_the_model_on_the_double_computes_what_it_does_on_the_cpu(on_cuda, server, name):
+    ours, plain = (run(each, "eager", name) for each in (on_cuda, server))
+    for (_, _, dumps), (_, _, wanted) in zip(ours, plain, strict=True):
+        torch.testing.assert_close(dict(dumps[0]), dict(wanted[0]), rtol=0.02, atol=0.1)
+        torch.testing.assert_close(dict(dumps[-1]), dict(wanted[-1]), rtol=0.02, atol=0.1)
 
 
 def test_a_replay_names_its_graph_and_keeps_its_padding_on_disk(on_cuda, name):
