@@ -1,6 +1,7 @@
 """What must stay out of the data folder, whichever library made the call."""
 
 import json
+import uuid
 
 import openai
 import pytest
@@ -134,3 +135,12 @@ def test_keys_and_headers_are_never_recorded(server, openai_backend, tracing):
     sgl_otel.flush()
     assert sum("Incorrect API key" in (g.error or "") for g in recorded(tracing)) == 3
     assert KEY not in everything_in(tracing)
+
+
+def test_an_echo_of_a_urls_password_and_of_the_key_that_it_displaced_is_struck(server, tracing):
+    key, password = f"sk-{uuid.uuid4()}", f"pw-{uuid.uuid4()}"  # Known to no earlier call.
+    server.reply(Failure(401, f"Neither {key} nor {password} will do"))
+    url = f"http://user:{password}@127.0.0.1:{server.server_port}/v1"
+    with sgl_otel.region("R"), pytest.raises(openai.AuthenticationError):
+        openai.OpenAI(base_url=url, api_key=key).chat.completions.create(**ASK)
+    assert "Neither [withheld] nor [withheld] will do" in generation().error

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from time import time_ns
 from types import TracebackType
 from typing import Any
-from urllib.parse import parse_qsl, urlsplit
+from urllib.parse import parse_qsl, unquote, urlsplit
 
 from sgl_otel._core.guard import contain, contained, containing
 from sgl_otel.integrations.clients import background
@@ -22,7 +22,6 @@ _CREDENTIAL_WORDS = ("auth", "key", "token", "secret", "sig")
 
 
 def find_protocol(method: str | None, path: str) -> Protocol | None:
-    """A cheap first test, made for every request: most are no model calls."""
     if background.pending and background.polled_at(path):
         return RESPONSES
     return protocol_at(path) if method == "POST" else None
@@ -104,8 +103,9 @@ class Attempt(Listener):
     @contained
     def conceal_credentials(self) -> None:
         """Error messages can echo them: a refusal quotes the key, a connection error the URL."""
-        query = parse_qsl(urlsplit(str(self._url)).query)
-        for name, value in (*self._headers.items(), *query):
+        url = urlsplit(str(self._url))
+        values.conceal(unquote(url.password or ""))
+        for name, value in (*self._headers.items(), *parse_qsl(url.query)):
             if any(word in str(name).lower() for word in _CREDENTIAL_WORDS):
                 text = value.decode("latin-1") if isinstance(value, bytes) else str(value)
                 values.conceal(text.rpartition(" ")[2])

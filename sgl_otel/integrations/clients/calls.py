@@ -19,6 +19,7 @@ from sgl_otel.spans import contexts
 from sgl_otel.spans.base import OFF, span_in
 from sgl_otel.spans.generations import Generation, current_generation, start_generation
 from sgl_otel.spans.span import RecordingSpan
+from sgl_otel.spans.text import values
 
 if TYPE_CHECKING:
     from sgl_otel.integrations.clients.attempts import Attempt
@@ -38,6 +39,8 @@ class Host(Protocol):
 class Call:
     is_held = False
     """A client's hook is in charge: it may retry, and it says when the call has ended."""
+    api_key: object = None
+    """The client's, which may be in no header by the time of a failure."""
     is_streamed = False
     has_request = False
     sends_context = True
@@ -147,8 +150,10 @@ class Call:
                 is_cut_short = ending.is_early or ending.error is not None
                 self.decoder.finish(self.events_read if is_cut_short else None)
                 self.failure = outcomes.find_failure(self, ending)
-                if attempt is not None and (self.failure or ending.error is not None):
-                    attempt.conceal_credentials()
+                if self.failure or ending.error is not None:
+                    values.conceal(str(self.api_key))
+                    if attempt is not None:
+                        attempt.conceal_credentials()
                 if host is None:
                     self.record(ending)
         finally:

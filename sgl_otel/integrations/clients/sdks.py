@@ -82,7 +82,7 @@ def _start(library: str, client: Any, cast_to: Any, options: Any, **_: Any) -> C
         joins_block=library != "openai",
     )
     if call is not None:
-        call.is_held = True
+        call.is_held, call.api_key = True, client.api_key
     return call
 
 
