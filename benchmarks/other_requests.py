@@ -26,7 +26,7 @@ from sgl_otel._core import patcher
 from sgl_otel._setup import INTEGRATIONS
 
 TARGET = 0.01
-BLOCK = 10
+WARM_UP, BLOCK = 3, 10
 ORDER = {"item": "A17", "count": 2}
 REPLY = b"HTTP/1.1 200 OK\r\ncontent-type: application/json\r\ncontent-length: 2\r\n\r\n{}"
 
@@ -46,9 +46,9 @@ def serve(ports):
 
 
 async def block(client, url):
-    """Microseconds a request. One comes first, to pay for the change of hooks."""
-    for number in range(BLOCK + 1):
-        if number == 1:
+    """Microseconds a request. A few come first, while Python adapts to the change of hooks."""
+    for number in range(WARM_UP + BLOCK):
+        if number == WARM_UP:
             start = time.thread_time()
         response = client.post(url, json=ORDER)
         if inspect.isawaitable(response):
@@ -63,9 +63,11 @@ async def measure(library, client, url, pairs):
     costs = {False: [], True: []}
     for number in range(pairs):
         for is_hooked in (number % 2 == 0, number % 2 == 1):
+            # A change to a class slows its next calls, so both kinds of block follow one.
             patcher.undo(hook.name)
-            if is_hooked:
-                patcher.apply(hook)
+            patcher.apply(hook)
+            if not is_hooked:
+                patcher.undo(hook.name)
             costs[is_hooked].append(await block(client, url))
     gain = statistics.median(on / off for off, on in zip(*costs.values(), strict=True)) - 1
     return statistics.median(costs[False]), gain

@@ -7,13 +7,15 @@ from sgl_otel._core.guard import contained
 from sgl_otel._core.patcher import Integration, Wrap
 from sgl_otel.integrations.clients.attempts import Attempt, find_protocol, start_attempt
 from sgl_otel.integrations.clients.listeners import Ending, Proxy, ending_of
+from sgl_otel.integrations.clients.protocols import may_be_model_url
 from sgl_otel.spans.propagation import HEADERS
 
 
 async def _request(
     original: Callable[..., Any], session: Any, method: str, str_or_url: Any, **options: Any
 ) -> Any:
-    if (attempt := _start(session, method, str_or_url, options)) is None:
+    is_candidate = may_be_model_url(str(str_or_url))
+    if not is_candidate or (attempt := _start(session, method, str_or_url, options)) is None:
         return await original(session, method, str_or_url, **options)
     with attempt:
         response = await original(session, method, str_or_url, **options)

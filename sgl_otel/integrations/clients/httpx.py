@@ -13,6 +13,7 @@ from sgl_otel._core.guard import contained, ignoring
 from sgl_otel._core.patcher import Integration, Wrap
 from sgl_otel.integrations.clients.attempts import Attempt, find_protocol, start_attempt
 from sgl_otel.integrations.clients.listeners import AsyncListen, Proxy, listen
+from sgl_otel.integrations.clients.protocols import may_be_model_url
 
 _TRACE_HEADERS = (b"traceparent", b"tracestate", b"baggage")
 
@@ -20,7 +21,7 @@ _TRACE_HEADERS = (b"traceparent", b"tracestate", b"baggage")
 def _send(
     original: Callable[..., Any], client: Any, request: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    if (attempt := _start(request)) is None:
+    if not may_be_model_url(request.url.path) or (attempt := _start(request)) is None:
         return original(client, request, *args, **kwargs)
     with attempt:
         response = original(client, request, *args, **kwargs)
@@ -31,7 +32,7 @@ def _send(
 async def _send_async(
     original: Callable[..., Any], client: Any, request: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    if (attempt := _start(request)) is None:
+    if not may_be_model_url(request.url.path) or (attempt := _start(request)) is None:
         return await original(client, request, *args, **kwargs)
     with attempt:
         response = await original(client, request, *args, **kwargs)

@@ -7,6 +7,7 @@ from sgl_otel._core.guard import contained
 from sgl_otel._core.patcher import Integration, Wrap
 from sgl_otel.integrations.clients.attempts import Attempt, find_protocol, start_attempt
 from sgl_otel.integrations.clients.listeners import listen
+from sgl_otel.integrations.clients.protocols import may_be_model_url
 from sgl_otel.spans.propagation import HEADERS
 
 _ATTEMPT = "_sgl_otel_attempt"
@@ -15,7 +16,7 @@ _ATTEMPT = "_sgl_otel_attempt"
 def _send(
     original: Callable[..., Any], session: Any, request: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    if (attempt := _start(request)) is None:
+    if not may_be_model_url(str(request.url)) or (attempt := _start(request)) is None:
         return original(session, request, *args, **kwargs)
     with attempt:
         response = original(session, request, *args, **kwargs)

@@ -1,5 +1,6 @@
 """The HTTP protocols of model servers: how to recognize a request, and who reads its reply."""
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -92,6 +93,8 @@ _BY_LAST_SEGMENT = {
     "messages": MESSAGES,
     "generate": GENERATE,
 }
+may_be_model_url = re.compile("|".join(_BY_LAST_SEGMENT)).search
+"""The only test that most requests get, since most are no model calls."""
 
 
 def protocol_at(path: str) -> Protocol | None:

@@ -3,7 +3,7 @@
 import codecs
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import orjson
@@ -55,7 +55,7 @@ class Decoder:
                 lines, newline, rest = b"".join(self._chunks).rpartition(b"\n")
                 self._chunks = [rest]
                 if newline:
-                    self._read_events(lines + newline, None)
+                    self.take(self._events(lines + newline))
         self._chunks.append(chunk)
         self._room -= len(chunk)
 
@@ -65,12 +65,12 @@ class Decoder:
         if self.decompress is not None:
             body = self.decompress(body)
         if self.is_stream or _EVENT_STREAM.match(body):
-            self._read_events(body, events_read)
+            self.take(self._events(body), events_read)
         else:
             self.document = body
             self.take([parse_json(body)])
 
-    def take(self, events: list[Any], limit: int | None = None) -> None:
+    def take(self, events: Iterable[Any], limit: int | None = None) -> None:
         reply = self.reply
         for event in events:
             if limit is not None and self._taken - reply.pings >= limit:
@@ -87,20 +87,19 @@ class Decoder:
                 reraise_interruption(error)
                 self.is_malformed |= isinstance(event, dict)
 
-    def _read_events(self, lines: bytes, limit: int | None) -> None:
+    def _events(self, lines: bytes) -> Iterator[Any]:
+        """One at a time: a list of all the events would set off the garbage collector."""
         if not self.is_stream:
             self.is_stream, lines = True, lines.removeprefix(codecs.BOM_UTF8)
-        events, data = [], self._data
+        data = self._data
         for line in lines.splitlines():
             if not line:
                 data = b""
-            elif line.startswith(b"data:"):
+            elif line[:5] == b"data:":
                 data += line[5:]
-                event = _DONE if data in _DONE_DATA else parse_json(data)
-                if event is None:
+                if (event := _DONE if data in _DONE_DATA else parse_json(data)) is None:
                     data += b"\n"  # An event's data can go on in the next line.
                 else:
-                    events.append(event)
                     data = b""
+                    yield event
         self._data = data
-        self.take(events, limit)
