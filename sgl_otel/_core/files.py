@@ -4,6 +4,7 @@ import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from itertools import chain, takewhile
 from pathlib import Path
 
 from sgl_otel._core.guard import ignoring
@@ -15,7 +16,7 @@ _GITIGNORE = b"# Recorded by sgl_otel: may hold prompts.\n*\n"
 def private_directory(path: str | os.PathLike[str]) -> Path:
     """Create a folder, private and ignored by git. One that exists is left as it is."""
     path = Path(path)
-    missing = [folder for folder in (path, *path.parents) if not folder.is_dir()]
+    missing = list(takewhile(lambda folder: not folder.is_dir(), chain([path], path.parents)))
     for folder in reversed(missing):
         try:
             folder.mkdir(mode=0o700)

@@ -69,13 +69,13 @@ def measure(values: Array, rows: Sequence[int] | None = None) -> Statistics:
     return Statistics(values.size, nan, inf, low, high, mean, rms, row)
 
 
-def from_moments(parts: Array, bad_row: int | None) -> Statistics:
-    """`parts` has one row of `MOMENTS` for each part of a tap."""
-    parts = parts[parts[:, 0] > 0]
-    count, nan, inf, total, squares = parts[:, :5].sum(axis=0).tolist()
+def from_moments(parts: Sequence[Sequence[float]], bad_row: int | None) -> Statistics:
+    """`parts` has the `MOMENTS` of each part of a tap. numpy would be slower for so few numbers."""
+    columns = list(zip(*(part for part in parts if part[0]), strict=True))
+    count, nan, inf, total, squares = map(sum, columns[:5]) if columns else (0,) * 5
     if not (finite := count - nan - inf):
         return Statistics(int(count), int(nan), int(inf), bad_row=bad_row)
-    high, low = float(parts[:, 5].max()), -float(parts[:, 6].max())
+    high, low = max(columns[5]), -max(columns[6])
     # The limits matter only for float64 values whose sums overflow.
     mean, rms = min(high, max(low, total / finite)), min(max(high, -low), (squares / finite) ** 0.5)
     return Statistics(int(count), int(nan), int(inf), low, high, mean, rms, bad_row)

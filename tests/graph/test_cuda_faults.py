@@ -123,8 +123,13 @@ class TestAStickyError:
             assert (len(infos[6].skipped), infos[6].bad) == (LAYERS, None)
         if mode == "flight":
             (before,) = (dump for dump in recorded.load() if dump.info.step == 4)
-            assert before["layers.3.x.range"].tolist() == [[8, 8]] * 3
-            assert ["CUDA error" in tap.reason for tap in before.info.skipped] == [True] * LAYERS
+            lost = {tap.key for tap in before.info.skipped if "CUDA error" in tap.reason}
+            # A real GPU takes some milliseconds to fail, in which the writer may still read it.
+            assert len(lost) == LAYERS or not cuda.gpu.is_installed
+            for layer in range(LAYERS):
+                key = f"layers.{layer}.x"
+                values, width = (before[f"{key}.range"], 2) if key in lost else (before[key], 16)
+                assert values.tolist() == [[5 + layer] * width] * 3
 
     @breaks_cuda
     def test_it_is_on_disk_before_the_error_leaves_the_step(self, device, recorded, sticky):

@@ -1,10 +1,8 @@
 """A graph of CPU operators, with the interface of `torch.cuda.CUDAGraph`.
 
-It is for timing a replay's recording at a CPU's own speed. To test behaviour, use the strict
+It stands for a graph runner on a machine with no CUDA. For the CUDA path, use the strict
 double in `tests.support.cuda`: this one models no streams, devices, errors or memory pools.
 """
-
-from contextlib import contextmanager
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -41,7 +39,7 @@ class _Recording(TorchDispatchMode):
 
 
 class DoubleGraph:
-    def capture_begin(self, pool=None, capture_error_mode="global"):
+    def capture_begin(self):
         self._recording = _Recording().__enter__()
 
     def capture_end(self):
@@ -52,10 +50,6 @@ class DoubleGraph:
                 tensor.copy_(before)
 
     def replay(self):
-        self.launch()
-
-    def launch(self):
-        """A replay that bypasses `replay`, as SGLang's deduplicated graphs do."""
         with torch.inference_mode():
             for op, args, kwargs, kept in self._recording.kernels:
                 result = op(*args, **kwargs)
@@ -63,23 +57,12 @@ class DoubleGraph:
                     for old, new in zip(tree_leaves(kept), tree_leaves(result), strict=True):
                         old.copy_(new)
 
-    def reset(self):
-        self._recording = None
 
-
-@contextmanager
-def capture(graph, pool=None, **options):
-    graph.capture_begin(pool)
-    try:
-        yield
-    finally:
-        graph.capture_end()
-
-
-def capture_graph(forward, *_):
+def capture_graph(forward):
     """Warm up, capture, and return a function that replays."""
     forward()
     graph = DoubleGraph()
-    with capture(graph):
-        forward()
-    return lambda: graph.replay()
+    graph.capture_begin()
+    forward()
+    graph.capture_end()
+    return graph.replay

@@ -14,7 +14,7 @@ import torch
 import sgl_otel
 from sgl_otel.graph import batch, gdebug
 from sgl_otel.graph.capture import arena, captures
-from tests.support import cuda, cuda_graph
+from tests.support import cuda
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 _CUDA_DEVICES = ["double", pytest.param("cuda", marks=pytest.mark.cuda)]
@@ -57,13 +57,8 @@ def gpu():
 
 
 @pytest.fixture(params=_CUDA_DEVICES)
-def device(request, monkeypatch):
+def device(request):
     """`cuda:0`, on the double and then on a real GPU. Ask for it first."""
-    if request.path.name in ("test_watch.py", "test_diff.py"):  # their tensors are on the CPU
-        monkeypatch.setattr(torch.cuda, "CUDAGraph", cuda_graph.DoubleGraph)
-        monkeypatch.setattr(torch.cuda, "graph", cuda_graph.capture)
-        yield torch.device("cpu")
-        return
     with cuda.installed() if request.param == "double" else nullcontext():
         yield torch.device("cuda:0")
 

@@ -176,19 +176,19 @@ def _remarks(comparison: Comparison) -> Iterator[Text]:
         by_reason[f"not compared ({reason})"].append(key)
     for label, items in (
         ("never change in the graph, but do in eager steps", comparison.frozen),
-        ("taps only in A", _across_layers(comparison.only_in_a)),
-        ("taps only in B", _across_layers(comparison.only_in_b)),
+        ("taps only in A", across_layers(comparison.only_in_a)),
+        ("taps only in B", across_layers(comparison.only_in_b)),
         ("steps only in A", [name.rpartition("/")[2] for name in comparison.steps_only_in_a]),
         ("steps only in B", [name.rpartition("/")[2] for name in comparison.steps_only_in_b]),
         ("not saved", comparison.skipped),
-        *((label, _across_layers(keys)) for label, keys in by_reason.items()),
+        *((label, across_layers(keys)) for label, keys in by_reason.items()),
     ):
         if items:
             yield _line(f"{label}: {_listed(items)}", "yellow")
     yield from (_line(f"note: {note}", "dim") for note in comparison.notes)
 
 
-def _across_layers(keys: Iterable[str]) -> list[str]:
+def across_layers(keys: Iterable[str]) -> list[str]:
     """`layers.*.q` for a tap that several layers have."""
     same: dict[str, list[str]] = defaultdict(list)
     for key in keys:

@@ -12,6 +12,7 @@ from rich.text import Text
 
 from sgl_otel.cli.dump import resolve
 from sgl_otel.cli.dump.output_token import describe_token, find_token
+from sgl_otel.cli.dump.report import across_layers
 from sgl_otel.cli.dump.table import table
 from sgl_otel.cli.render.terminal import console, one_line, print_json
 from sgl_otel.dumps.dtypes import DTYPES
@@ -183,8 +184,11 @@ def _bar(statistics: Statistics | None, low: float, high: float) -> str:
 
 def _verdict(shown: _Shown) -> Iterator[Text]:
     yield Text()
+    by_reason: dict[str, list[str]] = defaultdict(list)
     for skipped in shown.info.skipped:
-        yield Text(one_line(f"not saved: {skipped.key} ({skipped.reason})"), "yellow")
+        by_reason[skipped.reason].append(skipped.key)
+    for reason, keys in by_reason.items():
+        yield Text(one_line(f"not saved: {', '.join(across_layers(keys))} ({reason})"), "yellow")
     info = shown.info
     if info.error:
         yield Text(one_line(f"the step ended in an error: {info.error}"), "bold red")

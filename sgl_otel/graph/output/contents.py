@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from sgl_otel.dumps.dtypes import DTYPES, Array, non_finite
 from sgl_otel.dumps.records import RequestRows, Skipped, StepInfo, Tap
-from sgl_otel.dumps.statistics import Statistics, Summary, first_row, from_moments
+from sgl_otel.dumps.statistics import Statistics, Summary, from_moments
 from sgl_otel.graph.options import FLIGHT, STATS, variable
 from sgl_otel.graph.output.snapshot import Snapshot, TapData
 from sgl_otel.graph.step.record import POSITIONS, SAMPLED, TOKEN_IDS, Step
@@ -49,7 +50,7 @@ def contents(step: Step, snapshot: Snapshot, info: StepInfo, without_tensors: st
             key, name = tap.key + RANGE_SUFFIX, tap.name + RANGE_SUFFIX
             result.taps.append(Tap(key, name, tap.layer, _CODES[ranges.dtype], ranges.shape))
             result.data.append(ranges.reshape(-1).view(np.uint8))
-            reason = f"checked but not kept ({reason}); {key} has each row's min and max"
+            reason = f"checked but not kept: {reason}; KEY{RANGE_SUFFIX} has its rows' min and max"
         if reason and Skipped(data.tap.key, reason) not in snapshot.lost:
             skipped.append(Skipped(data.tap.key, reason))
     result.info = replace(tokens.described(), skipped=tuple(skipped))
@@ -74,7 +75,7 @@ def _add_tensor(result: Contents, data: TapData, tokens: _Tokens) -> str:
 
 
 def _add_summary(result: Contents, summaries: list[Summary], data: TapData, tokens: _Tokens) -> str:
-    tap, totals, info = data.tap, data.totals, result.info
+    tap, totals = data.tap, data.totals
     if not tap.nbytes:
         summary = Summary(Statistics(0))
     elif totals is None:
@@ -82,23 +83,25 @@ def _add_summary(result: Contents, summaries: list[Summary], data: TapData, toke
     elif tokens.is_hidden_in(tap):
         return _PRIVATE
     else:
-        count = int(np.prod(tap.shape[: info.row_dims(tap) or 1]))
-        bad: Array = np.zeros(count, bool)
-        if data.ranges is not None and data.ranges.size >= 2 * count:
-            bad = np.asarray(non_finite(data.ranges).reshape(count, -1).any(axis=1))
-        real = info.rows if info.row_dims(tap) and info.rows is not None else count
-        if real < count and totals[1, 0]:
-            padding = from_moments(totals[1:], _first(bad[real:], real))
-            summary = Summary(from_moments(totals[:1], _first(bad[:real])), padding)
-        else:
-            summary = Summary(from_moments(totals, _first(bad) if tap.shape else None))
+        summary = _summary(data, totals, result.info)
     result.taps.append(tap)
     summaries.append(summary)
     return ""
 
 
-def _first(flags: Array, start: int = 0) -> int | None:
-    return start + (first_row(flags) or 0) if flags.any() else None
+def _summary(data: TapData, totals: Sequence[Sequence[float]], info: StepInfo) -> Summary:
+    tap, dims = data.tap, info.row_dims(data.tap)
+    count = math.prod(tap.shape[: dims or 1])
+    real = info.rows if dims and info.rows is not None else count
+    bad: list[int] = []
+    has_any = any(nan or inf for _, nan, inf, *_ in totals)
+    if has_any and tap.shape and data.ranges is not None and data.ranges.size >= 2 * count:
+        bad = np.flatnonzero(non_finite(data.ranges).reshape(count, -1).any(axis=1)).tolist()
+    if real < count and totals[1][0]:
+        in_real = next((row for row in bad if row < real), None)
+        in_padding = next((row for row in bad if row >= real), None)
+        return Summary(from_moments(totals[:1], in_real), from_moments(totals[1:], in_padding))
+    return Summary(from_moments(totals, next(iter(bad), None)))
 
 
 class _Tokens:

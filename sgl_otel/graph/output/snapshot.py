@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
+import struct
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -23,13 +24,14 @@ from sgl_otel.graph.taps.spec import CODES, OVERFLOW, PACKED, STALE, Spec, keys,
 
 _OVERWRITTEN = "its graph was replayed {} times in one step, and only the last replay is saved"
 _NOT_ARRIVED = "a CUDA error came before it had reached the host"
+_MOMENTS = struct.Struct(f"{len(MOMENTS)}d")
 
 
 @dataclass(slots=True)
 class TapData:
     tap: Tap
     values: Block | None
-    totals: Array | None
+    totals: Sequence[Sequence[float]] | None
     """The `MOMENTS` of the real rows, and those of the others."""
     is_over_budget: bool
     row_shape: tuple[int, ...]
@@ -148,11 +150,10 @@ def _gather_ranges(tapped: torch.dtype, taps: list[tuple[TapData, Block]]) -> Ar
     return gathered
 
 
-def _totals(copy: TapCopy) -> Array | None:
+def _totals(copy: TapCopy) -> Sequence[Sequence[float]] | None:
     if copy.totals is None:
         return None
-    stored = copy.totals.read(reductions.TOTALS_BYTES)
-    return stored.copy().view(np.float64).reshape(2, len(MOMENTS))
+    return list(_MOMENTS.iter_unpack(copy.totals.read(reductions.TOTALS_BYTES).data))
 
 
 def _integers(copy: IntegerCopy) -> Array | None:
