@@ -8,7 +8,6 @@ Each line of DATA has a `schema` and its `valid` instances.
 import argparse
 import json
 import os
-import statistics
 import tempfile
 import time
 from pathlib import Path
@@ -20,39 +19,54 @@ from transformers import AutoTokenizer
 
 from benchmarks.grammar_speed import MODEL, table
 from sgl_otel.grammar import compile_schema
-
-ROUNDS = 3
-
-
-def timed(call):
-    started = time.perf_counter()
-    result = call()
-    return time.perf_counter() - started, result
+from sgl_otel.grammar.worker import pool
 
 
-def first_mask(schema, tokenizer, engine="auto"):
-    grammar = compile_schema(schema, tokenizer, engine)
+def worker_seconds():
+    """The CPU time of the compile workers. psutil's is rounded to 10 ms."""
+    paths = [Path(f"/proc/{worker._process.pid}/schedstat") for worker in pool._idle]
+    return sum(int(path.read_text().split()[0]) for path in paths) / 1e9
+
+
+def timed(call, *args):
+    """The result, and its seconds by the clock and in CPU time."""
+    in_workers, wall, cpu = worker_seconds(), time.perf_counter(), time.thread_time()
+    result = call(*args)
+    wall, cpu = time.perf_counter() - wall, time.thread_time() - cpu
+    return result, wall, cpu + worker_seconds() - in_workers
+
+
+def their_first_mask(schema, pieces):
+    matcher = LLMatcher(pieces, LLMatcher.grammar_from_json_schema(schema), log_level=0)
+    matcher.compute_bitmask()
+    return not matcher.is_error()
+
+
+def our_first_mask(schema, tokenizer):
+    grammar = compile_schema(schema, tokenizer)
     grammar.matcher().bitmask()
-    return grammar
+    return grammar.engine
 
 
-def cold_seconds(schema, tokenizer, pieces):
-    """The best of several rounds for each side in turn, with a new title to miss every cache."""
+def cold_table(schemas, tokenizer):
+    """Each schema once, so that none of our caches helps. The worker and vocabulary are warm."""
+    pieces, found = llguidance.hf.from_tokenizer(tokenizer), {"llguidance": [], "outlines": []}
+    for warm_up in ({"const": 1}, {"type": "string", "pattern": "a"}):
+        our_first_mask(warm_up, tokenizer), their_first_mask(warm_up, pieces)
+    for schema in schemas:
+        compiles, *theirs = timed(their_first_mask, schema, pieces)
+        engine, *ours = timed(our_first_mask, schema, tokenizer)
+        if compiles:
+            found[engine].append((theirs, ours))
 
-    def theirs(cold):
-        matcher = LLMatcher(pieces, LLMatcher.grammar_from_json_schema(cold), log_level=0)
-        matcher.compute_bitmask()
-        return not matcher.is_error()
+    def row(engine, pairs):
+        theirs, ours = np.swapaxes(pairs, 0, 1)
+        times = (f"{np.median(each[:, 1]) * 1e3:.1f} ms" for each in (theirs, ours))
+        wall, cpu = np.median(ours / theirs, axis=0)
+        return [engine, len(pairs), *times, f"{cpu:.2f}×", f"{wall:.2f}×"]
 
-    rounds = []
-    for number in range(ROUNDS):
-        cold = schema | {"title": str(number)}
-        own, compiles = timed(lambda: theirs(cold))  # noqa: B023
-        ours, grammar = timed(lambda: first_mask(cold, tokenizer))  # noqa: B023
-        if not compiles:
-            return None
-        rounds.append((own, ours))
-    return grammar.engine, *np.min(rounds, axis=0)
+    header = ["`auto` picks", "Schemas", "llguidance alone", "Ours", "Median ratio", "By the clock"]
+    table(header, (row(*each) for each in found.items() if each[1]))
 
 
 def mask_seconds(grammar, outputs):
@@ -69,42 +83,35 @@ def mask_seconds(grammar, outputs):
     return taken
 
 
+def mask_table(cases, tokenizer):
+    masks = {"outlines": [], "llguidance": [], "llguidance, on all schemas": []}
+    for case in cases:
+        texts = [json.dumps(value, ensure_ascii=False) for value in case["valid"]]
+        outputs = [tokenizer.encode(text, add_special_tokens=False) for text in texts]
+        taken = mask_seconds(compile_schema(case["schema"], tokenizer, "llguidance"), outputs)
+        masks["llguidance, on all schemas"] += taken
+        if (grammar := compile_schema(case["schema"], tokenizer)).engine == "outlines":
+            masks["llguidance"] += taken
+            masks["outlines"] += mask_seconds(grammar, outputs)
+
+    def row(engine, taken):
+        figures = [np.mean(taken), *np.percentile(taken, [50, 99])]
+        return [engine, f"{len(taken):,}", *(f"{each * 1e6:.0f} µs" for each in figures)]
+
+    table(["Engine", "Masks", "Mean", "Median", "p99"], (row(*e) for e in masks.items() if e[1]))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("data", type=Path)
     parser.add_argument("--tokenizer", default=MODEL)
     args = parser.parse_args()
     tokenizer = AutoTokenizer.from_pretrained(args.tokenizer)
-    pieces = llguidance.hf.from_tokenizer(tokenizer)
-    cold = {"llguidance": [], "outlines": []}
-    masks = {"outlines": [], "llguidance": [], "llguidance, on all schemas": []}
+    cases = [json.loads(line) for line in args.data.read_bytes().splitlines()]
     with tempfile.TemporaryDirectory() as cache:
         os.environ["SGL_OTEL_CACHE_DIR"] = cache
-        for case in map(json.loads, args.data.read_bytes().splitlines()):
-            schema = case["schema"]
-            if (found := cold_seconds(schema, tokenizer, pieces)) is not None:
-                cold[found[0]].append(found[1:])
-            texts = [json.dumps(value, ensure_ascii=False) for value in case["valid"]]
-            outputs = [tokenizer.encode(text, add_special_tokens=False) for text in texts]
-            taken = mask_seconds(compile_schema(schema, tokenizer, "llguidance"), outputs)
-            masks["llguidance, on all schemas"] += taken
-            if (grammar := compile_schema(schema, tokenizer)).engine == "outlines":
-                masks["llguidance"] += taken
-                masks["outlines"] += mask_seconds(grammar, outputs)
-
-    def cold_row(engine, pairs):
-        own, ours = np.median(pairs, axis=0) * 1e3
-        ratio = statistics.median(ours / own for own, ours in pairs)
-        return [engine, len(pairs), f"{own:.2f} ms", f"{ours:.2f} ms", f"{ratio:.1f}×"]
-
-    def mask_row(engine, taken):
-        figures = [np.mean(taken), *np.percentile(taken, [50, 99])]
-        return [engine, f"{len(taken):,}", *(f"{each * 1e6:.0f} µs" for each in figures)]
-
-    header = ["`auto` picks", "Schemas", "llguidance alone", "Ours", "Median ratio"]
-    table(header, (cold_row(*each) for each in cold.items() if each[1]))
-    header = ["Engine", "Masks", "Mean", "Median", "p99"]
-    table(header, (mask_row(*each) for each in masks.items() if each[1]))
+        cold_table([case["schema"] for case in cases], tokenizer)
+        mask_table(cases, tokenizer)
 
 
 if __name__ == "__main__":

@@ -8,29 +8,34 @@ take turns. The model has two layers, so a mask is a larger share of a step than
 
 import argparse
 import json
+import os
 import statistics
+import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from itertools import compress
 from pathlib import Path
 
-import jsonschema
 import psutil
 from transformers import AutoTokenizer
 
 from sgl_otel.grammar import compile_schema
 from sgl_otel.grammar.compiler import DEFAULT_TIMEOUT
+from tests.support.grammars import faults, unexcused
 from tests.support.model_server import model_folder
 from tests.support.sglang_server import TWO_LAYERS, Server
 
+ENGINE = "llguidance"
 BACKENDS = ("sgl_otel", "xgrammar")
-BATCH, LONG_OUTPUT, SHORT_OUTPUT = 16, 200, 32
+BATCH, LONG_OUTPUT, SHORT_OUTPUT = 16, 120, 32
 
 
 def closing_bias(tokenizer):
     """Two layers write noise, which would rarely close a string or an object by itself."""
-    closers = [tokenizer.encode(text)[0] for text in ('"', "}", "]", ",")]
-    return {str(token): 100 for token in [*closers, tokenizer.eos_token_id]}
+    biases = {tokenizer.eos_token: 100, '"': 90, "}": 60, "]": 60, ",": 35}
+    return {str(tokenizer.encode(text)[0]): bias for text, bias in biases.items()}
 
 
 def generate(server, schemas, **sampling):
@@ -41,15 +46,25 @@ def generate(server, schemas, **sampling):
 def cold(server, schema):
     """Whether the server takes the schema, and the seconds to the first token or the refusal."""
     started = time.monotonic()
-    return generate(server, [schema], max_new_tokens=1).ok, time.monotonic() - started
+    reply = generate(server, [schema], max_new_tokens=1)
+    if not reply.ok:
+        print(reply.text[:200], file=sys.stderr)
+    return reply.ok, time.monotonic() - started
 
 
-def is_valid(schema, text):
-    draft = jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)
+def verdict(schema, text, tokenizer, backend):
+    """A listed keyword excuses only the faults at its own pointer. xgrammar lists nothing."""
     try:
-        return draft(schema, format_checker=draft.FORMAT_CHECKER).is_valid(json.loads(text))
-    except ValueError:
-        return False
+        if not faults(schema, text):
+            return "valid"
+    except json.JSONDecodeError:
+        return "unreported"
+    if backend == "xgrammar" or unexcused(schema, text, compile_schema(schema, tokenizer, ENGINE)):
+        print(
+            f"{backend} wrote {text[:200]!r}: {faults(schema, text)[0].validator}", file=sys.stderr
+        )
+        return "unreported"
+    return "listed"
 
 
 def batches(schemas):
@@ -71,12 +86,64 @@ def cpu_seconds(server):
     return sum(sum(each.cpu_times()[:2]) for each in [root, *root.children(recursive=True)])
 
 
-def throughput(server, schemas):
-    """Tokens a second, by the clock and by the CPU time of all the server's processes."""
-    started, used = time.monotonic(), cpu_seconds(server)
+def lengths(server, schemas):
     replies = generate(server, schemas, max_new_tokens=SHORT_OUTPUT, temperature=0).json()
-    tokens = sum(reply["meta_info"]["completion_tokens"] for reply in replies)
+    return [reply["meta_info"]["completion_tokens"] for reply in replies]
+
+
+def timed_batch(server, schemas):
+    """Tokens, seconds, and CPU seconds of all the server's processes."""
+    started, used = time.monotonic(), cpu_seconds(server)
+    tokens = sum(lengths(server, schemas))
     return tokens, time.monotonic() - started, cpu_seconds(server) - used
+
+
+def print_row(*cells):
+    print(f"| {' | '.join(map(str, cells))} |", flush=True)
+
+
+def print_header(*cells):
+    print()
+    print_row(*cells)
+    print_row(*["---"] * len(cells))
+
+
+def coverage(servers, schemas, tokenizer):
+    """Returns the schemas that every server accepts."""
+    print_header(
+        *("Backend", "Accepts", "Past the time limit", "Cold request, median / longest"),
+        *("Finished outputs", "Invalid, listed", "Invalid, unreported"),
+    )
+    common = schemas
+    for name, server in servers.items():
+        accepted, seconds = zip(*(cold(server, schema) for schema in schemas), strict=True)
+        taken = list(compress(schemas, accepted))
+        common = [schema for schema in common if schema in taken]
+        outputs = finished_outputs(server, taken, closing_bias(tokenizer))
+        verdicts = [verdict(schema, text, tokenizer, name) for schema, text in outputs]
+        late = sum(each > DEFAULT_TIMEOUT + 1 for each in seconds)
+        times = f"{statistics.median(seconds) * 1e3:.0f} ms / {max(seconds):.1f} s"
+        invalid = map(verdicts.count, ("listed", "unreported"))
+        print_row(name, len(taken), late, times, len(outputs), *invalid)
+    return common
+
+
+def throughput(servers, schemas, rounds):
+    """Uses the schemas whose output reaches the token limit on both, so the work is equal."""
+    for server in servers.values():
+        counts = [count for batch in batches(schemas) for count in lengths(server, batch)]
+        schemas = list(compress(schemas, (count == SHORT_OUTPUT for count in counts)))
+    work = {name: [] for name in servers}
+    for turn, batch in enumerate(batches(schemas) * rounds):
+        for name in BACKENDS[:: 1 if turn % 2 else -1]:
+            work[name].append(timed_batch(servers[name], batch))
+    print_header(f"{len(schemas)} cached schemas", "Tokens", "Tokens/s", "Tokens/CPU s")
+    rates = []
+    for name, runs in work.items():
+        tokens, wall, cpu = map(sum, zip(*runs, strict=True))
+        rates.append((tokens / wall, tokens / cpu))
+        print_row(name, f"{tokens:,}", *(f"{rate:.0f}" for rate in rates[-1]))
+    print_row("Ratio", "", *(f"{ours / theirs:.2f}×" for ours, theirs in zip(*rates, strict=True)))
 
 
 def main():
@@ -84,58 +151,20 @@ def main():
     parser.add_argument("data", type=Path)
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
-    cases = [json.loads(line) for line in args.data.read_bytes().splitlines()]
-    tokenizer = AutoTokenizer.from_pretrained(model_folder())
-    with tempfile.TemporaryDirectory() as folder:
+    schemas = [json.loads(line)["schema"] for line in args.data.read_bytes().splitlines()]
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as running:
+        os.environ["SGL_OTEL_CACHE_DIR"] = f"{folder}/own-cache"
         env = {"SGL_OTEL_CACHE_DIR": f"{folder}/cache"}
-        ours, theirs = (
-            Server(Path(folder, name), "--grammar-backend", name, *TWO_LAYERS, env=env)
-            for name in BACKENDS
-        )
-        with ours, theirs:
-            compare(
-                dict(zip(BACKENDS, (ours.wait(), theirs.wait()), strict=True)),
-                cases,
-                tokenizer,
-                args.rounds,
+        servers = {
+            name: running.enter_context(
+                Server(Path(folder, name), "--grammar-backend", name, *TWO_LAYERS, env=env)
             )
-
-
-def compare(servers, cases, tokenizer, rounds):
-    schemas, taken = [case["schema"] for case in cases], {}
-    print("| Backend | Accepts | Past the time limit | Cold request, median / longest |", end="")
-    print(" Finished | Invalid, listed | Invalid, unreported |\n" + "|---" * 7 + "|")
-    for name, server in servers.items():
-        accepted, seconds = zip(*(cold(server, schema) for schema in schemas), strict=True)
-        taken[name] = [schema for schema, ok in zip(schemas, accepted, strict=True) if ok]
-        outputs = finished_outputs(server, taken[name], closing_bias(tokenizer))
-        invalid = [schema for schema, text in outputs if not is_valid(schema, text)]
-        listed = sum(
-            name == "sgl_otel" and bool(compile_schema(each, tokenizer, "llguidance").unenforced)
-            for each in invalid
-        )
-        late = sum(each > DEFAULT_TIMEOUT + 1 for each in seconds)
-        times = f"{statistics.median(seconds) * 1e3:.0f} ms / {max(seconds):.1f} s"
-        cells = [name, len(taken[name]), late, times, len(outputs), listed, len(invalid) - listed]
-        print(f"| {' | '.join(map(str, cells))} |", flush=True)
-
-    common = [schema for schema in taken["sgl_otel"] if schema in taken["xgrammar"]]
-    work = {name: [] for name in servers}
-    for turn, batch in enumerate(batches(common) * rounds):
-        for name in BACKENDS[:: 1 if turn % 2 else -1]:
-            work[name].append(throughput(servers[name], batch))
-    print(
-        f"\n| {len(common)} cached schemas | Tokens | Tokens/s | Tokens/CPU s |\n"
-        + "|---" * 4
-        + "|"
-    )
-    rates = {}
-    for name, runs in work.items():
-        tokens, wall, cpu = map(sum, zip(*runs, strict=True))
-        rates[name] = tokens / wall, tokens / cpu
-        print(f"| {name} | {tokens:,} | {rates[name][0]:.0f} | {rates[name][1]:.0f} |")
-    ratios = (f"{ours / theirs:.2f}×" for ours, theirs in zip(*rates.values(), strict=True))
-    print(f"| Ratio | | {' | '.join(ratios)} |")
+            for name in BACKENDS
+        }
+        tokenizer = AutoTokenizer.from_pretrained(model_folder())
+        for server in servers.values():
+            server.wait()
+        throughput(servers, coverage(servers, schemas, tokenizer), args.rounds)
 
 
 if __name__ == "__main__":

@@ -17,9 +17,10 @@ from rich.text import Text
 from sgl_otel._core.errors import Error, require
 from sgl_otel.cli.render.terminal import console, print_json, safe
 from sgl_otel.grammar import GrammarError, Unenforced, compile_schema
-from sgl_otel.grammar.compiler import DEFAULT_MAX_MEMORY, ENGINES, compile_with_outcome
+from sgl_otel.grammar.compiler import ENGINES, checked_limits, compile_under
 from sgl_otel.grammar.schema.parse import Schema, place, read_schema
 from sgl_otel.grammar.vocabulary import vocabulary_of
+from sgl_otel.spans.span import OFF
 
 _COLOURS = {"ok": "green", "relaxed": "yellow", "failed": "red"}
 
@@ -119,9 +120,8 @@ def _check(
     try:
         if isinstance(schema, GrammarError):
             raise schema
-        grammar, cache = compile_with_outcome(
-            schema, tokenizer, args.engine, args.timeout, False, args.compact, DEFAULT_MAX_MEMORY
-        )
+        limits = checked_limits(args.timeout)
+        grammar, cache = compile_under(OFF, schema, tokenizer, args.engine, args.compact, limits)
         seconds = time.monotonic() - started
         if args.engine == "auto":
             # SGLang's server asks for llguidance by name, which is another entry in the cache.

@@ -1,4 +1,4 @@
-"""`compile_schema`: tries the memory cache, a running compile, the disk cache, then a worker."""
+"""`compile_schema`: tries the memory cache, a running compile and the disk cache, then compiles."""
 
 from __future__ import annotations
 
@@ -33,6 +33,7 @@ ENGINES = ("auto", "outlines", "llguidance")
 DEFAULT_TIMEOUT = 10
 DEFAULT_MAX_MEMORY = 2 << 30
 
+_LONGEST_INLINE = 16 << 10
 _LONGEST_WAIT = 86_400.0
 _OUTLINES_PHASES = (names.REGEX_SPAN, names.INDEX_SPAN)
 
@@ -53,32 +54,29 @@ def compile_schema(
     they raise instead. `compact` forbids the one space otherwise allowed after `:` and `,`.
     Raises GrammarError for a bad schema, and past `timeout` seconds or `max_memory` bytes.
     """
-    return compile_with_outcome(schema, tokenizer, engine, timeout, strict, compact, max_memory)[0]
-
-
-def compile_with_outcome(
-    schema: object,
-    tokenizer: Any,
-    engine: str,
-    timeout: float,
-    strict: bool,
-    compact: bool,
-    max_memory: int,
-) -> tuple[Grammar, str]:
-    """The grammar, and the cache outcome."""
-    _check_arguments(engine, timeout, max_memory)
-    limits = Limits(min(timeout, _LONGEST_WAIT), int(min(max_memory, 1 << 60)))
+    if engine not in ENGINES:
+        message = f"engine={engine!r} is not known: use one of {', '.join(ENGINES)}."
+        raise GrammarError(message, kind="usage")
+    limits = checked_limits(timeout, max_memory)
     with start_in_region(names.COMPILE_SPAN) as span:
-        grammar, outcome = compile_under(span, schema, tokenizer, engine, bool(compact), limits)
+        grammar, _ = compile_under(span, schema, tokenizer, engine, bool(compact), limits)
         if strict and grammar.unenforced:
             raise _not_strict(grammar)
-        return grammar, outcome
+        return grammar
+
+
+def checked_limits(timeout: float, max_memory: int = DEFAULT_MAX_MEMORY) -> Limits:
+    for name, value, unit in (("timeout", timeout, "seconds"), ("max_memory", max_memory, "bytes")):
+        if isinstance(value, bool) or not isinstance(value, int | float) or not value > 0:
+            message = f"{name}={value!r} is not a positive number of {unit}."
+            raise GrammarError(message, kind="usage")
+    return Limits(min(timeout, _LONGEST_WAIT), int(min(max_memory, 1 << 60)))
 
 
 def compile_under(
     span: Span, schema: object, tokenizer: Any, engine: str, compact: bool, limits: Limits
 ) -> tuple[Grammar, str]:
-    """The same, recorded on a `grammar.compile` span that the caller has opened."""
+    """The grammar and the cache outcome, recorded on the caller's `grammar.compile` span."""
     deadline = time.monotonic() + limits.seconds
     trace, failure = CompileTrace(span), None
     try:
@@ -114,6 +112,7 @@ class _Compilation:
         self.schema, self.vocabulary, self.options = schema, vocabulary, options
         self.limits, self.deadline, self.trace = limits, deadline, trace
         self.outcome = ""
+        self.has_tokens = False
         self.target, self.class_gaps = schema, tuple[Unenforced, ...]()
         if schema.model is not None:
             from sgl_otel.grammar.engines.lowering.models import tighten
@@ -173,7 +172,7 @@ class _Compilation:
     def compile(self) -> Grammar:
         self.note("miss")
         self.trace.span.checkpoint()
-        compiled = self.choose()
+        compiled = self.inline() or self.choose()
         try:
             grammar = self.build(compiled)
         except GrammarError:
@@ -199,6 +198,22 @@ class _Compilation:
             compiled = replace(compiled, unenforced=compiled.unenforced + self.class_gaps)
         return Grammar(self.schema, self.vocabulary, compiled)
 
+    def inline(self) -> Compiled | None:
+        """Only for a small schema without patterns, since compiling one cannot be interrupted."""
+        text = self.target.text
+        if len(text) > _LONGEST_INLINE or '"pattern' in text or self.options.engine == "outlines":
+            return None
+        self.enter_analysis()
+        from sgl_otel.grammar.worker.inline import build_inline
+
+        return build_inline(self.target, self.vocabulary, self.options)
+
+    def enter_analysis(self) -> None:
+        if not self.has_tokens:
+            self.trace.enter(names.VOCABULARY_SPAN)
+            self.has_tokens = bool(self.vocabulary.tokens)
+        self.trace.enter(names.ANALYSIS_SPAN)
+
     def choose(self) -> Compiled:
         """Under "auto", fall back to llguidance if outlines fails or uses half the time."""
         auto = self.options.engine == "auto"
@@ -223,13 +238,11 @@ class _Compilation:
             tentative = options.engine == "auto" and self.trace.phase in _OUTLINES_PHASES
             return halfway if tentative else self.deadline
 
+        worker = None
         try:
             with pool.borrow(self.deadline) as worker:
                 self.trace.waited += time.monotonic() - asked
-                if options is self.options:  # while a new worker starts up
-                    self.trace.enter(names.VOCABULARY_SPAN)
-                    _ = self.vocabulary.tokens
-                self.trace.enter(names.ANALYSIS_SPAN)
+                self.enter_analysis()
                 cap = self.limits.memory
                 return worker.compile(
                     self.target,
@@ -242,7 +255,7 @@ class _Compilation:
                 )
         except TimeoutError as error:
             reraise_interruption(error)
-            if self.trace.phase:
+            if worker is not None:
                 raise self.timed_out(f"in {self.trace.phase}") from None
             self.trace.waited += time.monotonic() - asked
             raise self.timed_out("waiting for a free worker") from None
@@ -291,17 +304,6 @@ def _compiler_version(engine: str) -> str:
     libraries = ["llguidance"] if engine == "llguidance" else ["llguidance", "outlines_core"]
     versions = " ".join(map(metadata.version, libraries))
     return f"{__version__} {source.hexdigest()} {disk.VERSION} {versions}"
-
-
-def _check_arguments(engine: str, timeout: float, max_memory: int) -> None:
-    if engine not in ENGINES:
-        message = f"engine={engine!r} is not known: use one of {', '.join(ENGINES)}."
-        raise GrammarError(message, kind="usage")
-    for name, value, unit in (("timeout", timeout, "seconds"), ("max_memory", max_memory, "bytes")):
-        if isinstance(value, bool) or not isinstance(value, int | float) or not value > 0:
-            raise GrammarError(
-                f"{name}={value!r} is not a positive number of {unit}.", kind="usage"
-            )
 
 
 def _not_strict(grammar: Grammar) -> GrammarError:

@@ -12,7 +12,7 @@ import pytest
 
 import sgl_otel
 from sgl_otel.grammar import GrammarError, compile_schema
-from sgl_otel.grammar.worker import pool
+from sgl_otel.grammar.worker import inline, pool
 from tests.support.grammars import SLOW_FOR_OUTLINES, accepts, object_of, records, spans
 
 pytestmark = pytest.mark.slow
@@ -97,6 +97,17 @@ def test_a_parser_that_is_slow_to_build_stalls_only_the_worker(by_byte):
     schema = {"type": "object", "required": [str(number) for number in range(100_000)]}
     with pytest.raises(GrammarError, match="timed out after 2 s"):
         compile_schema(schema, by_byte, "llguidance", timeout=2)
+
+
+def test_a_small_schema_needs_a_worker_only_if_it_is_slow_to_analyse(by_byte, monkeypatch):
+    pool.stop_idle()
+    with monkeypatch.context() as patient:
+        patient.setattr(inline, "_SECONDS", 60)
+        assert accepts(compile_schema({"type": "integer", "maximum": 5}, by_byte), by_byte, "5")
+    assert workers() == []
+    pairs_to_keep_apart = {"oneOf": [{"const": number} for number in range(250)]}
+    assert compile_schema(pairs_to_keep_apart, by_byte, "llguidance").unenforced == []
+    assert len(workers()) == 1
 
 
 def test_a_worker_killed_from_outside_is_reported_or_replaced(tokenizer):

@@ -87,6 +87,7 @@ def test_a_change_to_the_compiler_outdates_the_cache(tmp_path, cache_dir):
     assert said == ["no engine supports it\n", "mended\n"]
 
 
+@pytest.mark.slow
 def test_a_damaged_file_is_compiled_again(by_byte, outcome, forget, cache_dir, caplog):
     outcome(SIMPLE, by_byte)
     (path,) = cache_dir.glob("*.grammar")

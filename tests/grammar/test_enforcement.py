@@ -7,7 +7,15 @@ import jsonschema
 import pytest
 
 from sgl_otel.grammar import GrammarError, compile_schema
-from tests.support.grammars import accepts, accepts_value, object_of, records, walk
+from tests.support.grammars import (
+    accepts,
+    accepts_value,
+    faults,
+    object_of,
+    records,
+    unexcused,
+    walk,
+)
 from tests.support.random_schemas import VALUES, random_schema
 
 pytestmark = pytest.mark.filterwarnings("ignore:Possible set:FutureWarning")
@@ -25,34 +33,6 @@ RELAXED = {
 }
 DRAFT_7 = "http://json-schema.org/draft-07/schema#"
 INTEGER, STRING = {"type": "integer"}, {"type": "string"}
-
-
-def faults(schema, text):
-    draft = jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)
-    validator = draft(schema, format_checker=jsonschema.FormatChecker())
-    return list(validator.iter_errors(json.loads(text)))
-
-
-def unexcused(schema, text, grammar):
-    """The faults that are left once each listed keyword is taken out of its own subschema."""
-    relaxed = json.loads(json.dumps(schema))
-    places = [(at(relaxed, each.pointer), each) for each in grammar.unenforced]
-    for place, listed in places:
-        rule = place.pop(listed.keyword, None)
-        if listed.keyword in ("properties", "patternProperties"):  # still no additional keys
-            place[listed.keyword] = dict.fromkeys(rule, True)
-        elif listed.keyword == "additionalProperties":  # and still evaluated
-            place[listed.keyword] = True
-        elif "treated as anyOf" in listed.reason:
-            place["allOf"] = [*place.get("allOf", ()), {"anyOf": rule}]
-    return faults(relaxed, text) if faults(schema, text) else []
-
-
-def at(document, pointer):
-    for step in pointer.split("/")[1:]:
-        key = step.replace("~1", "/").replace("~0", "~")
-        document = document[int(key) if isinstance(document, list) else key]
-    return document
 
 
 @pytest.mark.parametrize("name", sorted(CASES.keys() - UNSATISFIABLE))

@@ -116,6 +116,7 @@ def test_no_keyword_escapes_the_time_limit(schema, value, verdict, monkeypatch):
     ],
     ids=["uniqueItems", "unevaluatedItems", "unevaluatedProperties", "draft 4 enum"],
 )
+@pytest.mark.slow
 def test_large_values_are_checked_in_linear_time(schema, value, verdict, monkeypatch):
     monkeypatch.setattr(validate, "_SECONDS_PER_CALL", 30)  # quadratic time would be minutes
     assert verdict(schema, (json.dumps(value), "stop")) == {"valid": True}
@@ -194,6 +195,7 @@ def test_an_error_that_the_class_raised_becomes_a_verdict(tracing):
     assert "must be odd" in attributes["sgl.output.invalid.message"]
 
 
+@pytest.mark.slow
 def test_importing_loads_no_engine():
     program = (
         "import sys, sgl_otel.grammar.schema.validate; "

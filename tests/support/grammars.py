@@ -9,6 +9,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 from itertools import takewhile
 from pathlib import Path
 
+import jsonschema
 import numpy as np
 
 import sgl_otel
@@ -73,6 +74,34 @@ def accepts(grammar, tokenizer, text):
 
 def accepts_value(grammar, tokenizer, value):
     return accepts(grammar, tokenizer, json.dumps(value, ensure_ascii=False))
+
+
+def faults(schema, text):
+    draft = jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)
+    validator = draft(schema, format_checker=jsonschema.FormatChecker())
+    return list(validator.iter_errors(json.loads(text)))
+
+
+def unexcused(schema, text, grammar):
+    """The faults that are left once each listed keyword is taken out of its own subschema."""
+    relaxed = json.loads(json.dumps(schema))
+    places = [(_at(relaxed, each.pointer), each) for each in grammar.unenforced]
+    for place, listed in places:
+        rule = place.pop(listed.keyword, None)
+        if listed.keyword in ("properties", "patternProperties"):  # still no additional keys
+            place[listed.keyword] = dict.fromkeys(rule, True)
+        elif listed.keyword == "additionalProperties":  # and still evaluated
+            place[listed.keyword] = True
+        elif "treated as anyOf" in listed.reason:
+            place["allOf"] = [*place.get("allOf", ()), {"anyOf": rule}]
+    return faults(relaxed, text) if faults(schema, text) else []
+
+
+def _at(document, pointer):
+    for step in pointer.split("/")[1:]:
+        key = step.replace("~1", "/").replace("~0", "~")
+        document = document[int(key) if isinstance(document, list) else key]
+    return document
 
 
 def allowed(matcher):

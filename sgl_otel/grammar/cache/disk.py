@@ -47,9 +47,10 @@ def _directory(named: str | None, caches: str | None, _home: str | None) -> Path
 
 
 def load(key: str) -> Compiled | None:
-    path = directory() / (key + _SUFFIX)
+    path = f"{directory()}/{key}{_SUFFIX}"
     try:
-        data = path.read_bytes()
+        with open(path, "rb") as file:
+            data = file.read()
     except OSError as error:
         reraise_interruption(error)
         return None
@@ -68,9 +69,9 @@ def store(key: str, compiled: Compiled) -> None:
     if len(data) > limit:
         return
     try:
-        if not folder.is_dir():
+        if not os.path.isdir(folder):
             private_directory(folder)
-        write_atomically(folder / (key + _SUFFIX), data)
+        write_atomically(f"{folder}/{key}{_SUFFIX}", data)
         # Listing the folder costs more than a compile, so it waits until 1% of the budget is new.
         _unlisted[folder] = _unlisted.get(folder, limit) + len(data)
         if _unlisted[folder] > limit / 100:

@@ -5,7 +5,6 @@ The unit is one state of outlines' automaton, each of which is tried against eve
 
 from __future__ import annotations
 
-import json
 from heapq import nlargest
 from operator import itemgetter
 
@@ -58,9 +57,7 @@ class Cost:
     def _own(self, node: Node) -> dict[str, int]:
         rules = node.rules
         if "enum" in rules:
-            return {
-                node.spelling("enum"): len(json.dumps(rules["enum"], ensure_ascii=False).encode())
-            }
+            return {node.spelling("enum"): len(repr(rules["enum"]).encode())}
         properties = rules.get("properties", {})
         costs = {"properties": len("".join(properties).encode()) + 6 * len(properties)}
         if node.types and not node.in_place():

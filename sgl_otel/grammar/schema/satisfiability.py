@@ -24,12 +24,13 @@ def narrow_types(nodes: list[Node]) -> None:
     are all that the first, the root, leads to.
     """
     root, parents = nodes[0], defaultdict(list)
-    for node in nodes:
+    pending = {node: None for node in nodes if not _NARROWING.isdisjoint(node.rules)}
+    for node in pending:
         for child in node.children():
             parents[child].append(node)
-    possible: _Possible = dict.fromkeys(nodes, frozenset())
-    pending = dict.fromkeys(nodes)
+    possible = {node: frozenset() if node in pending else node.types for node in nodes}
     while pending:
+        time_left()
         node, _ = pending.popitem()
         if (types := _types(node, possible)) != possible[node]:
             possible[node] = types
@@ -38,7 +39,8 @@ def narrow_types(nodes: list[Node]) -> None:
         raise _explain(root, possible)
     for node, types in possible.items():
         node.types = types
-        node.rules = {key: rule for key, rule in node.rules.items() if APPLIES_TO[key] & types}
+        if node.rules:
+            node.rules = {key: rule for key, rule in node.rules.items() if APPLIES_TO[key] & types}
 
 
 def unsatisfiable(pointer: str, reason: str) -> GrammarError:
@@ -114,8 +116,6 @@ def _needed_items(node: Node) -> list[Node]:
 
 
 def _types(node: Node, possible: _Possible) -> frozenset[str]:
-    if _NARROWING.isdisjoint(node.rules):
-        return node.types
     types = node.types.difference(_contradictions(node))
     if not all(possible[member] for member in _needed_members(node)):
         types -= {"object"}

@@ -1,4 +1,8 @@
-"""Choose an engine for a schema and compile it. Unbounded, so it runs only in the worker."""
+"""Choose an engine for a schema and compile it.
+
+Before the first call of `progress` the work obeys `bounded.time_limit`, but for patterns. After it
+the work is unbounded, and runs only in a worker.
+"""
 
 from __future__ import annotations
 
@@ -33,7 +37,7 @@ _INTERSECTED = {"multipleOf", "minProperties", "maxProperties", "propertyNames",
 
 @dataclass(frozen=True)
 class Tokens:
-    """A vocabulary as the worker holds it. Special tokens are empty."""
+    """The bytes of each token. Special tokens are empty."""
 
     pieces: Sequence[bytes]
 
@@ -67,6 +71,8 @@ def build(
     reason = "requested"
     if options.engine != "llguidance":
         try:
+            if options.engine == "auto":
+                regular.check_keywords(nodes)
             return _with_outlines(root, tokens, options, progress)
         except regular.NotRegular as obstacle:
             reason = str(obstacle)
@@ -114,8 +120,6 @@ def _is_simple(nodes: list[Node], cost: Cost) -> bool:
 def _with_outlines(
     root: Node, tokens: Tokens, options: CompileOptions, progress: Progress
 ) -> Compiled:
-    from sgl_otel.grammar.engines import outlines  # SGLang's server pins a release that is too old
-
     auto = options.engine == "auto"
     if not auto:
         hotspots = Cost(root, unrolled=True).hotspots()
@@ -138,6 +142,8 @@ def _with_outlines(
     if lowering.narrowed:
         reason += f"; narrowed: {', '.join(list(lowering.narrowed)[:5])}"
     progress(names.ANALYSIS_SPAN, _decision("outlines", reason, cost.hotspots()))
+    from sgl_otel.grammar.engines import outlines  # SGLang's server pins a release that is too old
+
     regex = outlines.build_regex(lowering.schema, options, progress)
     if auto and len(regex) > _LONGEST_REGEX:
         raise regular.NotRegular(f"too costly for outlines: a regex of {len(regex):,} characters")

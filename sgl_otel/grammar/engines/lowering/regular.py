@@ -10,6 +10,7 @@ import json
 from collections import Counter
 from typing import Any
 
+from sgl_otel.grammar.schema.bounded import time_left
 from sgl_otel.grammar.schema.nodes import CHOICES, Node, conjuncts, identity, type_of
 from sgl_otel.grammar.schema.parse import join
 from sgl_otel.grammar.schema.satisfiability import separate
@@ -31,6 +32,18 @@ class NotRegular(Exception):
     """outlines would not enforce the schema exactly. The message says where."""
 
 
+def check_keywords(nodes: list[Node]) -> None:
+    """Rules out most schemas at far less cost than a `RegularLowering`."""
+    for node in nodes:
+        for keyword in node.rules:
+            if keyword not in _SUPPORTED:
+                raise _not_enforced(node, keyword)
+
+
+def _not_enforced(node: Node, keyword: str) -> NotRegular:
+    return NotRegular(f"outlines does not enforce {join(node.pointer, node.spelling(keyword))}")
+
+
 class RegularLowering:
     """`schema` is None where nothing is left. If `exact`, any compromise raises NotRegular.
 
@@ -46,9 +59,9 @@ class RegularLowering:
         self.schema = self._value([root], root.pointer)
 
     def _report(self, node: Node, keyword: str) -> None:
-        keyword = node.spelling(keyword)
         if self._exact:
-            raise NotRegular(f"outlines does not enforce {join(node.pointer, keyword)}")
+            raise _not_enforced(node, keyword)
+        keyword = node.spelling(keyword)
         self.unenforced[Unenforced(node.pointer, keyword, "outlines does not support it")] = None
 
     def _narrow(self, what: str, pointer: str) -> None:
@@ -73,6 +86,7 @@ class RegularLowering:
         self, nodes: list[Node], made: frozenset[tuple[Node, str]], pointer: str
     ) -> Schema | None:
         """Distribute the rest of the schema over the branches of each choice in turn."""
+        time_left()
         self._steps += 1
         if self._exact and self._steps > _MOST_STEPS:
             raise NotRegular("too large for outlines once references are expanded")

@@ -7,16 +7,15 @@ from sglang.srt.runtime_context import get_serving
 
 from sgl_otel._core.guard import contained
 from sgl_otel.grammar import Grammar, GrammarError
-from sgl_otel.grammar.cache.memory import Limits
-from sgl_otel.grammar.compiler import DEFAULT_MAX_MEMORY, DEFAULT_TIMEOUT, compile_under
+from sgl_otel.grammar.compiler import DEFAULT_TIMEOUT, checked_limits, compile_under
 from sgl_otel.grammar.telemetry import compile as telemetry
 from sgl_otel.spans.span import OFF, Span
 
-# On real schemas outlines saves microseconds a mask, and costs a hundred milliseconds a compile.
+# On real schemas its masks are faster than outlines', and it compiles a hundred times sooner.
 ENGINE = "llguidance"
 _ANY_JSON = "$$ANY$$"
 _TOOL_CALLS = '{"type": "array", "minItems": 1, "items": {'
-# A look-up in the disk cache needs far less. This is for when the folder cannot be written.
+# The API process finds the grammar on disk. Where that cannot be written, it compiles this long.
 _LOOK_UP_SECONDS = 1
 
 
@@ -25,8 +24,9 @@ def compile_for_request(
 ) -> tuple[Grammar, str]:
     """The grammar, and where it came from."""
     compact = bool(get_serving().constrained_json_disable_any_whitespace)
-    limits = Limits(seconds, DEFAULT_MAX_MEMORY)
-    return compile_under(span, _as_meant(schema), tokenizer, ENGINE, compact, limits)
+    return compile_under(
+        span, _as_meant(schema), tokenizer, ENGINE, compact, checked_limits(seconds)
+    )
 
 
 @contained
