@@ -60,6 +60,10 @@ class Started(p.BaseModel):
         raise ValueError("no")
 
 
+class Loosened(p.BaseModel, json_schema_extra={"required": [], "examples": [{"a": 1}]}):
+    a: int
+
+
 class Pair(NamedTuple):
     a: int
     b: bool
@@ -100,6 +104,8 @@ HELD = {
     "literal keys": (dict[Literal["a", "b"], int], '{"a":1}', '{"c":1}'),
     "pattern keys": (dict[p.constr(pattern="^a"), int], '{"ab":1}', '{"b":1}'),
     "stripped": (p.constr(strip_whitespace=True, min_length=2), '"a b"', '"a "'),
+    "combining mark": (p.constr(pattern=r"^\W$"), '"-"', '"\u0301"'),
+    "harmless extra": (Annotated[int, p.Field(json_schema_extra={"minimum": 0})], "1", '"a"'),
     "naive": (p.NaiveDatetime, '"2024-02-29T10:00:00"', '"2024-02-29T10:00:00Z"'),
     "datetime": (dt.datetime, '"2024-02-29T10:00:00Z"', '"0000-01-01T10:00:00Z"'),
     "date": (dt.date, '"2024-02-29"', '"2023-02-29"'),
@@ -125,6 +131,11 @@ LISTED = {
     "float keys": (dict[float, int], "/properties/v/propertyNames"),
     "path alias": (Nested, "/$defs/Nested/properties"),
     "own schema": (Annotated[int, p.WithJsonSchema({"type": "string"})], "/properties/v/validator"),
+    "field's extra": (
+        Annotated[int, p.Field(json_schema_extra={"type": "string"})],
+        "/properties/v/type",
+    ),
+    "class's extra": (Loosened, "/$defs/Loosened/required"),
     "complex": (complex, "/properties/v/validator"),
     "price": (p.condecimal(ge=0, decimal_places=2), "/properties/v/allOf/0/multipleOf"),
 }

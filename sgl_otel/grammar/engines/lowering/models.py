@@ -5,7 +5,7 @@ Pydantic's own schema describes the class, and allows some values that the class
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import lru_cache, partial
 from typing import Any
 
@@ -13,6 +13,7 @@ from pydantic import BaseModel
 from pydantic.json_schema import GenerateJsonSchema
 
 from sgl_otel.grammar.engines.lowering.patterns import NAIVE_DATE_TIME, NAIVE_TIME
+from sgl_otel.grammar.schema.nodes import APPLIES_TO
 from sgl_otel.grammar.schema.parse import Schema, join, read_schema
 from sgl_otel.grammar.worker.protocol import Unenforced
 
@@ -82,7 +83,9 @@ def _with_pattern(written: _Json, pattern: str) -> _Json:
 class _Generator(GenerateJsonSchema):
     """Passes the JSON schema of each pydantic-core type through the rule for that type."""
 
+    # How many types have been written, and the keywords of the last.
     _written = 0
+    _last: Mapping[str, Any] = {}
 
     def generate(self, schema: Any, mode: Any = "validation") -> _Json:
         return {_GAPS: {}} | super().generate(schema, mode)
@@ -91,6 +94,8 @@ class _Generator(GenerateJsonSchema):
         before, written = self._written, super().generate_inner(schema)
         if schema["type"] == "uuid" and "format" in written:
             written = written | {"format": "uuid"}  # not "uuid4": `_uuid` holds the version
+        if "pydantic_js_extra" in schema.get("metadata", ()):
+            written = self._with_overrides_listed(written)
         if self._written > before or "$ref" in written or written.get("format") in ("ipv4", "ipv6"):
             return written
         return _with_gap(written, "validator", "this type writes its own JSON schema")
@@ -101,7 +106,18 @@ class _Generator(GenerateJsonSchema):
 
     def _tightened(self, method: Callable[[Any], _Json], core: Any) -> _Json:
         self._written += 1
-        written, kind = method(core), core["type"]
+        written = self._apply_rule(core, method(core))
+        self._last = dict(written)
+        return written
+
+    def _with_overrides_listed(self, written: _Json) -> _Json:
+        for keyword in self._last.keys() & {*APPLIES_TO, "type", "const"}:
+            if written.get(keyword) != self._last[keyword]:
+                written = _with_gap(written, keyword, "json_schema_extra replaces the class's own")
+        return written
+
+    def _apply_rule(self, core: Any, written: _Json) -> _Json:
+        kind = core["type"]
         if kind in _EXACT:
             return written
         if kind.startswith("function-"):
@@ -187,6 +203,8 @@ class _Generator(GenerateJsonSchema):
         return written
 
     def _class(self, core: Any, written: _Json) -> _Json:
+        if getattr(core["cls"], "model_config", {}).get("json_schema_extra"):
+            written = self._with_overrides_listed(written)
         hook = getattr(core["cls"], "model_post_init", BaseModel.model_post_init)
         own_hook = core.get("post_init") and (
             core["type"] == "dataclass" or not hook.__module__.startswith("pydantic.")

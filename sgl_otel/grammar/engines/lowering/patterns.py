@@ -21,7 +21,11 @@ else:
 
 # The members of \d, \w and \s: those common to all regex dialects, and those in any of them.
 _SURELY = {"DIGIT": "0-9", "WORD": "0-9A-Za-z_", "SPACE": r"\x09-\x0D\x20"}
-_POSSIBLY = {"DIGIT": r"\p{Nd}", "WORD": r"\p{L}\p{N}_", "SPACE": r"\s\x1C-\x1F\x{FEFF}"}
+_POSSIBLY = {
+    "DIGIT": r"\p{Nd}",
+    "WORD": r"\p{Alphabetic}\p{N}\p{M}\p{Pc}\p{Join_Control}",
+    "SPACE": r"\s\x1C-\x1F\x{FEFF}",
+}
 
 _WORDS = re.compile(r"\^(?:([\w-]+)|\((?:\?:)?([\w|-]+)\))\$")
 
