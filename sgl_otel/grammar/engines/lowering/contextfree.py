@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Set
 from fractions import Fraction
 from functools import lru_cache
@@ -12,6 +11,7 @@ from sgl_otel.grammar.engines.lowering.numbers import held_bound, is_held_exactl
 from sgl_otel.grammar.engines.lowering.patterns import (
     FORMAT_PATTERNS,
     HOSTNAME,
+    Reading,
     listed_words,
     translate,
 )
@@ -172,13 +172,13 @@ class ContextFreeLowering:
             return {"format": name}
         return self._report(node, "format", "no engine knows this format")
 
-    def _key_pattern(self, pattern: str) -> str | None:
-        (first, *others), complete = translate(pattern, cautious=False)
+    def _key_pattern(self, pattern: str, reading: Reading) -> str | None:
+        (first, *others), complete = translate(pattern, reading)
         return first if complete and not others and self._accepts_pattern(first) else None
 
     def _keeps_key_patterns(self, node: Node) -> bool:
         patterns = node.rules.get("patternProperties", ())
-        written = Counter(map(self._key_pattern, patterns))
+        written = {self._key_pattern(pattern, _key_reading(node)) for pattern in patterns}
         usable = None not in written and len(written) == len(patterns)
         return usable and (node, "patternProperties") not in self._dropped
 
@@ -194,7 +194,7 @@ class ContextFreeLowering:
                 written.setdefault("allOf", []).append(each)
             else:
                 patterns = written.setdefault("patternProperties", {})
-                patterns[self._key_pattern(pattern)] = self._child(member)
+                patterns[self._key_pattern(pattern, _key_reading(node))] = self._child(member)
         return written
 
     def _additional(self, node: Node, member: Node) -> dict[str, Any]:
@@ -215,7 +215,7 @@ class ContextFreeLowering:
         if set(rules) == {"enum"}:
             keys = [key for key in rules["enum"] if isinstance(key, str)]
             return {"allOf": [_only({"properties": dict.fromkeys(keys, True)})]}
-        if set(rules) == {"pattern"} and (pattern := self._key_pattern(rules["pattern"])):
+        if set(rules) == {"pattern"} and (pattern := self._key_pattern(rules["pattern"], "narrow")):
             return {"allOf": [_only({"patternProperties": {pattern: True}})]}
         return self._report(node, "propertyNames", "only a pattern or an enum is supported")
 
@@ -250,6 +250,14 @@ separated = lru_cache(maxsize=1024)(separate)
 def is_closed(node: Node) -> bool:
     additional = node.rules.get("additionalProperties")
     return additional is not None and not additional.types and "patternProperties" not in node.rules
+
+
+def _key_reading(node: Node) -> Reading:
+    """A key that matches a pattern in only some dialects gets the stricter of its two rules."""
+    additional = node.rules.get("additionalProperties")
+    if additional is None or additional.unconstrained:
+        return "wide"
+    return "ascii" if additional.types else "narrow"
 
 
 def _only(keys: dict[str, Any]) -> dict[str, Any]:

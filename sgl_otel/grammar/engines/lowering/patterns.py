@@ -10,7 +10,7 @@ import re
 import sys
 import warnings
 from functools import lru_cache
-from typing import Any
+from typing import Any, Literal
 
 from sgl_otel.grammar.schema.bounded import python_syntax
 
@@ -18,6 +18,14 @@ if sys.version_info >= (3, 11):
     from re import _parser as parser  # type: ignore[attr-defined]
 else:
     import sre_parse as parser
+
+Reading = Literal["narrow", "wide", "ascii"]
+"""Which strings match where dialects differ: those in all of them, in any, or under ASCII rules."""
+
+# llguidance lets \" and \\ through any class that holds every control character, such as [^"].
+# Leaving one control character out of the class avoids that.
+_SPARED_CONTROL = r"\x01"
+_MAY_HOLD_CONTROLS = re.compile(r"(?P<property>\\[pP]\{[^}]*\})|\\.|\[\^")
 
 # The members of \d, \w and \s: those common to all regex dialects, and those in any of them.
 _SURELY = {"DIGIT": "0-9", "WORD": "0-9A-Za-z_", "SPACE": r"\x09-\x0D\x20"}
@@ -52,15 +60,12 @@ HOSTNAME = rf"^{_LABEL}(?:\.{_LABEL})*$"
 ESCAPE_ONLY = frozenset(map(chr, [*range(0x20), 0x7F])) - set("\b\f\n\r\t")
 
 
-def translate(pattern: str, *, cautious: bool = True) -> tuple[list[str], bool]:
-    """Patterns that a string must all match, and whether they say all that the original does.
-
-    `cautious` keeps to strings that match in every dialect. Keys cannot afford that: which
-    schema a key gets depends as much on the patterns that it does not match.
-    """
+def translate(pattern: str, reading: Reading = "narrow") -> tuple[list[str], bool]:
+    """Patterns that a string must all match, and whether they say all that the original does."""
     if (parsed := _parse(pattern)) is None:
-        return [pattern], True  # \p{...}, which llguidance reads as it is, or else refuses
-    printer = _Printer(cautious)
+        # It has \p{...}, which llguidance reads as it is, or else refuses.
+        return [_MAY_HOLD_CONTROLS.sub(_without_a_control, pattern)], True
+    printer = _Printer(reading)
     flags = parsed.state.flags
     prefix = "(?i)" * bool(flags & re.IGNORECASE) + "(?s)" * bool(flags & re.DOTALL)
     items, lookaheads = list(parsed), []
@@ -75,7 +80,7 @@ def needs_unicode_escape(pattern: str) -> bool:
     """Whether some part of the pattern can match only characters of `ESCAPE_ONLY`."""
     if "\\" not in pattern and pattern.isprintable():
         return False
-    printer = _Printer(cautious=True)
+    printer = _Printer("narrow")
     printer.sequence(_parse(pattern) or ())
     return printer.needs_escape
 
@@ -97,8 +102,8 @@ def listed_words(pattern: str) -> list[str] | None:
 
 
 class _Printer:
-    def __init__(self, cautious: bool) -> None:
-        self.cautious = cautious
+    def __init__(self, reading: Reading) -> None:
+        self.reading = reading
         self.complete = True
         self.needs_escape = False
 
@@ -110,13 +115,12 @@ class _Printer:
         if operator == "LITERAL":
             return _character(argument)
         if operator == "NOT_LITERAL":
-            return f"[^{_character(argument)}]"
+            return self.character_class([(parser.LITERAL, argument)], negated=True)
         if operator == "ANY":
             return "."
         if operator == "IN":
             negated = argument[0][0].name == "NEGATE"
-            members = (self.member(op.name, value, negated) for op, value in argument[negated:])
-            return f"[{'^' * negated}{''.join(members)}]"
+            return self.character_class(argument[negated:], negated=negated)
         if operator == "BRANCH":
             return f"(?:{'|'.join(map(self.sequence, argument[1]))})"
         if operator == "SUBPATTERN":
@@ -131,6 +135,16 @@ class _Printer:
         self.complete = False
         return "" if operator in ("AT", "ASSERT", "ASSERT_NOT") else "(?s:.*)"
 
+    def character_class(self, members: Any, *, negated: bool) -> str:
+        def holds(character: str) -> bool:
+            return negated != any(_holds(op.name, value, character) for op, value in members)
+
+        inside = "".join(self.member(op.name, value, negated) for op, value in members)
+        written = f"[{'^' * negated}{inside}]"
+        if all(map(holds, "\x00\x01\x1b")) and not all(map(holds, '"\\')):
+            return f"[{written}--{_SPARED_CONTROL}]"
+        return written
+
     def member(self, operator: str, argument: Any, negated: bool) -> str:
         if operator == "LITERAL":
             return _character(argument)
@@ -138,8 +152,23 @@ class _Printer:
             return "-".join(map(_character, argument))
         name, inverse = argument.name.rpartition("_")[2], "_NOT_" in argument.name
         excluded = negated != inverse
-        members = (_POSSIBLY if excluded and self.cautious else _SURELY)[name]
+        widened = self.reading == ("narrow" if excluded else "wide")
+        members = (_POSSIBLY if widened else _SURELY)[name]
         return f"[^{members}]" if inverse else members
+
+
+def _holds(operator: str, argument: Any, character: str) -> bool:
+    """For a character that is in none of \\d, \\w and \\s."""
+    if operator == "CATEGORY":
+        return "_NOT_" in argument.name
+    low, high = argument if operator == "RANGE" else (argument, argument)
+    return bool(low <= ord(character) <= high)
+
+
+def _without_a_control(found: re.Match[str]) -> str:
+    if found["property"]:
+        return f"[{found[0]}--{_SPARED_CONTROL}]"
+    return f"[^[{_SPARED_CONTROL}]" if found[0] == "[^" else found[0]
 
 
 def _is_escape_only(operator: str, argument: Any) -> bool:
