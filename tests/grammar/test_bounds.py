@@ -146,6 +146,28 @@ print("parent", compile_schema({"const": 3}, tokenizer).engine)
     assert printed.splitlines() == ["started outlines", "daemon outlines", "parent outlines"]
 
 
+@pytest.mark.parametrize("then", ["pass", "print(compile_schema({'const': 2}, tokenizer).engine)"])
+def test_descriptors_that_the_program_closed_and_reused_are_left_alone(then, tmp_path):
+    program = f"""
+import atexit, gc, socket
+def still_open():
+    gc.collect()
+    for near, far in pairs:
+        near.sendall(b"a"), far.sendall(b"b")
+        assert (far.recv(9), near.recv(9)) == (b"a", b"b")
+    print("untouched")
+atexit.register(still_open)
+compile_schema({{"const": 1}}, tokenizer)
+from sgl_otel.grammar.worker import pool
+os.closerange(3, 100)
+pairs = [socket.socketpair() for _ in range(10)]
+{then}
+pool.stop_idle()
+"""
+    printed = start(program, tmp_path).communicate()[0].splitlines()
+    assert printed == ["outlines"] * (then != "pass") + ["untouched"]
+
+
 def test_it_works_as_a_notebook_runs_it(tmp_path):
     """No file behind __main__, streams with no descriptor, and a running event loop."""
     program = """

@@ -19,7 +19,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from sgl_otel._core.guard import reraise_interruption
+from sgl_otel._core.guard import ignoring, reraise_interruption
 from sgl_otel.grammar.engines import CompileOptions, Progress
 from sgl_otel.grammar.errors import GrammarError
 from sgl_otel.grammar.schema.parse import Schema
@@ -54,7 +54,10 @@ class CompileWorker:
         path = [*map(str, sys.path), str(Path(__file__).parents[3])]
         # A socket, since writing to a dead worker's pipe would raise SIGPIPE in the host.
         self._socket, theirs = socket.socketpair()
-        self._printed = tempfile.TemporaryFile()  # noqa: SIM115
+        # A bare descriptor, since a file object would close it whoever owned the number by then.
+        with tempfile.TemporaryFile() as printed:
+            self._printed = os.dup(printed.fileno())
+        self._opened = {each: os.fstat(each) for each in (self._socket.fileno(), self._printed)}
         with theirs:
             # -I -S: no sitecustomize, so nothing that instruments the host starts here too.
             self._process = subprocess.Popen(
@@ -106,8 +109,8 @@ class CompileWorker:
             at_once = time.monotonic() - sent < 0.5
             with suppress(subprocess.TimeoutExpired):
                 self._process.wait(0.2)
-            self._printed.seek(0)
-            printed = self._printed.read()[-4000:].decode(errors="replace")
+            start = max(os.fstat(self._printed).st_size - 4000, 0)
+            printed = os.pread(self._printed, 4000, start).decode(errors="replace")
             if self.idle_since is not None and not printed and at_once:
                 raise IdleWorkerDied from None
             raise WorkerCrashed(printed, self._process.returncode) from None
@@ -127,23 +130,35 @@ class CompileWorker:
         return data
 
     def is_fresh(self) -> bool:
-        """Alive, and not about to reach its idle timeout."""
+        """Alive, connected, and not about to reach its idle timeout."""
         idle = time.monotonic() - (self.idle_since or time.monotonic())
-        return idle < protocol.IDLE_SECONDS - 2 and self._process.poll() is None
+        alive = idle < protocol.IDLE_SECONDS - 2 and self._process.poll() is None
+        return alive and all(map(self._owns, self._opened))
 
     def kill(self) -> None:
         self._process.kill()
         # Unmapping gigabytes takes a while; `subprocess` reaps what is left later.
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(0.5)
-        self._socket.close()
-        self._printed.close()
+        self._close()
 
     def disown(self) -> None:
         """In a forked child, the worker stays its parent's."""
         self._process.returncode = 0
-        self._socket.close()
-        self._printed.close()
+        self._close()
+
+    def _owns(self, descriptor: int) -> bool:
+        """A daemon closes all its descriptors, and may open its own under the same numbers."""
+        with ignoring(OSError):
+            return os.path.samestat(os.fstat(descriptor), self._opened[descriptor])
+        return False
+
+    def _close(self) -> None:
+        # Only the socket's inode is never reused, so it vouches for the file too.
+        if self._owns(connection := self._socket.detach()):
+            os.close(connection)
+            if self._owns(self._printed):
+                os.close(self._printed)
 
 
 def _left(deadline: float) -> float:
