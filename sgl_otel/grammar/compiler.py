@@ -85,7 +85,9 @@ def compile_under(
         finally:
             record_schema(span, schema)
         vocabulary = vocabulary_of(tokenizer)
-        options = CompileOptions(_usable(engine), compact, vocabulary.leading_space, vocabulary.eos)
+        options = CompileOptions(
+            _installed_engine(engine), compact, vocabulary.leading_space, vocabulary.eos
+        )
         job = _Compilation(schema, vocabulary, options, limits, deadline, trace)
         grammar = job.obtain()
         if span.recording:
@@ -283,8 +285,8 @@ class _Compilation:
 
 
 @cache
-def _usable(engine: str) -> str:
-    """The engines are not imported here, since a cached grammar needs only one."""
+def _installed_engine(engine: str) -> str:
+    """The engine to use, given what is installed. Imports neither, to keep cache hits fast."""
     if find_spec("llguidance") is None:
         require("llguidance", "grammar")
     # SGLang's server pins outlines_core 0.1, which has another API.

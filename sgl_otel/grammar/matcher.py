@@ -157,7 +157,7 @@ class Matcher:
         return bool((mask[longer >> 5] >> (longer & 31) & 1).any())
 
     def _rollback(self, count: int) -> None:
-        """Take back the last tokens. It does not reach into thinking."""
+        """Undo the last tokens of the JSON. Thinking tokens cannot be undone."""
         if count and self._ended:
             self._ended, count = False, count - 1
         if count := min(count, len(self._tokens)):

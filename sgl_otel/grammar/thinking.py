@@ -15,7 +15,7 @@ from sgl_otel.grammar.vocabulary import Vocabulary
 class Thinking:
     """Finds the mark by its bytes, so it may be one token, special or not, or span several.
 
-    A state is the start of the mark that the text ends with, or None once the mark is complete.
+    A state is the prefix of the mark that has been matched so far, or None once it is complete.
     """
 
     def __init__(self, vocabulary: Vocabulary, mark: str) -> None:

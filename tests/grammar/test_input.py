@@ -149,7 +149,10 @@ def test_a_slip_is_named(schema, cause, by_byte):
             r'a tool definition.*: \["function"\]\["parameters"\]',
         ),
         ({"name": "f", "description": "d", "input_schema": INTEGER}, "a tool definition"),
-        ({"type": "function", "name": "f"}, "a tool definition"),
+        ({"type": "function", "name": "f"}, "a tool definition.*holds no schema"),
+        ({"type": "function", "function": {"name": "f"}}, "a tool definition.*holds no schema"),
+        ({"name": "v", "schema": json.dumps(INTEGER)}, r'a response_format.*: \["schema"\]'),
+        ({"structured_outputs": {"json": INTEGER}}, r'vLLM.*: \["structured_outputs"\]\["json"\]'),
     ],
 )
 def test_a_wrapper_given_as_the_schema_is_named(wrapped, said, by_byte):

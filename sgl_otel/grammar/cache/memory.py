@@ -1,4 +1,4 @@
-"""What this process has compiled, is compiling, and has lately failed to compile."""
+"""The in-memory cache: compiled grammars, compiles in progress, and recent failures."""
 
 from __future__ import annotations
 

@@ -105,7 +105,7 @@ def surely_valid(document: Any, draft: Any) -> bool:
 
 
 def _subschemas(schema: dict[str, Any], keyword: str, draft: Any) -> Iterable[Any] | None:
-    """Those in the keyword's value, or None if the value is not of the usual form."""
+    """The subschemas in a keyword's value, or None if the value is not of the usual form."""
     value, form = schema[keyword], _FORMS[keyword]
     kind, draft4 = type(value), draft is jsonschema.Draft4Validator
     if form == "string":

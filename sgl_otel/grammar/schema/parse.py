@@ -1,4 +1,4 @@
-"""One form for a schema, however it was given."""
+"""Normalises a schema given as a dict, JSON text or a Pydantic class, and checks its limits."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ MAX_DEPTH = 128
 _WRAPPERS = {
     **dict.fromkeys(("response_format", "format", "json_schema", "schema"), "a response_format"),
     **dict.fromkeys(("function", "parameters", "input_schema", "inputSchema"), "a tool definition"),
+    **dict.fromkeys(("structured_outputs", "guided_json", "json"), "vLLM's structured_outputs"),
 }
 _WRAPPER_TYPES = (None, "json_schema", "function", "custom")
 
@@ -39,7 +40,7 @@ class Schema:
         return hashlib.sha256(self.text.encode()).hexdigest()
 
     def parse(self) -> Any:
-        """A fresh copy of the document, known to be no wrapper and within the limit of depth."""
+        """A fresh copy of the document. Raises for an API wrapper, or past the depth limit."""
         document = json.loads(self.text)
         if self.text.count("{") + self.text.count("[") >= MAX_DEPTH:
             _check_depth(document)
@@ -146,19 +147,29 @@ def _refuse_wrapper(document: Any) -> None:
     if isinstance(document, dict) and document.get("type") == "json_object":
         raise GrammarError('This is a response_format, not a schema. Pass {"type": "object"}.')
     path: list[str] = []
-    while isinstance(document, dict) and document.get("type") in _WRAPPER_TYPES:
-        keywords = document.keys() & {*APPLIES_TO, "const", "$schema"} - {"format"}
-        key = next((key for key in _WRAPPERS if isinstance(document.get(key), dict)), None)
-        if keywords or key is None:
+    while _has_no_keyword(document):
+        key = next((key for key in _WRAPPERS if _may_be_schema(document.get(key))), None)
+        if key is None:
             break
         path.append(key)
         document = document[key]
     if path:
         inner = "".join(f'["{key}"]' for key in path)
-        message = f"This is {_WRAPPERS[path[0]]}, not a schema. Pass the schema in it: {inner}."
-        raise GrammarError(message)
+        empty = _has_no_keyword(document) and "name" in document
+        advice = "It holds no schema" if empty else f"Pass the schema in it: {inner}"
+        raise GrammarError(f"This is {_WRAPPERS[path[0]]}, not a schema. {advice}.")
     if isinstance(document, dict) and document.get("type") == "function":
-        raise GrammarError("This is a tool definition, not a schema, and it has no parameters.")
+        raise GrammarError("This is a tool definition, not a schema. It holds no schema.")
+
+
+def _has_no_keyword(value: Any) -> bool:
+    if not isinstance(value, dict) or value.get("type") not in _WRAPPER_TYPES:
+        return False
+    return not value.keys() & {*APPLIES_TO, "const", "$schema"} - {"format"}
+
+
+def _may_be_schema(value: Any) -> bool:
+    return isinstance(value, dict) or (isinstance(value, str) and value.startswith("{"))
 
 
 def _check_depth(document: object) -> None:

@@ -1,4 +1,4 @@
-"""What a grammar did during a generation, put on the generation's span when it ends."""
+"""Puts mask statistics and the output's validity on a generation's span when it ends."""
 
 from __future__ import annotations
 

@@ -36,8 +36,8 @@ class _Findings:
 def current_compile() -> Span:
     """The open `grammar.*` span, if that is the current span."""
     span = get_current_span()
-    ours = isinstance(span, Span) and getattr(span, "name", "").startswith("grammar.")
-    return span if isinstance(span, Span) and ours and span.recording else OFF
+    is_compile = getattr(span, "name", "").startswith("grammar.")
+    return span if isinstance(span, Span) and is_compile and span.recording else OFF
 
 
 @contextmanager
@@ -51,7 +51,7 @@ def direct_compile(engine: str, schema: object, start_ns: int | None = None) -> 
         if span.recording:
             record_schema(span, schema)
             _explain(span, engine, schema)
-            # Nothing bounds this compile, so the span must outlive a process that it kills.
+            # Nothing bounds this compile, so the span is written now, in case it kills the process.
             span.checkpoint()
         started = time.time_ns()
         try:

@@ -32,7 +32,7 @@ _UNSUPPORTED = "no engine supports it"
 
 
 class ContextFreeLowering:
-    """One rewriting of the graph, without the `dropped` keywords and the `empty` nodes.
+    """Writes `schema`, leaving out the `dropped` keywords and treating `empty` nodes as false.
 
     `sites` are the keywords that it kept and that llguidance may yet refuse.
     """

@@ -93,7 +93,7 @@ class _Search:
 def _suspects(sites: list[Site], refusal: str) -> list[Site]:
     named = {key for hint, keywords in _SUSPECTS.items() if hint in refusal for key in keywords}
     details = [site for site in sites if site[1] not in _STRUCTURE]
-    # Structure is refused only where it has to be intersected with something.
+    # llguidance refuses $ref, allOf, anyOf and oneOf only where they meet other keywords.
     crossed = [
         (node, keyword)
         for node, keyword in sites

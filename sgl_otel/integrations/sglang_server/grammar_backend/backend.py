@@ -90,7 +90,7 @@ class SglOtelGrammarBackend(XGrammarGrammarBackend):  # type: ignore[misc]
             return InvalidGrammarObject(str(error))
 
     def compile_framed_grammar(self, grammar: Any, frame: Any) -> Any:
-        """Only xgrammar's own can be embedded. With None, SGLang waits for the end of thinking."""
+        """Only an xgrammar grammar fits in a structural tag. On None, SGLang wraps it instead."""
         if isinstance(grammar, SchemaGrammar):
             return None
         return super().compile_framed_grammar(grammar, frame)
@@ -105,7 +105,7 @@ class SglOtelGrammarBackend(XGrammarGrammarBackend):  # type: ignore[misc]
 
 
 class SchemaGrammar(BaseGrammarObject):  # type: ignore[misc]
-    """One request's place in a compiled schema."""
+    """One request's matcher, behind SGLang's grammar interface."""
 
     allocate_vocab_mask = staticmethod(XGrammarGrammarBackend.allocate_vocab_mask)
     move_vocab_mask = staticmethod(XGrammarGrammarBackend.move_vocab_mask)
