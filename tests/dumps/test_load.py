@@ -29,6 +29,14 @@ def test_format_1_stays_readable():
     assert diff(SAMPLE, FIXTURES / "v1-stats.safetensors").ok
 
 
+def test_format_2_stays_readable():
+    dump = sgl_otel.load_dump(FIXTURES / "v2-full.safetensors", request="a")
+    assert (dump.info.token_ids, dump.info.positions) == ((11, 12, None), (1, 2, 9))
+    assert (dump.info.requests[0].prefix_ids, dump.info.requests[0].sampled) == ((10,), 13)
+    assert dump.info.model["sections"] == {"qkv_proj": [[2, 1], [1, 2], [1, 2]]}
+    assert dump["layers.1.q"].tolist() == [[0, 2], [4, 6]]
+
+
 @pytest.mark.slow
 def test_reading_needs_no_torch():
     program = f"""

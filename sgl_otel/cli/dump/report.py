@@ -169,7 +169,7 @@ def _remarks(comparison: Comparison) -> Iterator[Text]:
             f"{comparison.dropped} steps were dropped, and may hold an earlier fault", "yellow"
         )
     if has_divergence and comparison.statistics_only:
-        yield _line("only statistics were compared", "yellow")
+        yield _line("only statistics were compared, so the cause may be earlier", "yellow")
     by_reason: dict[str, list[str]] = defaultdict(list)
     for entry in comparison.not_compared:
         key, _, reason = entry.rpartition(": ")

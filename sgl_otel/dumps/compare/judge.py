@@ -2,12 +2,13 @@
 
 Noise grows slowly from tap to tap, and a fault makes the error jump. So a tap's median error is
 held against the largest of all earlier taps: over the whole run, and over windows of 16, 4 and 1
-rows, for faults that touch only some. docs/reference/comparing.md states the rules.
+rows, for faults that touch only some. docs/comparing.md states the rules.
 """
 
 from __future__ import annotations
 
 import math
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -36,6 +37,9 @@ _GROSS = 0.25
 _SIXTEEN_BITS = (DTYPES["F16"].rounding, DTYPES["BF16"].rounding)
 _UNTAPPED_LAYERS = 12
 """Noise stops growing after about this many."""
+_ATTENTION = re.compile(r"(attn|attention)(\.(o_proj|c_proj|dense))?(\.output|$)")
+_SOFTMAX_NOISE = 2e-4
+"""Softmax multiplies rounding by the size of the scores. Pythia's give this much in fp32."""
 
 
 @dataclass(frozen=True)
@@ -256,7 +260,10 @@ class _Floor:
             self._layer = max(self._layer, layer)
         if is_identical:
             self._untapped = 0
-        return rounding, max(rounding * math.sqrt(1 + 4 * self._untapped), self.known(tap))
+        floor = max(rounding * math.sqrt(1 + 4 * self._untapped), self.known(tap))
+        if rounding == DTYPES["F32"].rounding and _ATTENTION.search(tap.tap.name):
+            floor = max(floor, _SOFTMAX_NOISE)
+        return rounding, floor
 
 
 def _limit(noise: float | Array, jump: float, rows: float | Array) -> Array:

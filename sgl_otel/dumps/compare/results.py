@@ -139,7 +139,8 @@ class Comparison:
 
     def __str__(self) -> str:
         if self.first_divergence is not None:
-            return f"first divergence: {self.first_divergence}"
+            caveat = "; only statistics were compared, so the cause may be earlier"
+            return f"first divergence: {self.first_divergence}" + caveat * self.statistics_only
         what = "the statistics of " if self.statistics_only else ""
         verdict = f"no divergence in {what}{self.taps} tensors of {self.steps} steps"
         if gaps := " and ".join(self._gaps()):

@@ -1,0 +1,133 @@
+"""`dump diff`, `dump verify` and `dump show --token` on the real server, in bf16."""
+
+import json
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+
+from sgl_otel.cli import main
+from tests.server.reading import find
+from tests.support.sglang_server import Server, model_folder
+
+PROMPT = (
+    "The history of the Roman Empire is long and complicated, but historians usually begin with "
+    "Augustus, who took power after a civil war and ruled for over forty years. He was followed by"
+)
+NEIGHBOUR = "one two three four " * 26
+TOKENS, CHUNK = 4, 64
+VARIABLES = {
+    "SGLANG_GRAPH_DEBUG": "1",
+    "SGLANG_GRAPH_DEBUG_WAIT": "1",
+    "SGLANG_GRAPH_DEBUG_MODULES": "model.layers.**, model.norm, logits_processor",
+}
+TWO_RANKS = {"SGLANG_CPU_OMP_THREADS_BIND": "0|1", "SGLANG_NCCL_SO_PATH": "none"}
+
+
+@dataclass(frozen=True)
+class Served:
+    trace_id: str
+    source: Path
+    reply: dict
+
+
+def serve(server, name, text=PROMPT, steps=TOKENS):
+    traced = {"x-sgl-region": name}
+    reply = server.generate(text, max_new_tokens=TOKENS, ignore_eos=True, headers=traced)
+    return Served(find(name, server.data, steps=steps).trace_id, server.data, reply.json())
+
+
+def damaged_copy(folder):
+    """The checkpoint, with two heads of layer 17's output projection swapped."""
+    shutil.copytree(model_folder(), folder, ignore=shutil.ignore_patterns("*.safetensors"))
+    weights = safetensors.torch.load_file(Path(model_folder(), "model.safetensors"))
+    weight = weights["model.layers.17.self_attn.o_proj.weight"]
+    weight[:, :128] = weight[:, :128].roll(64, 1)
+    safetensors.torch.save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    return folder
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    """One prompt, served in four ways by one server."""
+    folder = tmp_path_factory.mktemp("one-rank")
+    with Server(folder, "--chunked-prefill-size", str(CHUNK), env=VARIABLES) as server:
+        checkpoint = damaged_copy(folder / "damaged")
+        runs = {name: serve(server.wait(), name) for name in ("cold", "cached")}
+        server.post("/flush_cache?timeout=30", {}).raise_for_status()
+        # The neighbour's second chunk leaves room for only part of the prompt.
+        runs["chunked"] = serve(server, "chunked", [NEIGHBOUR, PROMPT], steps=2 * TOKENS + 2)
+        server.post("/update_weights_from_disk", {"model_path": str(checkpoint)}).raise_for_status()
+        runs["damaged"] = serve(server, "damaged")
+    return runs
+
+
+@pytest.fixture(scope="module")
+def two_ranks(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("two-ranks")
+    with Server(folder, "--tp-size", "2", env=VARIABLES | TWO_RANKS, overlap=True) as server:
+        return serve(server.wait(), "two", steps=2 * TOKENS)
+
+
+@pytest.fixture
+def dump(capsys):
+    def command(action, *served, flags=()):
+        sources = ("--source-a", "--source-b") if action == "diff" else ("--source",)
+        words = [each.trace_id for each in served]
+        words += [f"{flag}={each.source}" for flag, each in zip(sources, served, strict=True)]
+        status = main(["dump", action, *words, *flags, "--json"])
+        return status, json.loads(capsys.readouterr().out)
+
+    return command
+
+
+def keys(result):
+    return {error["key"] for error in result["errors"]}
+
+
+def test_a_cached_run_agrees_with_a_cold_one(dump, runs):
+    cached = runs["cached"].reply["meta_info"]
+    status, result = dump("diff", runs["cold"], runs["cached"])
+    assert (status, result["paired_by"]) == (0, "token"), result["verdict"]
+    assert cached["cached_tokens"] == cached["prompt_tokens"] - 1
+    assert result["rows"] == TOKENS
+
+
+def test_a_chunked_run_beside_a_neighbour_agrees_with_a_cold_one(dump, runs):
+    status, result = dump("diff", runs["cold"], runs["chunked"])
+    assert (status, result["steps"]) == (0, TOKENS + 1), result["verdict"]
+    assert result["rows"] == runs["cold"].reply["meta_info"]["prompt_tokens"] + TOKENS - 1
+
+
+def test_two_ranks_agree_with_one(dump, runs, two_ranks):
+    status, result = dump("diff", runs["cold"], two_ranks)
+    assert status == 0, result["verdict"]
+    joined = ("self_attn.qkv_proj.output.0", "mlp.gate_up_proj.output.0", "mlp.output")
+    assert keys(result) >= {f"layers.17.{name}" for name in joined}
+
+
+def test_a_fault_is_found_between_two_ranks_and_one(dump, runs, two_ranks):
+    status, result = dump("diff", two_ranks, runs["damaged"])
+    assert (status, result["first_divergence"]) == (1, "layers.17.self_attn.o_proj.output.0")
+
+
+def test_verify_passes_a_healthy_model(dump, runs, two_ranks):
+    for served in (runs["cold"], runs["cached"], two_ranks):
+        status, result = dump("verify", served)
+        assert status == 0, result["verdict"]
+        fused = ("self_attn.qkv_proj.output.0", "mlp.gate_up_proj.output.0", "output.0")
+        assert keys(result) >= {f"layers.29.{name}" for name in fused}
+        assert any(key.startswith("logits_processor") for key in keys(result))
+
+
+def test_verify_names_the_layer_of_a_damaged_weight(dump, runs):
+    status, result = dump("verify", runs["damaged"], flags=["--model", model_folder()])
+    assert (status, result["first_divergence"]) == (1, "layers.17.self_attn.o_proj.output.0")
+
+
+def test_show_gives_a_tokens_step_and_its_top_logits_as_text(dump, runs):
+    tokens = [dump("show", runs["cold"], flags=[f"--token={n}"])[1]["token"] for n in range(TOKENS)]
+    assert "".join(token["text"] for token in tokens) == runs["cold"].reply["text"]
+    assert all(token["top_logits"][0]["id"] == token["id"] for token in tokens)
