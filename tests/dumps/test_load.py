@@ -9,6 +9,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import sgl_otel
+from sgl_otel.cli import main
 from sgl_otel.dumps import DumpError, diff
 from sgl_otel.graph.taps.spec import CODES
 from tests.support.dumps import record_run
@@ -35,6 +36,7 @@ def test_format_2_stays_readable():
     assert (dump.info.requests[0].prefix_ids, dump.info.requests[0].sampled) == ((10,), 13)
     assert dump.info.model["sections"] == {"qkv_proj": [[2, 1], [1, 2], [1, 2]]}
     assert dump["layers.1.q"].tolist() == [[0, 2], [4, 6]]
+    assert main(["dump", "show", str(FIXTURES / "v2-stats.safetensors")]) == 0
 
 
 @pytest.mark.slow

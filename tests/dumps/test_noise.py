@@ -121,6 +121,19 @@ def test_runs_with_no_tap_in_common_are_no_all_clear(recorded, tmp_path):
     assert str(diff(a, b)).startswith("nothing was compared")
 
 
+@pytest.mark.parametrize(("size", "is_fault"), [(1, True), (2.7, False)])
+def test_a_token_near_a_massive_activation_may_amplify_noise(recorded, tmp_path, size, is_fault):
+    x = torch.randn(32, WIDTH, generator=torch.Generator().manual_seed(0))
+    x[3] *= size
+    noisy = x + 0.01 * x.flip(1)
+    amplified = noisy + 0.18 * x.flip(1) * (torch.arange(32) == 3)[:, None]
+    a, b = (
+        record_run(tmp_path / name, [{("h", 0): first.bfloat16(), ("h", 1): last.bfloat16()}])
+        for name, first, last in (("a", x, x), ("b", noisy, amplified))
+    )
+    assert diff(a, b).ok is not is_fault
+
+
 @pytest.mark.parametrize(("name", "is_fault"), [("attention.output", False), ("mlp.output", True)])
 def test_fp32_attention_may_amplify_rounding(recorded, tmp_path, name, is_fault):
     x = torch.randn(32, WIDTH, generator=torch.Generator().manual_seed(0))

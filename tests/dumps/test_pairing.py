@@ -124,10 +124,7 @@ def test_a_side_may_be_a_plain_safetensors_file(run, tmp_path):
     assert diff(plain, run(*COLD, wrong_at=(2, 21))).first_divergence.key == "layers.2.h"
 
 
-@pytest.mark.parametrize("version", [1, 2])
-def test_every_format_still_compares(version):
-    full, statistics = (FIXTURES / f"v{version}-{mode}.safetensors" for mode in ("full", "stats"))
-    assert diff(full, full).taps > 0
-    assert diff(full, full).first_divergence is None
-    comparison = diff(full, statistics)
-    assert (comparison.first_divergence, comparison.statistics_only) == (None, True)
+def test_a_dump_of_format_1_compares_with_one_of_format_2():
+    comparison = diff(FIXTURES / "v1-full.safetensors", FIXTURES / "v2-full.safetensors")
+    assert (comparison.paired_by, comparison.rows) == ("step", 3)
+    assert [error.worst for error in comparison.errors[:2]] == [0, 0]

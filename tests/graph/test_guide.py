@@ -25,6 +25,17 @@ def test_the_tutorial_prints_what_the_guide_shows(reader, capsys):
     assert place[0] in (ROOT / PAGE).read_text()
 
 
+@pytest.mark.slow
+def test_the_comparison_prints_what_the_guide_shows(reader, capsys):
+    reader(blocks("docs/comparing.md"))
+    assert main(["dump", "diff", "reference", "healthy"]) == 0
+    capsys.readouterr()
+    assert main(["dump", "diff", "reference", "broken"]) == 1
+    verdict = capsys.readouterr().out.splitlines()[0]
+    assert verdict == "first divergence: layers.17.self_attn.o_proj.output"
+    assert verdict in (ROOT / "docs/comparing.md").read_text()
+
+
 def test_the_engine_examples_run(device, reader, capsys):
     sgl_otel.configure()
     reader(blocks(PAGE)[2:])

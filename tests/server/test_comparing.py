@@ -34,6 +34,8 @@ class Served:
 
 
 def serve(server, name, text=PROMPT, steps=TOKENS):
+    if name != "cached":
+        server.post("/flush_cache?timeout=30", {}).raise_for_status()
     traced = {"x-sgl-region": name}
     reply = server.generate(text, max_new_tokens=TOKENS, ignore_eos=True, headers=traced)
     return Served(find(name, server.data, steps=steps).trace_id, server.data, reply.json())
@@ -51,16 +53,12 @@ def damaged_copy(folder):
 
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
-    """One prompt, served in four ways by one server."""
+    """One prompt, served in three ways by one server."""
     folder = tmp_path_factory.mktemp("one-rank")
     with Server(folder, "--chunked-prefill-size", str(CHUNK), env=VARIABLES) as server:
-        checkpoint = damaged_copy(folder / "damaged")
         runs = {name: serve(server.wait(), name) for name in ("cold", "cached")}
-        server.post("/flush_cache?timeout=30", {}).raise_for_status()
         # The neighbour's second chunk leaves room for only part of the prompt.
         runs["chunked"] = serve(server, "chunked", [NEIGHBOUR, PROMPT], steps=2 * TOKENS + 2)
-        server.post("/update_weights_from_disk", {"model_path": str(checkpoint)}).raise_for_status()
-        runs["damaged"] = serve(server, "damaged")
     return runs
 
 
@@ -108,23 +106,20 @@ def test_two_ranks_agree_with_one(dump, runs, two_ranks):
     assert keys(result) >= {f"layers.17.{name}" for name in joined}
 
 
-def test_a_fault_is_found_between_two_ranks_and_one(dump, runs, two_ranks):
-    status, result = dump("diff", two_ranks, runs["damaged"])
-    assert (status, result["first_divergence"]) == (1, "layers.17.self_attn.o_proj.output.0")
-
-
 def test_verify_passes_a_healthy_model(dump, runs, two_ranks):
     for served in (runs["cold"], runs["cached"], two_ranks):
         status, result = dump("verify", served)
         assert status == 0, result["verdict"]
-        fused = ("self_attn.qkv_proj.output.0", "mlp.gate_up_proj.output.0", "output.0")
+        fused = ("self_attn.qkv_proj.output.0", "mlp.gate_up_proj.output.0", "output")
         assert keys(result) >= {f"layers.29.{name}" for name in fused}
         assert any(key.startswith("logits_processor") for key in keys(result))
 
 
-def test_verify_names_the_layer_of_a_damaged_weight(dump, runs):
-    status, result = dump("verify", runs["damaged"], flags=["--model", model_folder()])
-    assert (status, result["first_divergence"]) == (1, "layers.17.self_attn.o_proj.output.0")
+def test_verify_names_the_layer_of_a_damaged_weight(dump, runs, two_ranks, tmp_path):
+    flags = [f"--model={damaged_copy(tmp_path / 'damaged')}"]
+    for served in (runs["cold"], two_ranks):
+        status, result = dump("verify", served, flags=flags)
+        assert (status, result["first_divergence"]) == (1, "layers.17.self_attn.o_proj.output.0")
 
 
 def test_show_gives_a_tokens_step_and_its_top_logits_as_text(dump, runs):

@@ -89,8 +89,8 @@ def _table(comparison: Comparison, in_full: bool) -> Iterator[Text]:
         at = keys.index(first.key)
         chosen = set(range(max(at - 5, 0), min(at + 4, len(errors))))
     else:
-        ratios = [error.median / (error.noise or math.inf) for error in errors]
-        chosen = {*sorted(range(len(errors)), key=lambda at: -ratios[at])[:4], len(errors) - 1}
+        ratios = [(error.median / (error.noise or math.inf), error.worst) for error in errors]
+        chosen = {*sorted(range(len(errors)), key=ratios.__getitem__)[-4:], len(errors) - 1}
     if comparison.first_difference:
         chosen.add(keys.index(comparison.first_difference))
     is_partial = _is_partial(comparison)
@@ -123,11 +123,11 @@ def _plot(comparison: Comparison) -> Iterator[Text]:
         if error.layer is not None and error.noise:
             by_layer[error.layer].append(error)
     layers = sorted(by_layer)
-    if len(layers) < 2:
-        return
     bars = [
         max(((e.in_fault or 0) if is_partial else e.median) for e in by_layer[n]) for n in layers
     ]
+    if len(layers) < 2 or not any(bars):
+        return
     noise = [by_layer[layer][-1].noise for layer in layers]
     low = min(noise) / 2
     high = max(value for value in (*bars, *noise, low * 16) if math.isfinite(value))

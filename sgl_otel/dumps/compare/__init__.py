@@ -33,6 +33,7 @@ from sgl_otel.dumps.series import DumpFile, Dumps, TraceDumps, dump_files
 
 _UNRELATED, _RELATED = 0.3, 0.1
 """Median errors above which two tensors are different quantities, and below which they are one."""
+_FEW_ROWS = 8
 
 
 def diff(
@@ -200,6 +201,8 @@ def _blind_spots(taps: list[RowErrors], conditions: Conditions) -> Iterator[str]
     noisy = [errors for errors in taps if np.nanmax(errors.distance) > 0]
     if len({errors.tap.name for errors in taps if errors.tap.layer is not None}) == 1 and noisy:
         yield "each layer has one tap: a small fault shows better with its attention and MLP tapped"
+    if len(conditions.steps) < _FEW_ROWS and any(median(errors.relative) for errors in noisy):
+        yield "there are few rows: a small fault shows better with a longer input"
     if conditions.has_experts and noisy:
         yield "noise can route a token to other experts, so a fault in a few rows is missed"
     if integers := next((errors for errors in noisy if not errors.rounding), None):

@@ -172,8 +172,9 @@ class _Judge:
             evidence = f"the median error is {middle:.2g}, {middle / level:.3g} times the noise"
         else:
             level = max(level, middle)
-        # Tokens with massive activations amplify noise far more than others do.
-        is_massive = np.where(np.isnan(errors), np.nan, tap.norm > 3 * median(tap.norm))
+        # Tokens with massive activations, or on the verge of them, amplify noise far more.
+        sizes = np.where(np.isnan(errors), np.nan, tap.norm / (median(tap.norm) or 1))
+        allowance = np.interp(sizes, (1.5, 3), (1, 3))
         is_routed = self._conditions.has_experts and self._differs.any()
         for size in _WINDOWS:
             if size >= count or (size > 1 and evidence) or (is_routed and size < _WINDOWS[0]):
@@ -182,7 +183,7 @@ class _Judge:
             noise = np.fmax(np.fmax(self._window_noise[size], _medians(inherited, size)), level)
             # The more windows there are, the further the worst of them strays.
             counts = _counts(errors, size) / max(math.log(count, 256), 1)
-            limits = _limit(noise, jump, counts) * (1 + 2 * _medians(is_massive, size))
+            limits = _limit(noise, jump, counts) * _medians(allowance, size)
             if (wrong := medians > limits).any():
                 typical, usual = median(medians[wrong]), median(noise[wrong])
                 near = _spread(wrong, size, len(errors))
