@@ -134,6 +134,21 @@ def test_a_token_near_a_massive_activation_may_amplify_noise(recorded, tmp_path,
     assert diff(a, b).ok is not is_fault
 
 
+@pytest.mark.parametrize(("tail", "is_fault"), [(1, True), (30, False)])
+def test_a_row_is_a_fault_only_if_it_stands_clear_of_the_noises_tail(
+    recorded, tmp_path, tail, is_fault
+):
+    x = torch.randn(600, WIDTH, generator=torch.Generator().manual_seed(0))
+    errors = torch.full((600, 1), 0.01)
+    errors[::20, 0] = 0.01 * tail ** torch.linspace(0, 1, 30)
+    errors[7] = 0.3
+    a, b = (
+        record_run(tmp_path / name, [{("h", 0): first.bfloat16(), ("h", 1): last.bfloat16()}])
+        for name, first, last in (("a", x, x), ("b", x + 0.01 * x.flip(1), x + errors * x.flip(1)))
+    )
+    assert diff(a, b).ok is not is_fault
+
+
 @pytest.mark.parametrize(("name", "is_fault"), [("attention.output", False), ("mlp.output", True)])
 def test_fp32_attention_may_amplify_rounding(recorded, tmp_path, name, is_fault):
     x = torch.randn(32, WIDTH, generator=torch.Generator().manual_seed(0))

@@ -33,6 +33,8 @@ _FEW_ROWS = 10
 """A median of n rows may jump by this much more, divided by n."""
 _GROSS = 0.25
 """A row's error that noise does not reach, however noisy the run is."""
+_TAIL_WINDOWS = 48
+"""With fewer windows, the tail of a tap's noise is unknown."""
 
 _SIXTEEN_BITS = (DTYPES["F16"].rounding, DTYPES["BF16"].rounding)
 _UNTAPPED_LAYERS = 12
@@ -184,6 +186,9 @@ class _Judge:
             # The more windows there are, the further the worst of them strays.
             counts = _counts(errors, size) / max(math.log(count, 256), 1)
             limits = _limit(noise, jump, counts) * _medians(allowance, size)
+            if size < _WINDOWS[0] and len(rest := medians[medians <= limits]) >= _TAIL_WINDOWS:
+                # Some taps' noise has a long tail, as in GPT-2's last attention. A fault is apart.
+                limits = np.maximum(limits, 4 * np.quantile(rest, 0.99, method="lower"))
             if (wrong := medians > limits).any():
                 typical, usual = median(medians[wrong]), median(noise[wrong])
                 near = _spread(wrong, size, len(errors))
