@@ -7,34 +7,37 @@ from __future__ import annotations
 
 import os
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_changed = threading.Condition()
+_lock = threading.RLock()
 _captures: set[object] = set()
 
 
 def close(capture: object) -> None:
-    with _changed:
+    with _lock:
         _captures.add(capture)
 
 
 def reopen(capture: object) -> None:
-    with _changed:
-        _captures.discard(capture)
-        _changed.notify_all()
+    _captures.discard(capture)
 
 
 @contextmanager
 def no_capture(wait: bool = True) -> Iterator[bool]:
     """Yields whether no capture is under way. None can begin until the block ends."""
-    with _changed:
-        yield _changed.wait_for(lambda: not _captures, None if wait else 0)
+    while True:
+        with _lock:
+            if not (wait and _captures):
+                yield not _captures
+                return
+        time.sleep(0.001)
 
 
 def _after_fork() -> None:
-    global _changed
-    _changed = threading.Condition()
+    global _lock
+    _lock = threading.RLock()
     _captures.clear()
 
 

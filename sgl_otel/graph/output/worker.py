@@ -1,12 +1,21 @@
-"""A thread that runs tasks in order, and can be waited for."""
+"""A thread that runs tasks in order, and can be waited for.
+
+Callers take no lock. A signal handler may call in while they do, or raise at any point, which would
+leave a `threading.Condition` locked for good.
+"""
 
 from __future__ import annotations
 
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
+from queue import Empty, SimpleQueue
 
 from sgl_otel._core.guard import containing
+
+_POLL_SECONDS = 0.001
 
 
 class Worker:
@@ -14,8 +23,10 @@ class Worker:
 
     def __init__(self, name: str) -> None:
         self._name = name
-        self._tasks: deque[Callable[[], None]] = deque()
-        self._changed = threading.Condition()
+        self._tasks: deque[list[Callable[[], None]]] = deque()
+        """Each in a list of its own, which is emptied once the task has run."""
+        self._wake: SimpleQueue[None] = SimpleQueue()
+        self._running = threading.Lock()
         self._thread: threading.Thread | None = None
         self._closed = False
         self._done = 0
@@ -25,20 +36,17 @@ class Worker:
         return len(self._tasks)
 
     def submit(self, task: Callable[[], None]) -> None:
-        with self._changed:
-            self._tasks.append(task)
-            if self._thread is None:
-                thread = threading.Thread(target=self._run, name=self._name, daemon=True)
-                thread.start()
-                self._thread = thread
-            self._changed.notify_all()
+        self._tasks.append([task])
+        self._resume()
 
     def wait(self, seconds: float) -> int:
         """Wait for the tasks submitted so far, and return how many of them are left."""
-        with self._changed:
-            goal = self._done + len(self._tasks)
-            self._changed.wait_for(lambda: self._done >= goal, min(seconds, threading.TIMEOUT_MAX))
-            return max(0, goal - self._done)
+        deadline = time.monotonic() + seconds
+        if tasks := self._tasks.copy():
+            self._resume()  # in case a `submit` was interrupted
+            while tasks[-1] and time.monotonic() < deadline:
+                time.sleep(_POLL_SECONDS)
+        return sum(map(len, tasks))
 
     def drain(self, patience: float) -> int:
         """Wait for as long as a task ends every `patience` seconds. Returns how many are left."""
@@ -49,23 +57,27 @@ class Worker:
         return self.pending
 
     def close(self) -> None:
-        with self._changed:
-            self._closed = True
-            self._changed.notify_all()
-            thread = None if self._tasks else self._thread
-        if thread is not None:
-            thread.join(1)
+        self._closed = True
+        self._wake.put(None)
+        if self._thread is not None and not self._tasks:
+            self._thread.join(1)
+
+    def _resume(self) -> None:
+        if self._wake.empty():
+            self._wake.put(None)
+        if self._thread is None or self._closed:
+            thread = threading.Thread(target=self._run, name=self._name, daemon=True)
+            thread.start()
+            self._thread = thread
 
     def _run(self) -> None:
-        while True:
-            with self._changed:
-                self._changed.wait_for(lambda: self._tasks or self._closed)
+        with self._running:  # two callers may each have started a thread
+            while self._tasks or not self._closed:
                 if not self._tasks:
-                    self._thread = None
-                    return
-            with containing(self._name):
-                self._tasks[0]()
-            with self._changed:
-                self._tasks.popleft()
+                    with suppress(Empty):
+                        self._wake.get(timeout=1)
+                    continue
+                with containing(self._name):
+                    self._tasks[0][0]()
                 self._done += 1
-                self._changed.notify_all()
+                self._tasks.popleft().clear()

@@ -69,7 +69,8 @@ class ImplicitSteps:
 
     def release(self, only_idle: bool = False) -> None:
         """Submit every step. `only_idle` spares the open ones while taps are still firing."""
-        if self._open or self._held:
+        # A signal handler that has interrupted a tap must leave that tap's step as it is.
+        if (self._open or self._held) and not self._lock._is_owned():  # type: ignore[attr-defined]
             with self._lock:
                 if not only_idle or time.monotonic() - self._last_tap > _IDLE_SECONDS:
                     self.end_open_steps()

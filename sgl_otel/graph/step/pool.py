@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import time
 from collections.abc import Callable, Iterable
 
 from sgl_otel.graph.step.buffer import Buffer
@@ -17,29 +18,27 @@ class Pool:
         self.buffer, self.size = buffer, buffer.size
         self._page = max(1, self.size // (_PAGES * ALIGNMENT)) * ALIGNMENT
         self._taken = bytearray(self.size // self._page)
-        self._changed = threading.Condition()
+        self._taking = threading.RLock()
 
     def take(self, size: int, keep_waiting: Callable[[], bool] = lambda: False) -> range | None:
         """The lowest free extent that fits, so that a writer that keeps up reuses warm memory."""
         count = -(-size // self._page)
-        with self._changed:
-            while True:
-                # Asked before the search, since a step frees its pages before it stops pending.
-                may_wait = keep_waiting()
+        while True:
+            # Asked before the search, since a step frees its pages before it stops pending.
+            may_wait = keep_waiting()
+            with self._taking:
                 if (first := self._taken.find(bytes(count))) >= 0:
-                    break
-                if not may_wait or size > self.size:
-                    return None
-                self._changed.wait(0.005)
-            self._taken[first : first + count] = b"\1" * count
-        return range(first * self._page, (first + count) * self._page)
+                    self._taken[first : first + count] = b"\1" * count
+                    return range(first * self._page, (first + count) * self._page)
+            if not may_wait or size > self.size:
+                return None
+            time.sleep(0.0005)
 
     def give_back(self, extents: Iterable[range]) -> None:
-        with self._changed:
-            for extent in extents:
-                first, last = extent.start // self._page, extent.stop // self._page
-                self._taken[first:last] = bytes(last - first)
-            self._changed.notify_all()
+        """It takes no lock, since a signal handler may be waiting for this while one is held."""
+        for extent in extents:
+            first, last = extent.start // self._page, extent.stop // self._page
+            self._taken[first:last] = bytes(last - first)
 
 
 class Lease:

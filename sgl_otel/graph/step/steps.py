@@ -83,9 +83,9 @@ def step(
 @contextmanager
 def opened(owner: Recorder, wanted: bool = True) -> Iterator[StepBlock]:
     block = StepBlock(_begin(owner) if wanted else None)
-    _current.set(block)
     failure = None
     try:
+        _current.set(block)
         yield block
     except BaseException as error:
         failure = error if is_failure(error) else None
