@@ -28,7 +28,7 @@ from tests.support import sglang_server, vllm_server
 from tests.support.model_server import MODEL, ModelServer
 from tests.support.receiver import Answer, Receiver
 
-CLIENTS, BURST, TOKENS = 32, 128, 16
+CLIENTS, BURST, TOKENS = 32, 128, range(8, 25)
 WARM_UP_ROUNDS = 4
 SIDES = ("off", "engine's tracing", "plugin, traced", "plugin, not traced")
 TRIVIAL = "benchmarks.trivial_model"
@@ -37,6 +37,7 @@ SCHEMA = {"type": "json_schema", "json_schema": {"name": "n", "schema": {"type":
 
 def start(engine: str, folder: Path, side: str, receiver: Receiver) -> ModelServer:
     env = {"SGL_OTEL": "1", **receiver.environment} if side.startswith("plugin") else {}
+    env["PYTHONHASHSEED"] = "0"  # So that the servers differ in nothing else.
     own = side == "engine's tracing"
     if engine == "sglang":
         address = receiver.url.removeprefix("http://")
@@ -60,7 +61,8 @@ def cpu_seconds(server: ModelServer) -> np.ndarray:
 
 async def burst(url: str, traced: bool, schemas: float) -> None:
     async def client(number: int) -> None:
-        body = {"model": MODEL, "max_tokens": TOKENS, "stream": bool(number % 2)}
+        body = {"model": MODEL, "max_tokens": TOKENS[number % len(TOKENS)]}
+        body["stream"] = bool(number % 2)
         body["messages"] = [{"role": "user", "content": f"{number} is my number. And yours?"}]
         body |= {"response_format": SCHEMA} if number < CLIENTS * schemas else {}
         for _ in range(BURST // CLIENTS):
@@ -87,7 +89,7 @@ def measure(servers: list[ModelServer], seconds: float, schemas: float) -> np.nd
         for side, server in random.sample(list(zip(SIDES, servers, strict=True)), len(SIDES)):
             began = time.monotonic()
             os.killpg(server.process.pid, signal.SIGCONT)
-            asyncio.run(burst(server.url, side != "plugin, not traced", schemas))
+            asyncio.run(burst(server.url, side in SIDES[1:3], schemas))
             os.killpg(server.process.pid, signal.SIGSTOP)
             busy += time.monotonic() - began
         readings.append([cpu_seconds(server) for server in servers])

@@ -6,7 +6,7 @@ import pytest
 import sgl_otel
 from tests.support.sglang_server import Server
 
-TAPS = "model.embed_tokens, model.layers.*, model.layers.*.mlp, logits_processor"
+TAPS = "model.embed_tokens, model.layers.*, model.layers.*.*, logits_processor"
 
 
 @pytest.hookimpl(tryfirst=True)
