@@ -7,6 +7,7 @@ the openai client changes how it retries when it finds that method wrapped.
 import functools
 import sys
 from collections.abc import AsyncIterator, Callable, Iterator
+from operator import itemgetter
 from typing import Any
 
 from sgl_otel._core.guard import contained, ignoring
@@ -15,7 +16,9 @@ from sgl_otel.integrations.clients.attempts import Attempt, find_protocol, start
 from sgl_otel.integrations.clients.listeners import AsyncListen, Proxy, listen
 from sgl_otel.integrations.clients.protocols import may_be_model_url
 
-_TRACE_HEADERS = (b"traceparent", b"tracestate", b"baggage")
+_TRACE_HEADERS = frozenset({b"traceparent", b"tracestate", b"baggage"})
+_lower_case_name = itemgetter(1)
+"""Of an entry in `Headers._list`. Each public lookup would scan that list in Python."""
 
 
 def _send(
@@ -42,21 +45,23 @@ async def _send_async(
 
 @contained
 def _start(request: Any) -> Attempt | None:
-    if (protocol := find_protocol(request.method, request.url.path)) is None:
+    url, headers = request.url, request.headers
+    if (protocol := find_protocol(request.method, url.path)) is None:
         return None
     # A body that is streamed from an iterator has no `_content`, and is not ours to read.
-    attempt = start_attempt(protocol, request.url, request.headers, vars(request).get("_content"))
+    attempt = start_attempt(protocol, url, headers, getattr(request, "_content", None))
     if attempt is not None:
-        names = (name.decode() for name, _ in request.headers.raw if name.lower() in _TRACE_HEADERS)
-        attempt.add_headers(request, {name.lower(): request.headers[name] for name in names})
+        names = map(bytes.decode, _TRACE_HEADERS.intersection(map(_lower_case_name, headers._list)))
+        attempt.add_headers(request, {name: headers[name] for name in names})
     return attempt
 
 
 @contained
 def _follow(attempt: Attempt, response: Any) -> None:
     # A mock transport or an event hook may have read the body already.
-    if attempt.respond(response.status_code, vars(response).get("_content")):
-        if encoding := response.headers.get("content-encoding"):
+    if attempt.respond(response.status_code, getattr(response, "_content", None)):
+        if b"content-encoding" in map(_lower_case_name, response.headers._list):
+            encoding = response.headers["content-encoding"]
             attempt.decoder.decompress = functools.partial(_decompress, type(response), encoding)
         response.stream = _RawBody(response.stream, attempt)
         attempt.watch(response.stream)

@@ -97,9 +97,12 @@ class Decoder:
                 data = b""
             elif line[:5] == b"data:":
                 data += line[5:]
-                if (event := _DONE if data in _DONE_DATA else parse_json(data)) is None:
-                    data += b"\n"  # An event's data can go on in the next line.
-                else:
-                    data = b""
-                    yield event
+                try:
+                    event = orjson.loads(data)
+                except orjson.JSONDecodeError:
+                    if (event := _DONE if data in _DONE_DATA else parse_json(data)) is None:
+                        data += b"\n"  # An event's data can go on in the next line.
+                        continue
+                data = b""
+                yield event
         self._data = data
