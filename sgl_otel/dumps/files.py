@@ -62,7 +62,7 @@ class LocalFile:
         except (SafetensorError, OSError) as error:
             RangedFile(path).close()  # its errors tell a cut file from a foreign one
             raise DumpError(f"{path} has a damaged header ({error}): copy it again") from None
-        self.metadata: dict[str, str] = self._file.metadata() or {}
+        self.metadata: dict[str, str] = self._file.metadata() or {}  # type: ignore[no-untyped-call]
 
     def shapes(self) -> dict[str, tuple[str, list[int]]]:
         views = {key: self._file.get_slice(key) for key in self._file.keys()}  # noqa: SIM118

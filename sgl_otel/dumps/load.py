@@ -57,7 +57,8 @@ def _tensor(values: Array, tap: Tap) -> Any:
     stored = DTYPES[tap.dtype]
     if (dtype := getattr(torch, stored.name, None)) is None:
         raise DumpError(f"this torch has no {stored.name}, for {tap.key}: use framework='np'")
-    shape, data = values.shape, np.ascontiguousarray(values).reshape(-1).view(np.uint8)
+    shape = values.shape
+    data: Array = np.ascontiguousarray(values).reshape(-1).view(np.uint8)
     if stored.bits == 4:  # torch keeps two values in each byte
         shape, data = (*shape[:-1], shape[-1] // 2), data[::2] | data[1::2] << 4
     if not data.size:

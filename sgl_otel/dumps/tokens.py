@@ -95,7 +95,7 @@ def sequences(steps: Sequence[Ranks]) -> list[TokenSequence]:
                 sequence.slots[positions[row]] = Slot(number, row)
                 if token_ids is not None and (token := token_ids[row]) is not None:
                     sequence.ids[positions[row]] = token
-            sampled = request and request.sampled
+            sampled = request.sampled if request else None
             if sampled is not None:
                 sequence.ids[sequence.end] = sampled
             # A further chunk of the prompt does not begin with what the step before it sampled.

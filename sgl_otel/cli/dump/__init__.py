@@ -90,5 +90,5 @@ def resolve(target: str, source: str | None) -> Dumps:
         trace_id,
         tuple(selection.dumps),
         dropped=sum(DUMP_DROPPED in span.attributes for span in spans),
-        span_ids=selection.span and frozenset(span.span_id for span in spans),
+        span_ids=frozenset(span.span_id for span in spans) if selection.span else None,
     )

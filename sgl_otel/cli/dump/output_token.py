@@ -58,7 +58,7 @@ def find_token(
     logits = next((x for file in ranks if (x := logits_at(file, slot.row)) is not None), None)
     token = sequence.ids.get(position)
     top = [] if logits is None else np.argsort(-logits)[:_TOP].tolist()
-    if top and token is not None and token not in top and token < np.size(logits):
+    if logits is not None and token is not None and token not in top and token < logits.size:
         top.append(token)
     before = [sequence.ids[p] for p in range(position - _CONTEXT, position) if p in sequence.ids]
     texts = token_texts(ranks[0].info, {*top, *before, *([] if token is None else [token])})

@@ -305,7 +305,8 @@ def _counts(values: Array, size: int) -> Array:
 def _medians(values: Array, size: int) -> Array:
     """The lower median of each window, NaN left out."""
     ordered = np.sort(_windows(values, size), axis=1)
-    return ordered[np.arange(len(ordered)), np.maximum(_counts(values, size) - 1, 0) // 2]
+    middle = np.maximum(_counts(values, size) - 1, 0) // 2
+    return np.asarray(ordered[np.arange(len(ordered)), middle])
 
 
 def median(values: Array) -> float:

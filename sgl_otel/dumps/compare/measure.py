@@ -75,7 +75,7 @@ class Meter:
 
     def flush(self) -> None:
         for waiting in self._waiting.values():
-            a, b = (np.concatenate([each[side] for each in waiting]) for side in (2, 3))  # type: ignore[misc]
+            a, b = (np.concatenate([each[side] for each in waiting]) for side in (2, 3))
             distance, norm, gain = measure_rows(a, b)
             start = 0
             for errors, columns, *_ in waiting:

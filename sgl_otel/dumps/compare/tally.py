@@ -71,7 +71,7 @@ class Tally:
             rows, index = mismatch.rows, mismatch.index
             if has_rows:
                 rows = tuple(
-                    self.pairs[number].rows_b[at]
+                    self.pairs[number].rows_b[int(at)]
                     for number in numbers
                     for at in np.flatnonzero(wrong[self._columns[number]])
                 )
@@ -91,7 +91,7 @@ class Tally:
                 detail=mismatch.detail + section,
                 row=rows[0] if rows else None,
                 rows=rows,
-                request=owner and owner.id,
+                request=owner.id if owner else None,
                 index=index,
                 count=mismatch.count,
                 absolute_error=mismatch.absolute,

@@ -78,7 +78,7 @@ def record_validity(
 
 
 @contained
-def record_rejection(span: Span, error: Exception, index: int = 0) -> None:
+def record_rejection(span: Span, error: BaseException, index: int = 0) -> None:
     """Record that a Pydantic class refused choice `index`, given the error that it raised."""
     _record_violation(span, index, _rejection(error))
 
@@ -115,7 +115,7 @@ def find_violation(schema: Schema, text: str, finish_reason: str | None) -> Viol
     return Violation(cause, fault.message, pointer, fault.validator or "false")
 
 
-def _rejection(error: Exception, value: Any = None) -> Violation:
+def _rejection(error: BaseException, value: Any = None) -> Violation:
     """`error` is a ValidationError, or whatever one of the class's own validators raised."""
     if not hasattr(error, "errors"):
         return Violation("schema", str(error), "", type(error).__name__)

@@ -53,7 +53,7 @@ class Attempt(Listener):
 
     def add_headers(self, request: Any, given: Mapping[str, str]) -> None:
         """A request object can be sent again, so the headers that it first had are kept on it."""
-        first = vars(request).setdefault("_sgl_otel_headers", given)
+        first = request._sgl_otel_headers = getattr(request, "_sgl_otel_headers", given)
         for name, value in self.trace_headers(first).items():
             request.headers[name] = value
 
@@ -124,8 +124,9 @@ def start_attempt(
     elif call is not None and call.is_held and call.request.protocol is protocol:
         if not call.has_request:
             body = parse_json(sent) if call.wants_reply and type(sent) is bytes else None
-            is_json = isinstance(body, dict)
-            call.set_request(ModelRequest(protocol, body, url.path) if is_json else call.request)
+            call.set_request(
+                ModelRequest(protocol, body, url.path) if isinstance(body, dict) else call.request
+            )
         return Attempt(call, url, headers, sent)
 
     if background.pending and (polled := background.polled_at(urlsplit(str(url)).path)):

@@ -53,12 +53,12 @@ def requested_schema(request: ModelRequest) -> object:
     if _SCHEMA_FIELDS.isdisjoint(request.body):
         return None
     body = request.parameters
-    formats = (body.get("response_format"), body.get("output_format"))
-    formats += (_field(body.get("text"), "format"), _field(body.get("output_config"), "format"))
+    formats = [body.get("response_format"), body.get("output_format")]
+    formats += [_field(body.get("text"), "format"), _field(body.get("output_config"), "format")]
     wanted = next(filter(None, formats), None)
     vllm = body.get("structured_outputs")
-    schemas = (_field(_field(wanted, "json_schema") or wanted, "schema"), body.get("json_schema"))
-    schemas += (_field(vllm, "json"), body.get("guided_json"))
+    schemas = [_field(_field(wanted, "json_schema") or wanted, "schema"), body.get("json_schema")]
+    schemas += [_field(vllm, "json"), body.get("guided_json")]
     if (schema := next((each for each in schemas if each is not None), None)) is not None:
         return schema
     if _field(wanted, "type") == "json_object" or _field(vllm, "json_object"):

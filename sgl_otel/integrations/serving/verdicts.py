@@ -36,7 +36,7 @@ def on_flush(seconds: float) -> int:
 def _run(spans: Sequence[Span], prompts: Sequence[Prompt], end_ns: int) -> None:
     if time.time_ns() - end_ns > MAX_WAIT_NS:
         spans[0].set({names.OUTPUT_UNCHECKED: "busy"})
-    else:
+    elif isinstance(spans[0], RecordingSpan):
         _check(spans[0], prompts)
     for span in spans:
         span.end(end_ns)

@@ -190,8 +190,10 @@ def _fail(error: BaseException) -> None:
 def _close(error: BaseException | None = None) -> None:
     global _open_step
     step, _open_step = _open_step, None
-    if step is not None:
-        step.__exit__(error and type(error), error, error and error.__traceback__)
+    if step is not None and error is not None:
+        step.__exit__(type(error), error, error.__traceback__)
+    elif step is not None:
+        step.__exit__(None, None, None)
 
 
 TARGETS = (

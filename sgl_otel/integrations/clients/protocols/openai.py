@@ -60,8 +60,8 @@ class ChatReply(ModelReply):
         if (timings := last.get("timings")) and "prompt_n" in timings:
             cached = timings.get("cache_n")
             timed = (timings["prompt_n"] + (cached or 0), timings.get("predicted_n"), cached)
-            known = (a if a is not None else b for a, b in zip(usage, timed, strict=False))
-            return Usage(*known, usage.reasoning)
+            known = [a if a is not None else b for a, b in zip(usage, timed, strict=False)]
+            return Usage._make([*known, *usage[len(known) :]])
         return usage
 
 
