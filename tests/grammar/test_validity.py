@@ -1,5 +1,6 @@
 """Whether a completion is valid against the full schema, and if not, why."""
 
+import gc
 import json
 import signal
 import subprocess
@@ -73,6 +74,27 @@ def test_a_remote_ref_is_not_fetched(verdict):
 @pytest.mark.slow
 def test_a_check_that_cannot_end_says_so(schema, text, why, verdict):
     assert verdict(schema, (text, "stop")) == {"unchecked": why}
+
+
+def test_a_schema_that_loops_leaves_stack_for_the_programs_finalizers(verdict):
+    def recurse(frames):
+        return frames and recurse(frames - 1)
+
+    def at_a_collection(*_):
+        try:
+            recurse(50)
+        except RecursionError as error:
+            failed.append(error)
+
+    failed, thresholds = [], gc.get_threshold()
+    gc.callbacks.append(at_a_collection)
+    gc.set_threshold(5, 10**6)
+    try:
+        assert verdict({"$ref": "#"}, ("1", "stop")) == {"unchecked": "limit"}
+    finally:
+        gc.set_threshold(*thresholds)
+        gc.callbacks.remove(at_a_collection)
+    assert not failed
 
 
 BACKTRACKS, LONG = "^(a|aa)+$", "a" * 80 + "!"

@@ -27,6 +27,7 @@ def test_the_tutorial_prints_what_the_guide_shows(reader, capsys):
 
 @pytest.mark.slow
 def test_the_comparison_prints_what_the_guide_shows(reader, capsys):
+    sgl_otel.configure()
     reader(blocks("docs/comparing.md"))
     assert main(["dump", "diff", "reference", "healthy"]) == 0
     capsys.readouterr()

@@ -82,3 +82,21 @@ def test_a_grid_of_tokens_gives_the_rows_and_the_requests(recorded):
 def test_wrong_tokens_are_named(recorded, arguments):
     with pytest.raises(sgl_otel.Error, match=next(iter(arguments))):
         gdebug.step(**arguments).__enter__()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("watches_the_original", [True, False])
+def test_a_compiled_transformers_model_supplies_its_tokens(recorded, watches_the_original):
+    from torch._dynamo.eval_frame import OptimizedModule
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "vocab_size": 9}
+    model = LlamaForCausalLM(LlamaConfig(num_hidden_layers=1, num_attention_heads=2, **sizes))
+    torch.compiler.reset()
+    compiled, plain_call = torch.compile(model, backend="eager"), OptimizedModule.__call__
+    watched = model if watches_the_original else compiled
+    with torch.no_grad(), gdebug.watch(watched, "**.mlp"):
+        compiled(torch.tensor([[0, 5, 6]]), attention_mask=torch.tensor([[0, 1, 1]]))
+    (dump,) = recorded.load()
+    assert (dump.info.token_ids[1:], dump.info.positions) == ((5, 6), (-1, 0, 1))
+    assert OptimizedModule.__call__ is plain_call

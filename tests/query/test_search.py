@@ -168,7 +168,7 @@ def test_a_filter_is_applied_before_the_limit(source):
         ({"min_duration": "fast"}, "min_duration must be a duration"),
         ({"max_duration": -1}, "max_duration must be a duration"),
         ({"attributes": "a=b"}, "attributes must map"),
-        ({"source": 3}, "source must be a folder or a URL"),
+        ({"source": 3}, "source must be a path or a URL, not 3"),
     ],
 )
 def test_a_bad_argument_is_named(arguments, message):

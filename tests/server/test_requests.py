@@ -122,8 +122,11 @@ def favourite(s, region):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_the_frontends_regions_reach_the_server(server, client_tracing, jaeger, name, stream):
+def test_the_frontends_regions_reach_the_server(
+    server, client_tracing, jaeger, name, stream, request
+):
     sgl_otel.forward_json_schema()
+    request.addfinalizer(lambda: sgl_otel.forward_json_schema(False))
     state = favourite.run(region=name, backend=sgl.RuntimeEndpoint(server.url), stream=stream)
     assert "colour" in ("".join(state.text_iter()) if stream else state.text())
     region = find(name, jaeger.query_url, steps=1, compiles=1, requests=3)

@@ -6,6 +6,7 @@ in quadratic time, are replaced.
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator
 from functools import cache
 from typing import Any
@@ -22,6 +23,7 @@ from sgl_otel.grammar.schema.nodes import identity
 NO_FETCH: Registry[Any] = Registry()
 
 _Errors = Iterator[ValidationError]
+_SPARE_FRAMES = 150
 
 
 def validator_for(document: Any, draft: Any, *, formats: bool = True) -> Any:
@@ -41,6 +43,7 @@ def _bounded(draft: Any) -> Any:
 
     def evolve(self: Any, **changes: Any) -> Any:
         time_left()
+        _check_depth()
         new = plain_evolve(self, **changes)
         if type(new) is bounded:
             return new
@@ -51,6 +54,15 @@ def _bounded(draft: Any) -> Any:
 
     bounded.descend, bounded.evolve = descend, evolve
     return bounded
+
+
+def _check_depth() -> None:
+    """Stop short of Python's limit, at which a finalizer that the collector calls would fail."""
+    try:
+        sys._getframe(sys.getrecursionlimit() - _SPARE_FRAMES)
+    except ValueError:
+        return
+    raise RecursionError
 
 
 def _pattern(validator: Any, pattern: str, value: Any, schema: Any) -> _Errors:

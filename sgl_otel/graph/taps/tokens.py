@@ -13,6 +13,7 @@ import torch
 from torch.compiler import is_dynamo_compiling
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
+from sgl_otel._core import patcher
 from sgl_otel._core.guard import contained
 from sgl_otel.graph import batch, recorder
 from sgl_otel.graph.taps.description import describe_transformers
@@ -24,6 +25,8 @@ class _Forward(threading.local):
 
 
 _forward = _Forward()
+_followed: list[int] = []
+"""The id of the model of each open `watch`."""
 
 
 def follow_tokens(watched: Any) -> list[Callable[[], None]]:
@@ -44,11 +47,32 @@ def follow_tokens(watched: Any) -> list[Callable[[], None]]:
     if model.base_model is not watched:
         hooks.append(model.base_model.register_forward_pre_hook(_before_base, **options))
     undo = [hook.remove for hook in hooks]
-    undo.append(partial(batch.describe_model, None))
+    undo += [partial(batch.describe_model, None), partial(_release, id(watched))]
+    _followed.append(id(watched))
+    patcher.apply(_COMPILED_MODULES)
     if hasattr(model, "generate") and "generate" not in vars(model):
         vars(model)["generate"] = wrapper = partial(_generate, model)
         undo.append(partial(_restore_generate, model, wrapper))
     return undo
+
+
+def _release(model_id: int) -> None:
+    _followed.remove(model_id)
+    if not _followed:
+        patcher.undo(_COMPILED_MODULES.name)
+
+
+def _call_compiled(original: Callable[..., Any], module: Any, *args: Any, **kwargs: Any) -> Any:
+    """`torch.compile(model)` traces the model's own hooks, where tokens cannot be read."""
+    if not is_dynamo_compiling() and recorder.current and id(module._orig_mod) in _followed:
+        _supply(module._orig_mod, args, kwargs)
+    return original(module, *args, **kwargs)
+
+
+_COMPILED_MODULES = patcher.Integration(
+    "torch.compile",
+    [patcher.Wrap("torch._dynamo.eval_frame", "OptimizedModule.__call__", _call_compiled)],
+)
 
 
 def _before_model(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

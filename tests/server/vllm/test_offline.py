@@ -58,7 +58,7 @@ def by_request(result, name):
 
 
 def test_the_callers_region_is_joined_and_nothing_else_is_traced(graphs):
-    assert set(graphs[1]) == {"SCHEMA", "ABORTED", "EAGER", "GRAPHS"}
+    assert set(graphs[1]) == {"SCHEMA", "ABORTED", "EAGER", "graph.capture", "GRAPHS"}
     region = graphs[1]["EAGER"]
     requests = named(region, "vllm.request")
     assert {(each.parent_id, each.service) for each in requests} == {(region.span_id, "batch-job")}
