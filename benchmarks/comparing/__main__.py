@@ -59,13 +59,12 @@ def cases(name, options, scratch):
             yield "16 bits and fp32", dtype, None, a, model.record(b)
 
 
-def verdicts(a, b):
+def verdicts(a, b, runs):
     """The layer that each rule names: None for no alarm, and -1 for a tap outside the layers."""
     comparison = diff(a, b)
     first = comparison.first_divergence
     assert first or comparison.ok, comparison
     ours = first and (-1 if first.layer is None else first.layer)
-    runs = peers.load(a), peers.load(b)
     rules = (peers.sglang_rule, peers.element_rule)
     return first, (ours, *(peers.first_layer(rule, *runs) for rule in rules))
 
@@ -84,8 +83,13 @@ def main() -> int:
         sgl_otel.configure(directory=scratch, endpoint="")
         for name in options.models:
             for kind, dtype, layer, a, b in cases(name, options, Path(scratch)):
-                first, named = verdicts(a, b)
+                runs = peers.load(a), peers.load(b)
+                first, named = verdicts(a, b, runs)
                 shutil.rmtree(b)
+                if layer is None and not all(map(peers.is_finite, runs)):
+                    # In fp16, transformers' eager attention can overflow on a chunk of padding.
+                    print(f"{name}, {dtype}, {kind}: left out, since a real row has NaN")
+                    continue
                 group = "Healthy" if layer is None else "Faults" if kind in FAULTS else "Faint"
                 for row in ((group, kind), (group, f"all in {dtype}"), (group, "all")):
                     totals[row] += 1

@@ -31,6 +31,11 @@ def first_layer(rule, a, b):
     return None
 
 
+def is_finite(run):
+    real = (values[list(rows.values())] for rows, taps in run for values in taps.values())
+    return all(np.isfinite(values).all() for values in real)
+
+
 def load(folder):
     """For each step, its rows by request and position, and its layers' taps."""
     steps, first_request = [], 0

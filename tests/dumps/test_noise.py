@@ -134,24 +134,33 @@ def test_a_token_near_a_massive_activation_may_amplify_noise(recorded, tmp_path,
     assert diff(a, b).ok is not is_fault
 
 
-@pytest.mark.parametrize(("tail", "is_fault"), [(1, True), (30, False)])
-def test_a_row_is_a_fault_only_if_it_stands_clear_of_the_noises_tail(
-    recorded, tmp_path, tail, is_fault
-):
-    x = torch.randn(600, WIDTH, generator=torch.Generator().manual_seed(0))
-    errors = torch.full((600, 1), 0.01)
-    errors[::20, 0] = 0.01 * tail ** torch.linspace(0, 1, 30)
-    errors[7] = 0.3
-    a, b = (
-        record_run(tmp_path / name, [{("h", 0): first.bfloat16(), ("h", 1): last.bfloat16()}])
-        for name, first, last in (("a", x, x), ("b", x + 0.01 * x.flip(1), x + errors * x.flip(1)))
-    )
-    assert diff(a, b).ok is not is_fault
-
-
 @pytest.mark.parametrize(("name", "is_fault"), [("attention.output", False), ("mlp.output", True)])
 def test_fp32_attention_may_amplify_rounding(recorded, tmp_path, name, is_fault):
     x = torch.randn(32, WIDTH, generator=torch.Generator().manual_seed(0))
     a = record_run(tmp_path / "a", [{("norm", 0): x, (name, 1): x}])
     noisy = {("norm", 0): x + 1e-6 * x.flip(1), (name, 1): x + 3e-4 * x.flip(1)}
     assert diff(a, record_run(tmp_path / "b", [noisy])).ok is not is_fault
+
+
+@pytest.mark.parametrize(("rows", "is_fault"), [(4, False), (64, True)])
+def test_a_few_rows_can_be_scaled_alike_by_chance(recorded, tmp_path, rows, is_fault):
+    """As after a prefix-cache hit, which leaves a request with a handful of rows."""
+    x = torch.randn(rows, WIDTH, generator=torch.Generator().manual_seed(0))
+    noisy = x + 0.01 * x.flip(1)
+    a, b = (
+        record_run(tmp_path / name, [{("h", 0): first.bfloat16(), ("attn", 0): last.bfloat16()}])
+        for name, first, last in (("a", x, x), ("b", noisy, noisy * 0.985))
+    )
+    assert diff(a, b).ok is not is_fault
+
+
+@pytest.mark.parametrize(("error", "is_fault"), [(0.02, False), (0.2, True)])
+def test_noise_may_have_reached_only_some_rows(recorded, tmp_path, error, is_fault):
+    """A last bit that flips in one token spreads to the tokens after it, and grows there."""
+    x = torch.randn(320, WIDTH, generator=torch.Generator().manual_seed(0))
+    late = (torch.arange(320) >= 224)[:, None] * x.flip(1)
+    a, b = (
+        record_run(tmp_path / name, [{("mlp", 0): first.bfloat16(), ("attn", 1): last.bfloat16()}])
+        for name, first, last in (("a", x, x), ("b", x + 0.003 * late, x + error * late))
+    )
+    assert diff(a, b).ok is not is_fault

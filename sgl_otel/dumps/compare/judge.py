@@ -31,10 +31,10 @@ _EARLY_JUMP = 3.7
 _EARLY_LAYERS = 4
 _FEW_ROWS = 10
 """A median of n rows may jump by this much more, divided by n."""
+_SCALED_ROWS = 16
+"""It takes this many rows to tell a scale as small as the noise from noise."""
 _GROSS = 0.25
 """A row's error that noise does not reach, however noisy the run is."""
-_TAIL_WINDOWS = 48
-"""With fewer windows, the tail of a tap's noise is unknown."""
 
 _SIXTEEN_BITS = (DTYPES["F16"].rounding, DTYPES["BF16"].rounding)
 _UNTAPPED_LAYERS = 12
@@ -151,7 +151,7 @@ class _Judge:
             gains = np.where(np.isnan(errors), np.nan, tap.gain)
             gain = abs(median(gains))
             found = self._jump(tap, errors, level, previous, _EARLY_JUMP if is_early else _JUMP)
-            found = found or self._scaled(tap, errors, gains, rounding)
+            found = found or self._scaled(tap, errors, gains, rounding, level)
             if is_exact and not found:
                 found = self._first_difference(errors, rounding)
             self._noisy_layers[name] += 1
@@ -173,7 +173,9 @@ class _Judge:
             rows = self._from_onset(errors, math.sqrt(level * min(middle, 1)))
             evidence = f"the median error is {middle:.2g}, {middle / level:.3g} times the noise"
         else:
-            level = max(level, middle)
+            # Noise may have reached only some rows so far. Then those rows say how large it is.
+            reached = median(np.where(self._differs, errors, np.nan))
+            level = max(level, middle, min(np.nan_to_num(reached), jump * level))
         # Tokens with massive activations, or on the verge of them, amplify noise far more.
         sizes = np.where(np.isnan(errors), np.nan, tap.norm / (median(tap.norm) or 1))
         allowance = np.interp(sizes, (1.5, 3), (1, 3))
@@ -186,9 +188,6 @@ class _Judge:
             # The more windows there are, the further the worst of them strays.
             counts = _counts(errors, size) / max(math.log(count, 256), 1)
             limits = _limit(noise, jump, counts) * _medians(allowance, size)
-            if size < _WINDOWS[0] and len(rest := medians[medians <= limits]) >= _TAIL_WINDOWS:
-                # Some taps' noise has a long tail, as in GPT-2's last attention. A fault is apart.
-                limits = np.maximum(limits, 4 * np.quantile(rest, 0.99, method="lower"))
             if (wrong := medians > limits).any():
                 typical, usual = median(medians[wrong]), median(noise[wrong])
                 near = _spread(wrong, size, len(errors))
@@ -200,7 +199,7 @@ class _Judge:
         return (rows, evidence) if rows.any() else None
 
     def _scaled(
-        self, tap: RowErrors, errors: Array, gains: Array, rounding: float
+        self, tap: RowErrors, errors: Array, gains: Array, rounding: float, level: float
     ) -> _Found | None:
         """Rounding errs both ways, so a wrong scale shows even where it is below the noise."""
         count = np.count_nonzero(~np.isnan(errors))
@@ -208,7 +207,9 @@ class _Judge:
             return None  # logits share an offset, whose noise looks like a scale
         least, share = (1.5, 0.4) if self._conditions.same_dtype else (4, 0.7)
         incoming = max(self._last_error, self._floor.known(tap))
-        limit = max(least * rounding, 3 * self._gain, 0.6 * incoming)
+        # Rounding in an attention sink's score scales a whole row, and a few rows can do so alike.
+        by_chance = level * _SCALED_ROWS / count
+        limit = max(least * rounding, 3 * self._gain, 0.6 * incoming, by_chance)
         for size in (len(errors), _WINDOWS[0]):
             gain = _medians(gains, size)
             wrong = np.abs(gain) > np.maximum(limit, share * _medians(errors, size))
