@@ -6,9 +6,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-import orjson
-
-from sgl_otel._core.guard import ignoring, reraise_interruption
+from sgl_otel._core.guard import reraise_interruption
 from sgl_otel.integrations.clients.protocols.reply import ModelReply
 
 MAX_BUFFERED_BYTES = 1 << 20
@@ -18,18 +16,22 @@ in each event, so the bytes of a long completion grow with the square of its len
 _EVENT_STREAM = re.compile(rb"(\xef\xbb\xbf)?\s*(data|event|id|retry|):")
 _DONE_DATA = (b" [DONE]", b"[DONE]")
 _DONE = object()
+_decode = json.JSONDecoder().raw_decode
 
 
 def parse_json(data: bytes | str) -> Any:
-    """None for what is not JSON."""
+    """None for what is not JSON. Like the clients, it takes NaN, lone surrogates and bad UTF-8.
+
+    Not orjson: its parser uses AVX-512, after which some Xeons run the caller's own code slower.
+    """
+    text = data if isinstance(data, str) else data.decode("utf-8", "replace")
+    text = text.strip("\ufeff \t\r\n")
     try:
-        return orjson.loads(data)
-    except orjson.JSONDecodeError:  # Clients also accept NaN, lone surrogates and bad UTF-8.
-        with ignoring(ValueError, RecursionError):
-            return json.loads(
-                data if isinstance(data, str) else data.decode("utf-8-sig", "replace")
-            )
+        value, end = _decode(text)
+    except (ValueError, RecursionError) as error:
+        reraise_interruption(error)
         return None
+    return value if end == len(text) else None
 
 
 class Decoder:
@@ -97,12 +99,9 @@ class Decoder:
                 data = b""
             elif line[:5] == b"data:":
                 data += line[5:]
-                try:
-                    event = orjson.loads(data)
-                except orjson.JSONDecodeError:
-                    if (event := _DONE if data in _DONE_DATA else parse_json(data)) is None:
-                        data += b"\n"  # An event's data can go on in the next line.
-                        continue
-                data = b""
-                yield event
+                if (event := _DONE if data in _DONE_DATA else parse_json(data)) is None:
+                    data += b"\n"  # An event's data can go on in the next line.
+                else:
+                    data = b""
+                    yield event
         self._data = data

@@ -3,8 +3,7 @@
 import base64
 from typing import Any
 
-import orjson
-
+from sgl_otel.integrations.clients.protocols.decoder import parse_json
 from sgl_otel.integrations.clients.protocols.reply import (
     Choice,
     Fields,
@@ -105,11 +104,7 @@ def _has_ended(call: ToolCall) -> bool:
     """Where calls have no ids either, a name after complete arguments begins the next one."""
     if not (call.arguments and call.arguments[-1].rstrip().endswith("}")):
         return False
-    try:
-        orjson.loads("".join(call.arguments))
-    except orjson.JSONDecodeError:
-        return False
-    return True
+    return parse_json("".join(call.arguments)) is not None
 
 
 class EmbeddingsReply(ModelReply):
