@@ -6,6 +6,7 @@ import time
 import pytest
 import s3fs
 import torch
+from fsspec.implementations.memory import MemoryFileSystem
 
 import sgl_otel
 from sgl_otel.dumps import diff
@@ -104,6 +105,23 @@ def test_an_outage_loses_nothing_and_links_nothing_early(server, recorded, caplo
     server.start()
     assert [int(sgl_otel.load_dump(uri)["x"][0]) for uri in uris(recorded)[1:]] == [2, 3, 4]
     assert recorded.files() == []
+
+
+def test_each_store_that_fails_gets_its_own_warnings(recorded, monkeypatch, caplog):
+    def refuse(*_):
+        raise PermissionError("read-only")
+
+    monkeypatch.setattr(writer, "UPLOAD_PATIENCE", 0.1)
+    monkeypatch.setattr(MemoryFileSystem, "put_file", refuse)
+    for store in ("memory://first", "memory://second"):
+        gdebug.enable(directory=store)
+        run(1)
+        deadline = time.monotonic() + 60
+        while f"cannot upload to {store}" not in caplog.text and time.monotonic() < deadline:
+            sgl_otel.flush(0.1)
+        gdebug.disable()
+        assert f"cannot upload to {store}" in caplog.text
+        assert f"dumps were not uploaded to {store}" in caplog.text
 
 
 def test_a_store_without_atomic_uploads_gets_whole_files_only(recorded):

@@ -47,10 +47,10 @@ class Uploader:
                 self._put(path)
             except Exception as error:
                 self._cause = without_credentials(f"{type(error).__name__}: {error}")
-                if not path.exists():
+                if not path.exists() or self._closed.is_set():
                     return self._keep_local(path)
                 warn_once(
-                    "dump upload",
+                    f"dump upload to {self._shown}",
                     f"cannot upload to {self._shown} ({self._cause}): dumps wait in {path.parent}",
                 )
                 self._closed.wait(pause)
@@ -77,7 +77,7 @@ class Uploader:
         if (entry := self._waiting.pop(path, None)) is not None:
             size, spans = entry
             warn_once(
-                "dump kept local",
+                f"dumps kept from {self._shown}",
                 f"dumps were not uploaded to {self._shown} ({self._cause}): "
                 f"their spans link to {path.parent}",
             )
