@@ -340,6 +340,28 @@ def test_json_that_only_lenient_parsers_take():
     assert exchange(GENERATE, [body]).completion == "a\ud800\ufffd"
 
 
+@pytest.mark.parametrize(
+    ("event", "text", "error"),
+    [
+        (b'{"choices": [{"delta": {"content": "\\ud800\xff"}}]}', "\ud800\ufffd", None),
+        (b'{"choices": [{"delta": {"content": "b"}, "logprobs": [-Infinity]}]}', "b", None),
+        (b'{"choices": [{"delta": [], "index": "0"}], "created": "today"}', "", None),
+        (b'{"choices": [{"delta": {}, "text": "b"}]}', "b", None),
+        (b'{"choices": [{"delta":\ndata: {"content": "b"}}]}', "b", None),
+        (b"[1, 2]", "", None),
+        (b'{"choices": "b"}', "", "unexpected_reply"),
+        (b'{"choices": [{"delta": ["b"]}], "usage": NaN}', "", "unexpected_reply"),
+    ],
+)
+def test_an_odd_chat_event_costs_none_of_the_others(event, text, error):
+    first = b'{"choices": [{"delta": {"content": "a"}}], "usage": {"prompt_tokens": 11}}'
+    last = b'{"choices": [{"delta": {"content": "c"}, "finish_reason": "stop"}]}'
+    found = exchange(CHAT, [b"data: %b\n\n" % each for each in (first, last, event)])
+
+    assert (found.completion, found.attributes.get("error.type")) == (f"ac{text}", error)
+    assert found.attributes["gen_ai.usage.input_tokens"] == 11
+
+
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_batch_of_generate_counts_each_prompt_once(stream):
     replies = [output(text, [1], 1, "stop", index=index) for index, text in enumerate("abcd")]

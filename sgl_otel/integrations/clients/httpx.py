@@ -24,7 +24,8 @@ _lower_case_name = itemgetter(1)
 def _send(
     original: Callable[..., Any], client: Any, request: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    if not may_be_model_url(request.url.path) or (attempt := _start(request)) is None:
+    path = request.url._uri_reference.path  # `url.path` would unquote it.
+    if not may_be_model_url(path) or (attempt := _start(request, path)) is None:
         return original(client, request, *args, **kwargs)
     with attempt:
         response = original(client, request, *args, **kwargs)
@@ -35,7 +36,8 @@ def _send(
 async def _send_async(
     original: Callable[..., Any], client: Any, request: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    if not may_be_model_url(request.url.path) or (attempt := _start(request)) is None:
+    path = request.url._uri_reference.path  # `url.path` would unquote it.
+    if not may_be_model_url(path) or (attempt := _start(request, path)) is None:
         return await original(client, request, *args, **kwargs)
     with attempt:
         response = await original(client, request, *args, **kwargs)
@@ -44,9 +46,9 @@ async def _send_async(
 
 
 @contained
-def _start(request: Any) -> Attempt | None:
+def _start(request: Any, path: str) -> Attempt | None:
     url, headers = request.url, request.headers
-    if (protocol := find_protocol(request.method, url.path)) is None:
+    if (protocol := find_protocol(request.method, path)) is None:
         return None
     # A body that is streamed from an iterator has no `_content`, and is not ours to read.
     attempt = start_attempt(protocol, url, headers, getattr(request, "_content", None))

@@ -110,8 +110,8 @@ def _follow(library: str, call: Call, result: Any) -> None:
         if call.wants_reply and (module.Stream in kinds or module.AsyncStream in kinds):
             _StreamListener(call, result, is_async=module.AsyncStream in kinds)
             return
-        if call.attempt is None and hasattr(result, "to_dict"):  # A test has mocked out `send`.
-            call.decoder.take([result.to_dict(warnings=False)])
+        if call.attempt is None and hasattr(result, "to_json"):  # A test has mocked out `send`.
+            call.decoder.feed(result.to_json(warnings=False).encode())
         call.release()
     except BaseException as error:
         call.finish(Ending(error if is_interruption(error) else None))

@@ -1,11 +1,11 @@
 """OpenAI's and Anthropic's messages in the shape of the GenAI conventions."""
 
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from typing import Any
 
-import orjson
+import msgspec
 
+from sgl_otel._core.guard import ignoring
 from sgl_otel.spans.text import values
 
 Message = dict[str, Any]
@@ -138,7 +138,7 @@ def _tool_call(call: object) -> Message:
         return _part(call)
     arguments = function.get("arguments")
     if isinstance(arguments, str):
-        with suppress(ValueError):
-            arguments = orjson.loads(arguments)
+        with ignoring(ValueError, RecursionError):
+            arguments = msgspec.json.decode(arguments)
     name = function.get("name") or ""
     return {"type": "tool_call", "id": call.get("id"), "name": name, "arguments": arguments}

@@ -3,10 +3,12 @@
 import codecs
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from typing import Any
 
-from sgl_otel._core.guard import reraise_interruption
+import msgspec
+
+from sgl_otel._core.guard import ignoring, reraise_interruption
 from sgl_otel.integrations.clients.protocols.reply import ModelReply
 
 MAX_BUFFERED_BYTES = 1 << 20
@@ -15,23 +17,27 @@ in each event, so the bytes of a long completion grow with the square of its len
 
 _EVENT_STREAM = re.compile(rb"(\xef\xbb\xbf)?\s*(data|event|id|retry|):")
 _DONE_DATA = (b" [DONE]", b"[DONE]")
-_DONE = object()
-_decode = json.JSONDecoder().raw_decode
+_decode = msgspec.json.Decoder().decode
 
 
 def parse_json(data: bytes | str) -> Any:
-    """None for what is not JSON. Like the clients, it takes NaN, lone surrogates and bad UTF-8.
-
-    Not orjson: its parser uses AVX-512, after which some Xeons run the caller's own code slower.
-    """
-    text = data if isinstance(data, str) else data.decode("utf-8", "replace")
-    text = text.strip("\ufeff \t\r\n")
+    """None for what is not JSON. Like the clients, it takes NaN, lone surrogates and bad UTF-8."""
     try:
-        value, end = _decode(text)
+        return _decode(data)
     except (ValueError, RecursionError) as error:
         reraise_interruption(error)
-        return None
-    return value if end == len(text) else None
+    text = data if isinstance(data, str) else data.decode("utf-8", "replace")
+    with ignoring(ValueError, RecursionError):
+        return json.loads(text.removeprefix("\ufeff"))
+    return None
+
+
+def _parse_leniently(data: bytes, shape: Any) -> Any:
+    """None for what is not JSON. JSON of another shape is returned for the reader to fail on."""
+    fields = parse_json(data)
+    with ignoring(ValueError):
+        return msgspec.convert(fields, shape)
+    return fields
 
 
 class Decoder:
@@ -57,7 +63,7 @@ class Decoder:
                 lines, newline, rest = b"".join(self._chunks).rpartition(b"\n")
                 self._chunks = [rest]
                 if newline:
-                    self.take(self._events(lines + newline))
+                    self._take_events(lines + newline)
         self._chunks.append(chunk)
         self._room -= len(chunk)
 
@@ -67,41 +73,43 @@ class Decoder:
         if self.decompress is not None:
             body = self.decompress(body)
         if self.is_stream or _EVENT_STREAM.match(body):
-            self.take(self._events(body), events_read)
+            self._take_events(body, events_read)
         else:
             self.document = body
-            self.take([parse_json(body)])
+            self._take_lines([b"data:" + body])  # A whole body is read as one event.
 
-    def take(self, events: Iterable[Any], limit: int | None = None) -> None:
-        reply = self.reply
-        for event in events:
-            if limit is not None and self._taken - reply.pings >= limit:
-                if not reply.is_whole:
-                    return
-                limit = None
-            if event is _DONE:
-                reply.is_done = True
-                continue
-            self._taken += 1
-            try:
-                reply.take(event)
-            except (AttributeError, LookupError, TypeError, ValueError) as error:
-                reraise_interruption(error)
-                self.is_malformed |= isinstance(event, dict)
-
-    def _events(self, lines: bytes) -> Iterator[Any]:
-        """One at a time: a list of all the events would set off the garbage collector."""
+    def _take_events(self, events: bytes, limit: int | None = None) -> None:
         if not self.is_stream:
-            self.is_stream, lines = True, lines.removeprefix(codecs.BOM_UTF8)
-        data = self._data
-        for line in lines.splitlines():
+            self.is_stream, events = True, events.removeprefix(codecs.BOM_UTF8)
+        self._take_lines(events.splitlines(), limit)
+
+    def _take_lines(self, lines: list[bytes], limit: int | None = None) -> None:
+        reply, data = self.reply, self._data
+        decode, take = reply.parser.decode, reply.take
+        for line in lines:
             if not line:
                 data = b""
             elif line[:5] == b"data:":
+                if limit is not None and self._taken - reply.pings >= limit:
+                    if not reply.is_whole:
+                        return
+                    limit = None
                 data += line[5:]
-                if (event := _DONE if data in _DONE_DATA else parse_json(data)) is None:
-                    data += b"\n"  # An event's data can go on in the next line.
-                else:
-                    data = b""
-                    yield event
+                if data in _DONE_DATA:
+                    reply.is_done, data = True, b""
+                    continue
+                try:
+                    event = decode(data)
+                except (ValueError, RecursionError) as error:
+                    reraise_interruption(error)
+                    if (event := _parse_leniently(data, reply.parser.type)) is None:
+                        data += b"\n"  # An event's data can go on in the next line.
+                        continue
+                try:
+                    take(event)
+                except (AttributeError, LookupError, TypeError, ValueError) as error:
+                    reraise_interruption(error)
+                    self.is_malformed |= data.lstrip().startswith(b"{")
+                self._taken += 1
+                data = b""
         self._data = data

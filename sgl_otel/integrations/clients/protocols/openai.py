@@ -3,6 +3,8 @@
 import base64
 from typing import Any
 
+import msgspec
+
 from sgl_otel.integrations.clients.protocols.decoder import parse_json
 from sgl_otel.integrations.clients.protocols.reply import (
     Choice,
@@ -11,6 +13,46 @@ from sgl_otel.integrations.clients.protocols.reply import (
     ToolCall,
     Usage,
 )
+
+
+class _Message(msgspec.Struct, gc=False):
+    role: Any = None
+    content: Any = None
+    reasoning_content: Any = None
+    reasoning: Any = None
+    refusal: Any = None
+    audio: Any = None
+    tool_calls: Any = None
+    function_call: Any = None
+
+
+class _Choice(msgspec.Struct, gc=False):
+    index: Any = None
+    delta: _Message | tuple[()] | None = None  # PHP writes an empty object as [].
+    message: _Message | tuple[()] | None = None
+    text: Any = None
+    finish_reason: Any = None
+    usage: Any = None  # Moonshot
+
+
+class _Event(msgspec.Struct, gc=False):
+    """A body or a chunk. The parser skips other fields, such as the bulk of `logprobs`."""
+
+    id: Any = None
+    model: Any = None
+    choices: list[_Choice] | None = None
+    usage: Any = None
+    timings: Any = None  # llama.cpp
+    x_groq: Any = None
+    # An error is nested, or is the whole object.
+    error: Any = None
+    object: Any = None
+    type: Any = None
+    code: Any = None
+    message: Any = None
+
+
+_EMPTY = _Message()
 
 
 def read_usage(usage: Fields) -> Usage:
@@ -28,35 +70,32 @@ def read_usage(usage: Fields) -> Usage:
 class ChatReply(ModelReply):
     """Also reads completions, whose choices have `text` in place of a message."""
 
-    _last: Fields | None = None
+    parser = msgspec.json.Decoder(_Event)
+    _last = _Event()
     _usage: Fields | None = None
 
-    def take(self, event: Fields) -> None:
-        choices = event.get("choices")
-        self._last = event
-        if not self.id or not self.model:
-            self.id, self.model = event.get("id") or self.id, event.get("model") or self.model
-        self._usage = event.get("usage") or self._usage
-        if not choices or "error" in event:
-            self.take_error(event)
-        for position, found in enumerate(choices or ()):
-            index = found.get("index")
-            choice = self.choices[position if index is None else int(index)]
-            if delta := found.get("delta"):
-                _add_message(choice, delta, True)
-            elif message := found.get("message"):
-                _add_message(choice, message, False)
+    def take(self, event: _Event) -> None:
+        self._usage, self._last = event.usage or self._usage, event
+        if not (self.id and self.model):
+            self.id, self.model = event.id or self.id, event.model or self.model
+        if not event.choices or event.error:
+            self.take_error(msgspec.structs.asdict(event))
+        for position, found in enumerate(event.choices or ()):
+            choice = self.choices[position if found.index is None else int(found.index)]
+            if found.delta and found.delta != _EMPTY:
+                _add_message(choice, found.delta, True)
+            elif found.message and found.message != _EMPTY:
+                _add_message(choice, found.message, False)
             else:
-                choice.add("content", found.get("text"))
-            if reason := found.get("finish_reason"):
-                choice.finish_reason = str(reason)
-                self._usage = self._usage or found.get("usage")  # Moonshot
+                choice.add("content", found.text)
+            if found.finish_reason:
+                choice.finish_reason = str(found.finish_reason)
+                self._usage = self._usage or found.usage
 
     def usage(self, choices_per_prompt: int = 1) -> Usage:
-        last = self._last or {}
-        usage = read_usage(self._usage or (last.get("x_groq") or {}).get("usage") or {})
+        usage = read_usage(self._usage or (self._last.x_groq or {}).get("usage") or {})
         # llama.cpp always sends `timings`, but a stream's `usage` only on request.
-        if (timings := last.get("timings")) and "prompt_n" in timings:
+        if (timings := self._last.timings) and "prompt_n" in timings:
             cached = timings.get("cache_n")
             timed = (timings["prompt_n"] + (cached or 0), timings.get("predicted_n"), cached)
             known = [a if a is not None else b for a, b in zip(usage, timed, strict=False)]
@@ -64,21 +103,20 @@ class ChatReply(ModelReply):
         return usage
 
 
-def _add_message(choice: Choice, message: Fields, is_delta: bool) -> None:
-    for key, value in message.items():
-        if not value or key == "role":
-            continue
-        if key == "content" or key == "refusal" or key == "reasoning_content":
-            choice.add(key, value)
-        elif key == "reasoning" and not message.get("reasoning_content"):
-            choice.add("reasoning_content", value)
-        elif key == "audio":
-            choice.add("content", value.get("transcript"))
-        elif key == "tool_calls":
-            for position, call in enumerate(value):
-                _add_call(choice, call, position, is_delta)
-        elif key == "function_call" and not message.get("tool_calls"):
-            _add_call(choice, {"function": value}, 0, is_delta)
+def _add_message(choice: Choice, message: _Message, is_delta: bool) -> None:
+    if message.content:
+        choice.add("content", message.content)
+    if reasoning := message.reasoning_content or message.reasoning:
+        choice.add("reasoning_content", reasoning)
+    if message.refusal:
+        choice.add("refusal", message.refusal)
+    if message.audio:
+        choice.add("content", message.audio.get("transcript"))
+    if message.tool_calls:
+        for position, call in enumerate(message.tool_calls):
+            _add_call(choice, call, position, is_delta)
+    elif message.function_call:
+        _add_call(choice, {"function": message.function_call}, 0, is_delta)
 
 
 def _add_call(choice: Choice, piece: Fields, position: int, is_delta: bool) -> None:

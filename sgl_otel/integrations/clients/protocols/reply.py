@@ -4,6 +4,8 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import msgspec
+
 from sgl_otel.spans.text import values
 
 Fields = dict[str, Any]
@@ -72,6 +74,8 @@ class Choice:
 class ModelReply:
     """Each protocol's reader subclasses this, and overrides `take` and `usage`."""
 
+    parser: "msgspec.json.Decoder[Any]" = msgspec.json.Decoder()
+    """Its type is what `take` is given."""
     has_text = True
     """False if the server returned token ids in place of text."""
     is_done = False
