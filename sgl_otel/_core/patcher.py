@@ -156,7 +156,9 @@ def _wrapper(
         return wrap(original, *args, **kwargs) if patch.live else original(*args, **kwargs)
 
     async def call_async(*args: Any, **kwargs: Any) -> Any:
-        return await call(*args, **kwargs)
+        if patch.live:
+            return await wrap(original, *args, **kwargs)
+        return await original(*args, **kwargs)
 
     wrapper = call_async if inspect.iscoroutinefunction(wrap) else call
     return functools.update_wrapper(
