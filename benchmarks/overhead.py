@@ -115,12 +115,14 @@ def ours(shape, endpoint, calls):
 def peer(name, shape, endpoint, calls):
     from openai.resources.chat import Completions
     from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
-    from opentelemetry.sdk.trace import TracerProvider
+    from opentelemetry.sdk.trace import SpanLimits, TracerProvider
     from opentelemetry.sdk.trace.export import BatchSpanProcessor, SimpleSpanProcessor
     from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
     os.environ.update(PEER_SETTINGS)
-    provider, memory = TracerProvider(), InMemorySpanExporter()
+    # OpenInference makes attributes of each message, and the SDK logs every one that it drops.
+    provider = TracerProvider(span_limits=SpanLimits(max_span_attributes=1000))
+    memory = InMemorySpanExporter()
     if endpoint:
         provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter(f"{endpoint}/v1/traces")))
     else:
