@@ -362,6 +362,22 @@ def test_an_odd_chat_event_costs_none_of_the_others(event, text, error):
     assert found.attributes["gen_ai.usage.input_tokens"] == 11
 
 
+@pytest.mark.parametrize("last", [{}, {"role": "assistant", "content": ""}, {"content": None}])
+def test_a_choice_with_both_a_delta_and_a_message_has_its_text_once(last):
+    def event(delta, so_far, reason=None):
+        choice = {"delta": delta, "message": {"content": so_far}, "finish_reason": reason}
+        return {"choices": [choice]}
+
+    events = [
+        event({"content": "a"}, "a"),
+        event({"content": "b"}, "ab"),
+        event(last, "ab", "stop"),
+    ]
+
+    assert streamed(CHAT, events).completion == "ab"
+    assert exchange(CHAT, events[-1]).completion == "ab"
+
+
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_batch_of_generate_counts_each_prompt_once(stream):
     replies = [output(text, [1], 1, "stop", index=index) for index, text in enumerate("abcd")]

@@ -16,7 +16,6 @@ from sgl_otel.integrations.clients.protocols.reply import (
 
 
 class _Message(msgspec.Struct, gc=False):
-    role: Any = None
     content: Any = None
     reasoning_content: Any = None
     reasoning: Any = None
@@ -52,9 +51,6 @@ class _Event(msgspec.Struct, gc=False):
     message: Any = None
 
 
-_EMPTY = _Message()
-
-
 def read_usage(usage: Fields) -> Usage:
     """From the `usage` object of any of OpenAI's APIs."""
     sent = usage.get("prompt_tokens_details") or usage.get("input_tokens_details") or {}
@@ -82,11 +78,11 @@ class ChatReply(ModelReply):
             self.take_error(msgspec.structs.asdict(event))
         for position, found in enumerate(event.choices or ()):
             choice = self.choices[position if found.index is None else int(found.index)]
-            if found.delta and found.delta != _EMPTY:
-                _add_message(choice, found.delta, True)
-            elif found.message and found.message != _EMPTY:
-                _add_message(choice, found.message, False)
-            else:
+            added = found.delta and _add_message(choice, found.delta, True)
+            # Some servers send both. The message then repeats what earlier deltas have said.
+            if found.message and (found.delta is None or not (choice.pieces or choice.calls)):
+                added = _add_message(choice, found.message, False)
+            if found.text and not added:
                 choice.add("content", found.text)
             if found.finish_reason:
                 choice.finish_reason = str(found.finish_reason)
@@ -103,7 +99,8 @@ class ChatReply(ModelReply):
         return usage
 
 
-def _add_message(choice: Choice, message: _Message, is_delta: bool) -> None:
+def _add_message(choice: Choice, message: _Message, is_delta: bool) -> bool:
+    """Returns whether it had anything to add."""
     if message.content:
         choice.add("content", message.content)
     if reasoning := message.reasoning_content or message.reasoning:
@@ -117,6 +114,7 @@ def _add_message(choice: Choice, message: _Message, is_delta: bool) -> None:
             _add_call(choice, call, position, is_delta)
     elif message.function_call:
         _add_call(choice, {"function": message.function_call}, 0, is_delta)
+    return bool(message.content) or any(msgspec.structs.astuple(message))
 
 
 def _add_call(choice: Choice, piece: Fields, position: int, is_delta: bool) -> None:
