@@ -2,6 +2,7 @@ import pytest
 
 import sgl_otel
 from tests.support.docs import examples
+from tests.support.recorded import regions
 
 
 @pytest.mark.usefixtures("openai_backend")
@@ -13,6 +14,6 @@ def test_the_guides_examples_run(llama, tmp_path, monkeypatch, request):
     ours = [code for test, code in examples("docs/prompts.md") if request.node.name in test]
     exec("\n".join(ours), {"__name__": __name__})
 
-    found = {each.name: each for each in sgl_otel.search(None)}
+    found = {each.name: each for each in regions()}
     assert found.keys() == {"CAPITALS", "COMPARE", "JUDGE"}
     assert found["JUDGE"].generations[0].attributes["sgl.output.valid"]
