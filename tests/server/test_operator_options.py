@@ -69,7 +69,9 @@ def test_sglangs_spans_and_ours_form_one_tree(server, client_tracing, jaeger, na
         )
 
     def has_sglangs(region):
-        return named(region, "prefill_forward") and named(region, "tokenize")
+        """A span is exported when it ends, so it may arrive a batch before its parent."""
+        arrived = [named(region, each) for each in ("prefill_forward", "tokenize")]
+        return all(spans and name in ancestors(region, spans[0]) for spans in arrived)
 
     region = find(name, jaeger.query_url, compiles=1, until=has_sglangs)
     ours = ["sglang.request", f"text_completion {MODEL}", name]
