@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 from hypothesis import settings
@@ -18,6 +19,11 @@ settings.load_profile("seeded")
 for name in [name for name in os.environ if name.startswith(OUR_VARIABLES)]:
     del os.environ[name]
 
+# Background jobs ignore SIGINT and `nohup` ignores SIGHUP. The programs that tests send them to
+# would inherit that, but do not inherit a handler that does nothing.
+for number in (signal.SIGINT, signal.SIGHUP):
+    if signal.getsignal(number) == signal.SIG_IGN:
+        signal.signal(number, lambda *_: None)
 
 # Workers share the cores, and torch's own threads would only contend for them.
 if "PYTEST_XDIST_WORKER" in os.environ:

@@ -13,6 +13,7 @@ import pytest
 import sgl_otel
 from sgl_otel.grammar import GrammarError, compile_schema
 from sgl_otel.grammar.worker import inline, pool
+from tests.support.compile_workers import workers
 from tests.support.grammars import SLOW_FOR_OUTLINES, accepts, object_of, records, spans
 
 pytestmark = pytest.mark.slow
@@ -26,11 +27,6 @@ from sgl_otel.grammar import compile_schema
 from tests.support.grammars import SLOW_FOR_OUTLINES, plain_tokenizer
 tokenizer = plain_tokenizer()
 """
-
-
-def workers(parent=None):
-    alive = [child for child in psutil.Process(parent).children() if child.status() != "zombie"]
-    return [child for child in alive if "grammar.worker" in " ".join(child.cmdline())]
 
 
 def busy_worker(parent=None):

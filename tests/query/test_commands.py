@@ -244,9 +244,7 @@ def test_recorded_text_stays_text_on_a_terminal(tmp_path, cli, monkeypatch, flag
 def following(*arguments):
     command = [sys.executable, "-m", "sgl_otel", "tail", *map(str, arguments)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    # A shell starts background jobs with SIGINT ignored, and children inherit that.
-    restore = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731
-    with subprocess.Popen(command, preexec_fn=restore, **pipes) as process:
+    with subprocess.Popen(command, **pipes) as process:
         try:
             assert "Following" in process.stderr.readline()
             yield process.stdout

@@ -7,11 +7,11 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import jsonschema
-import psutil
 import pytest
 
 from tests.server.grammar_checks import GrammarChecks
 from tests.server.reading import ancestors, find, only
+from tests.support.compile_workers import workers
 from tests.support.grammars import object_of
 from tests.support.model_server import model_folder
 from tests.support.sglang_server import MODEL, PYTHON, ROOT, TWO_LAYERS, Server, environment
@@ -139,8 +139,8 @@ def test_a_reasoning_model_thinks_before_the_schema_holds(server, name):
 
 def busy_worker(server):
     for _ in range(1000):
-        for child in psutil.Process(server.process.pid).children(recursive=True):
-            if child.status() == "running" and "grammar.worker" in " ".join(child.cmdline()):
+        for child in workers(server.process.pid, recursive=True):
+            if child.status() == "running":
                 before = child.cpu_times().user
                 time.sleep(1)
                 if child.status() == "running" and child.cpu_times().user > before:

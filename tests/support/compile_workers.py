@@ -1,0 +1,15 @@
+"""Find the processes that compile grammars."""
+
+from contextlib import suppress
+
+import psutil
+
+
+def workers(parent=None, recursive=False):
+    """The live workers under a process. Any child may end while it is being looked at."""
+    found = []
+    for child in psutil.Process(parent).children(recursive):
+        with suppress(psutil.NoSuchProcess):
+            if "grammar.worker" in " ".join(child.cmdline()):
+                found.append(child)
+    return found
