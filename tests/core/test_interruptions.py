@@ -342,6 +342,7 @@ def test_what_a_signal_handler_raises_in_our_code_reaches_the_program(
     sgl_otel.configure(directory=tmp_path / "data", redact=str.strip)
     work()
     before, swallowed, turn = signal.getsignal(signal.SIGUSR1), [], 0
+    gc.disable()  # Python itself discards what a handler raises during a collection.
     try:
         while True:
             calls, place, turn = 0, "", turn + 1
@@ -360,6 +361,7 @@ def test_what_a_signal_handler_raises_in_our_code_reaches_the_program(
                 break
             swallowed.append(place)
     finally:
+        gc.enable()
         signal.signal(signal.SIGUSR1, before)
     assert not swallowed, swallowed[0]
     assert turn > 50

@@ -101,4 +101,7 @@ def test_the_flight_recorder_writes_only_at_a_nan_and_names_its_tap(vllm, name):
     assert step.status == "error"
     assert "layers.1.mlp.output" in step.error
     assert sgl_otel.load_dump(region.dumps[0])["layers.1.mlp.output"].isnan().any()
-    assert len(list(vllm.data.rglob("*.safetensors"))) > 1, "the steps before it are missing"
+    deadline = time.monotonic() + 30  # The bad step is written first, then the steps before it.
+    while len(list(vllm.data.rglob("*.safetensors"))) < 2:
+        assert time.monotonic() < deadline, "the steps before it are missing"
+        time.sleep(0.1)
