@@ -2,7 +2,6 @@
 
 import ctypes
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -10,6 +9,7 @@ import torch
 
 from tests.support import cuda
 from tests.support.dumps import breaks_cuda
+from tests.support.waiting import eventually
 
 A_WHILE = 400_000_000  # cycles: about 0.2 s
 
@@ -29,13 +29,6 @@ def captured(forward, **options):
 def in_thread(function):
     with ThreadPoolExecutor(1, thread_name_prefix="other") as pool:
         return pool.submit(function).result()
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.001)
 
 
 class TestTensors:

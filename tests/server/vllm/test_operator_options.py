@@ -10,6 +10,7 @@ from transformers import AutoTokenizer
 import sgl_otel
 from tests.server.reading import ancestors, find, named, only
 from tests.support.vllm_server import MODEL, VllmServer, model_folder, two_layers
+from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.timeout(900)
 
@@ -101,7 +102,7 @@ def test_the_flight_recorder_writes_only_at_a_nan_and_names_its_tap(vllm, name):
     assert step.status == "error"
     assert "layers.1.mlp.output" in step.error
     assert sgl_otel.load_dump(region.dumps[0])["layers.1.mlp.output"].isnan().any()
-    deadline = time.monotonic() + 30  # The bad step is written first, then the steps before it.
-    while len(list(vllm.data.rglob("*.safetensors"))) < 2:
-        assert time.monotonic() < deadline, "the steps before it are missing"
-        time.sleep(0.1)
+    # The bad step is written first, then the steps before it.
+    eventually(
+        lambda: len(list(vllm.data.rglob("*.safetensors"))) > 1, "the steps before it are missing"
+    )
