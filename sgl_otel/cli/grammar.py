@@ -18,8 +18,8 @@ from sgl_otel._core.errors import Error, require
 from sgl_otel.cli.render.terminal import console, print_json, safe
 from sgl_otel.grammar import GrammarError, Unenforced, compile_schema
 from sgl_otel.grammar.compiler import ENGINES, checked_limits, compile_under
-from sgl_otel.grammar.schema.parse import Schema, place, read_schema
 from sgl_otel.grammar.vocabulary import vocabulary_of
+from sgl_otel.schema.parse import Schema, place, read_schema
 from sgl_otel.spans.span import OFF
 
 _COLOURS = {"ok": "green", "relaxed": "yellow", "failed": "red"}

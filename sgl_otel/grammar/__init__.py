@@ -3,19 +3,19 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from sgl_otel.schema.errors import GrammarError
+
 if TYPE_CHECKING:
     from sgl_otel.grammar.compiler import compile_schema
-    from sgl_otel.grammar.errors import GrammarError
     from sgl_otel.grammar.grammar import Grammar
     from sgl_otel.grammar.matcher import Matcher
     from sgl_otel.grammar.worker.protocol import Unenforced
 
 __all__ = ["Grammar", "GrammarError", "Matcher", "Unenforced", "compile_schema"]
 
-# Lazy, so that neither the worker nor a program that only validates loads the rest.
+# Lazy, so that the worker does not load the rest.
 _HOMES = {
     "Grammar": "grammar",
-    "GrammarError": "errors",
     "Matcher": "matcher",
     "Unenforced": "worker.protocol",
     "compile_schema": "compiler",

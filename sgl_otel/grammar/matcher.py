@@ -11,10 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sgl_otel.grammar.engines import Automaton
-from sgl_otel.grammar.errors import GrammarError
 from sgl_otel.grammar.telemetry.decode import MaskStats
 from sgl_otel.grammar.thinking import Thinking
 from sgl_otel.grammar.vocabulary import Vocabulary
+from sgl_otel.schema.errors import GrammarError
 
 Logits = TypeVar("Logits")
 

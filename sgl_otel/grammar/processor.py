@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
 
-from sgl_otel.grammar.errors import GrammarError
 from sgl_otel.grammar.matcher import Matcher, forbid
 from sgl_otel.grammar.telemetry.decode import MaskStats
+from sgl_otel.schema.errors import GrammarError
 
 _Output = tuple[int, ...]
 

@@ -8,8 +8,8 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
-from sgl_otel.grammar.errors import GrammarError
 from sgl_otel.grammar.vocabulary import Vocabulary
+from sgl_otel.schema.errors import GrammarError
 
 
 class Thinking:

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from sgl_otel._core.names import clients, genai
-from sgl_otel.grammar.errors import GrammarError
-from sgl_otel.grammar.schema.parse import read_schema
+from sgl_otel.schema.errors import GrammarError
+from sgl_otel.schema.parse import read_schema
 from sgl_otel.spans.span import RecordingSpan, Span
 from sgl_otel.spans.text import values
 

@@ -10,7 +10,7 @@ from jsonschema_specifications import REGISTRY as SPECS
 
 import sgl_otel
 from sgl_otel.grammar import GrammarError, compile_schema
-from sgl_otel.grammar.schema import dialect
+from sgl_otel.schema import dialect
 from tests.support.grammars import accepts, accepts_value, object_of, watched_server
 
 INTEGER = {"type": "integer"}

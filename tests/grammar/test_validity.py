@@ -12,9 +12,9 @@ import pytest
 
 import sgl_otel
 from sgl_otel.grammar.schema import validate
-from sgl_otel.grammar.schema.bounded import time_limit
-from sgl_otel.grammar.schema.parse import read_schema
-from sgl_otel.grammar.schema.validate import record_rejection, record_validity
+from sgl_otel.schema.bounded import time_limit
+from sgl_otel.schema.parse import read_schema
+from sgl_otel.spans.validity import record_rejection, record_validity
 from tests.support.grammars import object_of, watched_server
 
 TAGS = object_of(tags={"type": "array", "uniqueItems": True}, on={"format": "date"})
@@ -220,7 +220,7 @@ def test_an_error_that_the_class_raised_becomes_a_verdict(tracing):
 @pytest.mark.slow
 def test_importing_loads_no_engine():
     program = (
-        "import sys, sgl_otel.grammar.schema.validate; "
+        "import sys, sgl_otel.schema.validate; "
         "from sgl_otel.grammar import compile_schema; "
         "print({'torch', 'outlines_core', 'llguidance', 'jsonschema'} & sys.modules.keys())"
     )

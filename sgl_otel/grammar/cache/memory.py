@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 from opentelemetry.trace import SpanContext
 
 from sgl_otel._core.settings import env_number
-from sgl_otel.grammar.errors import GrammarError
 from sgl_otel.grammar.grammar import Grammar
+from sgl_otel.schema.errors import GrammarError
 
 FAILURE_SECONDS = 30.0
 _MOST_FAILURES = 256

@@ -5,7 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterator
 
-from sgl_otel.grammar.schema.nodes import (
+from sgl_otel.grammar.schema.satisfiability import separate
+from sgl_otel.schema.nodes import (
     APPLIES_TO,
     BOUNDS,
     CHOICES,
@@ -14,7 +15,6 @@ from sgl_otel.grammar.schema.nodes import (
     Node,
     identity,
 )
-from sgl_otel.grammar.schema.satisfiability import separate
 
 _IGNORED_BY_BOTH = (
     *("uniqueItems", "contains", "minContains", "maxContains", "not", "if", "then", "else"),

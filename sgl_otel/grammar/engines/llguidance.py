@@ -11,7 +11,7 @@ from typing import Any
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from sgl_otel.grammar.engines import CompileOptions
-from sgl_otel.grammar.errors import GrammarError, excerpt
+from sgl_otel.schema.errors import GrammarError, excerpt
 
 # The defaults refuse, in mid-output, objects with a few hundred optional properties. Verbose
 # errors would quote the output.

@@ -16,7 +16,7 @@ from outlines_core.json_schema import STRING_INNER, build_regex_from_schema
 
 from sgl_otel._core.names import grammar as names
 from sgl_otel.grammar.engines import CompileOptions, Progress
-from sgl_otel.grammar.errors import GrammarError, excerpt
+from sgl_otel.schema.errors import GrammarError, excerpt
 
 # Stands where outlines allows whitespace. No literal can hold it, since JSON escapes it.
 _GAP = "\x01"

@@ -1,1 +1,1 @@
-"""Parses, analyses and validates against JSON schemas."""
+"""What a schema asks for, whether anything satisfies it, and what it will cost to compile."""

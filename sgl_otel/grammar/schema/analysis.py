@@ -13,11 +13,12 @@ import regex
 from referencing.exceptions import InvalidAnchor, NoSuchAnchor, PointerToNowhere, Unresolvable
 from referencing.jsonschema import specification_with
 
-from sgl_otel.grammar.errors import GrammarError
-from sgl_otel.grammar.schema import dialect
-from sgl_otel.grammar.schema.bounded import compile_pattern, time_left
-from sgl_otel.grammar.schema.keywords import NO_FETCH, validator_for
-from sgl_otel.grammar.schema.nodes import (
+from sgl_otel.grammar.schema.satisfiability import narrow_types
+from sgl_otel.schema import dialect
+from sgl_otel.schema.bounded import compile_pattern, time_left
+from sgl_otel.schema.errors import GrammarError
+from sgl_otel.schema.keywords import NO_FETCH, validator_for
+from sgl_otel.schema.nodes import (
     ANY_TYPE,
     APPLIES_TO,
     CONTENT,
@@ -28,8 +29,7 @@ from sgl_otel.grammar.schema.nodes import (
     reachable,
     type_of,
 )
-from sgl_otel.grammar.schema.parse import Schema, join, place
-from sgl_otel.grammar.schema.satisfiability import narrow_types
+from sgl_otel.schema.parse import Schema, join, place
 
 MAX_SUBSCHEMAS = 20_000
 

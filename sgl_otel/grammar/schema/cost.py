@@ -8,8 +8,8 @@ from __future__ import annotations
 from heapq import nlargest
 from operator import itemgetter
 
-from sgl_otel.grammar.schema.nodes import BOUNDS, Node
-from sgl_otel.grammar.schema.parse import join
+from sgl_otel.schema.nodes import BOUNDS, Node
+from sgl_otel.schema.parse import join
 
 # Ten states spell one UTF-8 character or escape, and one of them lets most tokens through.
 _PER_CHARACTER = 20

@@ -6,10 +6,10 @@ import math
 from collections import defaultdict
 from itertools import combinations
 
-from sgl_otel.grammar.errors import GrammarError
-from sgl_otel.grammar.schema.bounded import time_left
-from sgl_otel.grammar.schema.nodes import APPLIES_TO, BOUNDS, CHOICES, Node, conjuncts, identity
-from sgl_otel.grammar.schema.parse import place
+from sgl_otel.schema.bounded import time_left
+from sgl_otel.schema.errors import GrammarError
+from sgl_otel.schema.nodes import APPLIES_TO, BOUNDS, CHOICES, Node, conjuncts, identity
+from sgl_otel.schema.parse import place
 
 _Possible = dict[Node, frozenset[str]]
 # The keywords that can contradict others in the same subschema, and those that can rule out a type.

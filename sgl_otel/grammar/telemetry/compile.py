@@ -6,9 +6,9 @@ import time
 from collections.abc import Mapping, Sequence
 
 from sgl_otel._core.names import grammar as names
-from sgl_otel.grammar.schema.validate import redact_steps
 from sgl_otel.grammar.worker.protocol import Compiled, Unenforced
 from sgl_otel.spans.span import OFF, Span, start_span
+from sgl_otel.spans.validity import redact_steps
 
 _MOST_LISTED = 200
 # These quote property names, so they are redacted and withheld as the schema is.

@@ -8,9 +8,9 @@ from typing import Protocol
 
 from sgl_otel._core.names import grammar as names
 from sgl_otel.exporters.journal.encoding import STATUS_ERROR
-from sgl_otel.grammar.schema.parse import Schema
-from sgl_otel.grammar.schema.validate import record_validity
+from sgl_otel.schema.parse import Schema
 from sgl_otel.spans.generations import Generation, current_generations
+from sgl_otel.spans.validity import record_validity
 
 
 class DecodedText(Protocol):

@@ -12,15 +12,15 @@ from opentelemetry.trace import get_current_span
 
 from sgl_otel._core.guard import contained
 from sgl_otel._core.names import grammar as names
-from sgl_otel.grammar.errors import GrammarError
 from sgl_otel.grammar.schema.cost import Cost
-from sgl_otel.grammar.schema.nodes import reachable
-from sgl_otel.grammar.schema.parse import Schema, read_schema
-from sgl_otel.grammar.schema.validate import record_schema
 from sgl_otel.grammar.telemetry.compile import record_pointers, record_unenforced
 from sgl_otel.grammar.worker.protocol import Unenforced
+from sgl_otel.schema.errors import GrammarError
+from sgl_otel.schema.nodes import reachable
+from sgl_otel.schema.parse import Schema, read_schema
 from sgl_otel.spans.regions import start_in_region
 from sgl_otel.spans.span import OFF, Span
+from sgl_otel.spans.validity import record_schema
 
 # The analysis runs in the traced program here, so it is kept short.
 _MOST_ANALYSED = 64 << 10
@@ -85,7 +85,7 @@ def _findings(engine: str, schema: object) -> _Findings | None:
 def _analyse(engine: str, schema: Schema) -> _Findings | None:
     from sgl_otel.grammar.engines.gaps import GAPS
     from sgl_otel.grammar.schema.analysis import analyse
-    from sgl_otel.grammar.schema.bounded import OutOfTime, time_limit
+    from sgl_otel.schema.bounded import OutOfTime, time_limit
 
     if engine not in GAPS or len(schema.text) > _MOST_ANALYSED:
         return None

@@ -18,12 +18,12 @@ from sgl_otel.grammar.engines.lowering import regular
 from sgl_otel.grammar.engines.lowering.contextfree import ContextFreeLowering
 from sgl_otel.grammar.engines.lowering.escapes import plan_escapes
 from sgl_otel.grammar.engines.lowering.relaxation import relax
-from sgl_otel.grammar.errors import GrammarError
 from sgl_otel.grammar.schema.analysis import analyse
 from sgl_otel.grammar.schema.cost import Cost
-from sgl_otel.grammar.schema.nodes import DEPENDENCIES, Node, reachable
-from sgl_otel.grammar.schema.parse import Schema, place
 from sgl_otel.grammar.worker.protocol import Compiled
+from sgl_otel.schema.errors import GrammarError
+from sgl_otel.schema.nodes import DEPENDENCIES, Node, reachable
+from sgl_otel.schema.parse import Schema, place
 
 # States times tokens: about a second of indexing on one core.
 _OUTLINES_BUDGET = 60_000_000

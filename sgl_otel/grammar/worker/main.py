@@ -12,10 +12,10 @@ from contextlib import suppress
 from typing import Any, BinaryIO
 
 from sgl_otel.grammar.engines import CompileOptions
-from sgl_otel.grammar.errors import GrammarError
-from sgl_otel.grammar.schema.parse import Schema
 from sgl_otel.grammar.worker import protocol
 from sgl_otel.grammar.worker.build import Tokens, build
+from sgl_otel.schema.errors import GrammarError
+from sgl_otel.schema.parse import Schema
 
 # Freed memory is rarely returned, so a worker that has grown past this is replaced.
 _RETIRE_BYTES = 512 << 20

@@ -21,11 +21,11 @@ from pathlib import Path
 
 from sgl_otel._core.guard import ignoring, reraise_interruption
 from sgl_otel.grammar.engines import CompileOptions, Progress
-from sgl_otel.grammar.errors import GrammarError
-from sgl_otel.grammar.schema.parse import Schema
 from sgl_otel.grammar.vocabulary import Vocabulary
 from sgl_otel.grammar.worker import protocol
 from sgl_otel.grammar.worker.protocol import Compiled
+from sgl_otel.schema.errors import GrammarError
+from sgl_otel.schema.parse import Schema
 
 MAX_WORKERS = 8
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from sgl_otel.grammar.schema.parse import join
+from sgl_otel.schema.parse import join
 
 IDLE_SECONDS = 30
 """How long a worker waits for its next message before it exits."""

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from sgl_otel._core import names
 from sgl_otel._core.names import clients, genai, grammar
-from sgl_otel.grammar.schema.validate import record_rejection, record_validity
 from sgl_otel.integrations.clients.listeners import CANCELLATIONS, Ending
 from sgl_otel.integrations.clients.protocols.decoder import parse_json
 from sgl_otel.integrations.clients.protocols.reply import ToolCall
 from sgl_otel.integrations.clients.request import SEVERAL_SCHEMAS
 from sgl_otel.spans.span import RecordingSpan
 from sgl_otel.spans.text import values
+from sgl_otel.spans.validity import record_rejection, record_validity
 
 if TYPE_CHECKING:
     from sgl_otel.integrations.clients.calls import Call

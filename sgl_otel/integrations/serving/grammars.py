@@ -8,10 +8,10 @@ from opentelemetry.context import Context
 
 from sgl_otel._core.names import grammar as names
 from sgl_otel._core.names.server import GRAMMAR_KIND, REQUEST_IDS
-from sgl_otel.grammar.schema.validate import record_schema
 from sgl_otel.integrations.serving import process
 from sgl_otel.spans import contexts
 from sgl_otel.spans.span import start_span
+from sgl_otel.spans.validity import record_schema
 
 
 class PooledCompile:

@@ -6,10 +6,10 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 from sgl_otel._core.guard import contained
 from sgl_otel._core.names import grammar as names
-from sgl_otel.grammar.schema.validate import record_validity
 from sgl_otel.integrations.serving import process
 from sgl_otel.integrations.serving.outputs import Prompt
 from sgl_otel.spans.span import RecordingSpan, Span
+from sgl_otel.spans.validity import record_validity
 
 MAX_WAIT_NS = 10 * 10**9
 """A request that has waited longer for its turn is not checked, which bounds the queue."""

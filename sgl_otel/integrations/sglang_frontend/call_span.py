@@ -7,7 +7,6 @@ from opentelemetry.context import Context
 
 from sgl_otel._core.guard import contained, warn_once
 from sgl_otel._core.names import clients, genai
-from sgl_otel.grammar.schema.validate import record_validity
 from sgl_otel.integrations import media
 from sgl_otel.integrations.clients.calls import HOST_KEY, Call
 from sgl_otel.integrations.clients.listeners import Ending
@@ -20,6 +19,7 @@ from sgl_otel.integrations.sglang_frontend.executors import ExecutorState
 from sgl_otel.spans import contexts
 from sgl_otel.spans.generations import start_generation
 from sgl_otel.spans.text import values
+from sgl_otel.spans.validity import record_validity
 
 _SCORES = ("normalized_unconditional_prompt_logprobs", "normalized_prompt_logprobs", "scores")
 

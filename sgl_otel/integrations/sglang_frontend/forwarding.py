@@ -9,8 +9,8 @@ from sgl_otel._core import patcher
 from sgl_otel._core.errors import Error, SettingError
 from sgl_otel._core.guard import reraise_interruption, warn_once
 from sgl_otel._core.patcher import Integration, Wrap
-from sgl_otel.grammar.schema.parse import read_schema
 from sgl_otel.integrations.sglang_frontend import backends
+from sgl_otel.schema.parse import read_schema
 
 _NAME = "sglang json_schema forwarding"
 _SCHEMA_NAME = "output"

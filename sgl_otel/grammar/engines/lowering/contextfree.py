@@ -15,9 +15,9 @@ from sgl_otel.grammar.engines.lowering.patterns import (
     listed_words,
     translate,
 )
-from sgl_otel.grammar.schema.nodes import ANY_TYPE, BOUNDS, CHOICES, DEPENDENCIES, Node
 from sgl_otel.grammar.schema.satisfiability import separate
 from sgl_otel.grammar.worker.protocol import Unenforced
+from sgl_otel.schema.nodes import ANY_TYPE, BOUNDS, CHOICES, DEPENDENCIES, Node
 
 Site = tuple[Node, str]
 

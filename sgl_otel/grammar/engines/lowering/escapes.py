@@ -13,8 +13,8 @@ from typing import Any
 from sgl_otel.grammar.engines import llguidance
 from sgl_otel.grammar.engines.lowering.contextfree import is_closed, separated
 from sgl_otel.grammar.engines.lowering.patterns import ESCAPE_ONLY, needs_unicode_escape
-from sgl_otel.grammar.schema.nodes import DEPENDENCIES, Node
 from sgl_otel.grammar.worker.protocol import Unenforced
+from sgl_otel.schema.nodes import DEPENDENCIES, Node
 
 _KEY_RULES = ("properties", "patternProperties", "minProperties", *DEPENDENCIES)
 _KEY_RULES_AND_ONE_OF = frozenset({*_KEY_RULES, "oneOf"})

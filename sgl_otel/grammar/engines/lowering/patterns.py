@@ -12,7 +12,7 @@ import warnings
 from functools import lru_cache
 from typing import Any, Literal
 
-from sgl_otel.grammar.schema.bounded import python_syntax
+from sgl_otel.schema.bounded import python_syntax
 
 if sys.version_info >= (3, 11):
     from re import _parser as parser  # type: ignore[attr-defined]

@@ -10,11 +10,11 @@ import json
 from collections import Counter
 from typing import Any
 
-from sgl_otel.grammar.schema.bounded import time_left
-from sgl_otel.grammar.schema.nodes import CHOICES, Node, conjuncts, identity, type_of
-from sgl_otel.grammar.schema.parse import join
 from sgl_otel.grammar.schema.satisfiability import separate
 from sgl_otel.grammar.worker.protocol import Unenforced
+from sgl_otel.schema.bounded import time_left
+from sgl_otel.schema.nodes import CHOICES, Node, conjuncts, identity, type_of
+from sgl_otel.schema.parse import join
 
 _SUPPORTED = {
     *("$ref", "allOf", *CHOICES, "enum", "minLength", "maxLength"),

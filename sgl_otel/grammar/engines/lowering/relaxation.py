@@ -9,9 +9,9 @@ from typing import Any
 
 from sgl_otel.grammar.engines import llguidance
 from sgl_otel.grammar.engines.lowering.contextfree import ContextFreeLowering, Site
-from sgl_otel.grammar.errors import GrammarError, excerpt
-from sgl_otel.grammar.schema.nodes import BOUNDS, CHOICES, Node
 from sgl_otel.grammar.schema.satisfiability import needed, unsatisfiable
+from sgl_otel.schema.errors import GrammarError, excerpt
+from sgl_otel.schema.nodes import BOUNDS, CHOICES, Node
 
 Writer = Callable[[dict[str, Any]], str]
 

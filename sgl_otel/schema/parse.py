@@ -10,8 +10,8 @@ from functools import cached_property, lru_cache
 from typing import Any
 
 from sgl_otel._core.guard import reraise_interruption
-from sgl_otel.grammar.errors import GrammarError, excerpt
-from sgl_otel.grammar.schema.nodes import APPLIES_TO
+from sgl_otel.schema.errors import GrammarError, excerpt
+from sgl_otel.schema.nodes import APPLIES_TO
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 128

@@ -15,9 +15,9 @@ import jsonschema
 from jsonschema import ValidationError
 from referencing import Registry
 
-from sgl_otel.grammar.schema.bounded import search, time_left
-from sgl_otel.grammar.schema.formats import FORMAT_CHECKER
-from sgl_otel.grammar.schema.nodes import identity
+from sgl_otel.schema.bounded import search, time_left
+from sgl_otel.schema.formats import FORMAT_CHECKER
+from sgl_otel.schema.nodes import identity
 
 # A Registry without a `retrieve` function never opens a connection. jsonschema's default does.
 NO_FETCH: Registry[Any] = Registry()

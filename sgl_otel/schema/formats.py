@@ -10,7 +10,7 @@ from typing import Any
 import regex
 from jsonschema import FormatChecker
 
-from sgl_otel.grammar.schema.bounded import compile_pattern
+from sgl_otel.schema.bounded import compile_pattern
 
 _CLOCK = "([01][0-9]|2[0-3]):([0-5][0-9])"
 _TIME = re.compile(rf"{_CLOCK}:([0-5][0-9]|60)(?:\.[0-9]+)?(?:[Zz]|([+-]){_CLOCK})")

@@ -1,7 +1,4 @@
-"""Put a schema, and whether completions are valid against it, on a span.
-
-Works on the base install. The `record_*` functions never raise into traced code.
-"""
+"""Whether a model's output is valid against a schema, and if not, why."""
 
 from __future__ import annotations
 
@@ -12,16 +9,11 @@ from functools import lru_cache
 from itertools import islice
 from typing import Any
 
-from sgl_otel._core.guard import contained, reraise_interruption
-from sgl_otel._core.names import grammar as names
-from sgl_otel.grammar.errors import GrammarError
-from sgl_otel.grammar.schema.parse import Schema, pointer_to, read_schema, refuse_constant
-from sgl_otel.spans.span import RecordingSpan, Span
-
-__all__ = ["record_rejection", "record_schema", "record_validity", "redact_steps"]
+from sgl_otel._core.guard import reraise_interruption
+from sgl_otel.schema.errors import GrammarError
+from sgl_otel.schema.parse import Schema, pointer_to, read_schema, refuse_constant
 
 _SECONDS_PER_CALL = 1.0
-_LONGEST_MESSAGE = 500
 _TOKEN_LIMIT_REASONS = ("length", "max_tokens", "max_output_tokens")
 
 
@@ -33,54 +25,34 @@ class Violation:
     keyword: str | None = None
 
 
-@contained
-def record_schema(span: Span, schema: object) -> None:
-    """Put the schema on a `grammar.compile` span as content, with its hash and size."""
-    if not span.recording:
-        return
-    try:
-        normal = read_schema(schema)
-    except GrammarError:
-        # Record unparsable text as it is, so that its author can find the mistake.
-        if isinstance(schema, str):
-            span.add_content(names.SCHEMA_EVENT, names.SCHEMA, schema)
-        return
-    span.set({names.SCHEMA_HASH: normal.digest, names.SCHEMA_SIZE: len(normal.text.encode())})
-    span.add_content(names.SCHEMA_EVENT, names.SCHEMA, normal.text)
+@dataclass(frozen=True)
+class Validity:
+    """At most one of `violation` and `unchecked` is set. With neither, every output is valid."""
+
+    violation: Violation | None = None
+    index: int = 0
+    """Which output has the violation."""
+    unchecked: str | None = None
+    """Why there is no answer: `timeout`, or the kind of a `GrammarError`."""
 
 
-@contained
-def record_validity(
-    span: Span, schema: object, completions: Iterable[tuple[str, str | None]]
-) -> None:
-    """Say whether every (text, finish reason) is valid, or else describe the first that is not."""
-    if not span.recording:
-        return
+def check_outputs(schema: object, outputs: Iterable[tuple[str, str | None]]) -> Validity:
+    """Find the first (text, finish reason) that breaks the schema, within a second."""
     # Imported on first use, and outside the time limit: most programs never name a schema.
-    from sgl_otel.grammar.schema import bounded, dialect  # noqa: F401
+    from sgl_otel.schema import bounded, dialect  # noqa: F401
 
-    index = None
     try:
         normal = read_schema(schema)
         with bounded.time_limit(_SECONDS_PER_CALL):
-            for index, (text, reason) in enumerate(completions):
+            for index, (text, reason) in enumerate(outputs):
                 bounded.time_left()
                 if (violation := find_violation(normal, text, reason)) is not None:
-                    _record_violation(span, index, violation)
-                    return
+                    return Validity(violation, index)
     except GrammarError as error:
-        span.set({names.OUTPUT_UNCHECKED: error.kind})
+        return Validity(unchecked=error.kind)
     except bounded.OutOfTime:
-        span.set({names.OUTPUT_UNCHECKED: "timeout"})
-    else:
-        if index is not None:
-            span.set({names.OUTPUT_VALID: True})
-
-
-@contained
-def record_rejection(span: Span, error: BaseException, index: int = 0) -> None:
-    """Record that a Pydantic class refused choice `index`, given the error that it raised."""
-    _record_violation(span, index, _rejection(error))
+        return Validity(unchecked="timeout")
+    return Validity()
 
 
 def find_violation(schema: Schema, text: str, finish_reason: str | None) -> Violation | None:
@@ -102,7 +74,7 @@ def find_violation(schema: Schema, text: str, finish_reason: str | None) -> Viol
             schema.model.model_validate_json(text)
         except (ValueError, TypeError, LookupError, ArithmeticError, AttributeError) as error:
             reraise_interruption(error)
-            rejection = _rejection(error, value)
+            rejection = rejection_of(error, value)
         else:
             return None
     if (fault := _first_fault(schema, value)) is None:
@@ -115,7 +87,7 @@ def find_violation(schema: Schema, text: str, finish_reason: str | None) -> Viol
     return Violation(cause, fault.message, pointer, fault.validator or "false")
 
 
-def _rejection(error: BaseException, value: Any = None) -> Violation:
+def rejection_of(error: BaseException, value: Any = None) -> Violation:
     """`error` is a ValidationError, or whatever one of the class's own validators raised."""
     if not hasattr(error, "errors"):
         return Violation("schema", str(error), "", type(error).__name__)
@@ -157,38 +129,8 @@ def _first_fault(schema: Schema, value: Any) -> Any:
 
 @lru_cache(maxsize=256)
 def _validator(schema: Schema) -> Any:
-    from sgl_otel.grammar.schema.dialect import checked_draft
-    from sgl_otel.grammar.schema.keywords import validator_for
+    from sgl_otel.schema.dialect import checked_draft
+    from sgl_otel.schema.keywords import validator_for
 
     document = schema.parse()
     return validator_for(document, checked_draft(document))
-
-
-def _record_violation(span: Span, index: int, violation: Violation) -> None:
-    span.set(
-        {
-            names.OUTPUT_VALID: False,
-            names.INVALID_CAUSE: violation.cause,
-            names.INVALID_INDEX: index,
-            names.INVALID_KEYWORD: violation.keyword,
-        }
-    )
-    if span.wants_content:
-        # jsonschema's messages quote the value first and say what is wrong last.
-        span.set({names.INVALID_MESSAGE: _redact(span, violation.message)[-_LONGEST_MESSAGE:]})
-        if violation.pointer is not None:
-            span.set_text(names.INVALID_POINTER, redact_steps(span, violation.pointer))
-
-
-def redact_steps(span: Span, text: str) -> str:
-    """Show `redact` each step of the JSON pointers in a text as it was before escaping."""
-    steps = text.split("/")
-    for position, step in enumerate(steps):
-        key = step.replace("~1", "/").replace("~0", "~")
-        if (redacted := _redact(span, key)) != key:
-            steps[position] = pointer_to([redacted])[1:]
-    return "/".join(steps)
-
-
-def _redact(span: Span, text: str) -> str:
-    return span.body.redact(text) if isinstance(span, RecordingSpan) else text

@@ -10,10 +10,10 @@ from typing import Any
 import jsonschema
 from jsonschema.exceptions import best_match
 
-from sgl_otel.grammar.errors import GrammarError, excerpt
-from sgl_otel.grammar.schema.keywords import validator_for
-from sgl_otel.grammar.schema.nodes import identity
-from sgl_otel.grammar.schema.parse import place, pointer_to
+from sgl_otel.schema.errors import GrammarError, excerpt
+from sgl_otel.schema.keywords import validator_for
+from sgl_otel.schema.nodes import identity
+from sgl_otel.schema.parse import place, pointer_to
 
 _DRAFTS: dict[str, Any] = {
     "2020-12": jsonschema.Draft202012Validator,
