@@ -16,13 +16,14 @@ def test_an_entry_holds_what_the_logits_said_in_48_bytes():
 
     greedy, drawn, lost = logprobs.unpack(entries + logprobs.MISSING)
     raw, tempered = logits[1].log_softmax(0), (logits[1] / 0.7).softmax(0)
+    chosen = logits[1, sampled[1]].item()
     assert (len(entries) / 2 <= 48, lost, logits.equal(before)) == (True, None, True)
     assert (greedy.rank, greedy.mass_above, drawn.rank) == (0, 0, 7)
     assert list(drawn.top_ids) == order[1, :5].tolist()
     assert drawn.top_logprobs == pytest.approx(raw[order[1, :5]].tolist(), rel=1e-3)
-    assert drawn.logprob + drawn.logsumexp == pytest.approx(logits[1, sampled[1]], abs=5e-3)
-    assert math.exp(drawn.tempered_best) == pytest.approx(tempered.max(), rel=2e-3)
-    assert drawn.mass_above == pytest.approx(tempered[order[1, :7]].sum(), rel=1e-3)
+    assert drawn.logprob + drawn.logsumexp == pytest.approx(chosen, abs=5e-3)
+    assert math.exp(drawn.tempered_best) == pytest.approx(tempered.max().item(), rel=2e-3)
+    assert drawn.mass_above == pytest.approx(tempered[order[1, :7]].sum().item(), rel=1e-3)
     assert drawn.masked == (False, True, False, False, False)
 
 
