@@ -2,9 +2,11 @@
 
 import hashlib
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal
+from urllib import parse
 from urllib.parse import urlsplit
 
 from opentelemetry.util.re import parse_env_headers
@@ -59,6 +61,16 @@ class Endpoint:
         """The address without a password or query, fit for messages and the journal."""
         parts = urlsplit(self.url)
         return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+
+
+def configured_auth(url: str, headers: Iterable[str]) -> Any:
+    """The `auth` for requests, which would otherwise let ~/.netrc replace a configured key."""
+    if any(name.lower() == "authorization" for name in headers):
+        return lambda request: request
+    parts = urlsplit(url)
+    if parts.username or parts.password:
+        return parse.unquote(parts.username or ""), parse.unquote(parts.password or "")
+    return None
 
 
 def otlp_variable(suffix: str) -> str:

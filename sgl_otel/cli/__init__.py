@@ -6,7 +6,7 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from sgl_otel._core.errors import Error
 from sgl_otel._core.version import __version__
@@ -32,7 +32,27 @@ COMMANDS = {
 _IN_EXPLAIN = ("diff", "prefix", "stats", "replay")
 
 
+class _StoreOnce(argparse.Action):
+    """argparse's own action keeps only the last value of a repeated flag."""
+
+    def __call__(
+        self,
+        parser: argparse.ArgumentParser,
+        namespace: argparse.Namespace,
+        values: object,
+        option_string: str | None = None,
+    ) -> None:
+        given = vars(namespace).setdefault("_given", {})
+        if option_string and given.setdefault(self.dest, values) != values:
+            parser.error(f"{option_string} was given more than once, and takes one value")
+        setattr(namespace, self.dest, values)
+
+
 class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self.register("action", None, _StoreOnce)
+
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: {_one_line(message)} (see `{self.prog} --help`)\n")
 

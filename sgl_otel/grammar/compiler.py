@@ -301,8 +301,9 @@ def _installed_engine(engine: str) -> str:
 def _compiler_version(engine: str) -> str:
     """Covers our own source, so that a change to it outdates the disk cache with no new release."""
     source = hashlib.sha256()
-    for path in sorted(Path(__file__).parent.rglob("*.py")):
-        source.update(path.read_bytes())
+    for package in ("grammar", "schema"):
+        for path in sorted((Path(__file__).parents[1] / package).rglob("*.py")):
+            source.update(path.read_bytes())
     libraries = ["llguidance"] if engine == "llguidance" else ["llguidance", "outlines_core"]
     versions = " ".join(map(metadata.version, libraries))
     return f"{__version__} {source.hexdigest()} {disk.VERSION} {versions}"

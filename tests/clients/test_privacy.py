@@ -8,7 +8,7 @@ import pytest
 import sglang as sgl
 
 import sgl_otel
-from sgl_otel.grammar.schema import validate as validation
+from sgl_otel.schema import validate as validation
 from sgl_otel.spans.text import messages
 from tests.support.recorded import everything_in, generation, regions
 from tests.support.scripted import Failure, chat, chat_stream, completion, generated

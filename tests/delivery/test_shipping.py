@@ -55,7 +55,7 @@ def test_a_size_rejection_splits_the_batch(protocol, send_to):
 
 
 @both_protocols
-@pytest.mark.parametrize("status", [400, 413, 500])
+@pytest.mark.parametrize("status", [400, 401, 403, 404, 409, 412, 413, 500, 501])
 def test_one_bad_span_does_not_block_the_rest(protocol, status, send_to, caplog):
     def refuse_poison(spans, size):
         return Answer(status, b"too large") if any(s.name == "poison" for s in spans) else None
@@ -66,6 +66,67 @@ def test_one_bad_span_does_not_block_the_rest(protocol, status, send_to, caplog)
         assert counts() == (11, 0, 2)
     assert receiver.names() == [*numbered(10), "last"]
     assert "which the journal still has" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "refusal",
+    [
+        Answer(412, b"trace too large"),
+        Answer(500),
+        Answer(200, b"<!doctype html>Blocked", {"Content-Type": "text/html"}),
+    ],
+)
+def test_a_long_run_of_refused_spans_does_not_block_the_rest(refusal, send_to, tmp_path):
+    def refuse_poison(spans, size):
+        return refusal if any(span.name == "poison" for span in spans) else None
+
+    with Receiver("http", refuse_poison) as receiver:
+        send_to(receiver)
+        record(*["poison"] * 50, *numbered(5))
+        assert counts() == (5, 0, 50)
+    assert receiver.names() == numbered(5)
+
+
+@both_protocols
+def test_a_wrong_key_does_not_have_the_batch_split(protocol, tracing):
+    record(*numbered(40))
+    sgl_otel.shutdown()
+    with Receiver(protocol, lambda spans, size: Answer(401)) as receiver:
+        done = cli("push", "--source", tracing, env=receiver.environment, check=False)
+    assert (done.returncode, set(receiver.sizes)) == (2, {0, receiver.sizes[0]})
+    assert "OTEL_EXPORTER_OTLP_HEADERS" in done.stderr
+
+
+def test_a_receivers_warning_is_shown_once(send_to, caplog):
+    def warn(spans, size):
+        said = {"errorMessage": f"{size} bytes of attributes were cut"}
+        return Answer(200, json.dumps({"partialSuccess": said}).encode())
+
+    with Receiver("http", warn) as receiver:
+        send_to(receiver)
+        record("R")
+        assert counts() == (1, 0, 0)
+        record("a longer name")
+        assert counts() == (2, 0, 0)
+    assert caplog.text.count("bytes of attributes were cut") == 1
+
+
+@pytest.mark.parametrize(
+    ("user", "headers", "sent"),
+    [("", "Authorization=Bearer%20mine", "Bearer mine"), ("a:b@", "", "Basic YTpi")],
+)
+def test_a_netrc_does_not_replace_the_configured_key(user, headers, sent, send_to, tmp_path):
+    (netrc := tmp_path / "netrc").write_text("default login anonymous password made-up\n")
+    with Receiver() as receiver:
+        send_to(
+            receiver,
+            NETRC=netrc,
+            OTEL_EXPORTER_OTLP_HEADERS=headers,
+            OTEL_EXPORTER_OTLP_ENDPOINT=receiver.url.replace("//", f"//{user}"),
+        )
+        record("R")
+        assert counts() == (1, 0, 0)
+    assert receiver.headers[0]["authorization"] == sent
 
 
 @pytest.mark.slow
@@ -176,8 +237,7 @@ def test_a_request_to_retry_later_is_obeyed(form, send_to):
         b'{"errors":[{"message":"invalid api key"}]}',
         b'{"code":401,"msg":"invalid api key"}',
         b'{"success":false,"why":"invalid api key"}',
-        b'{"detail":"invalid api key"}',
-        b"invalid api key",
+        b'{"status":"error","detail":"invalid api key"}',
         Status(code=16, message="invalid api key").SerializeToString(),
     ],
 )
@@ -199,6 +259,7 @@ def test_an_error_in_a_200_keeps_the_spans_until_it_is_mended(body, send_to, cap
         (b'{"partialSuccess":{"rejectedSpans":"9","errorMessage":"old"}}', (0, 0, 1), "rejected 1"),
         (b'{"status":"queued","error":null}', (1, 0, 0), "not an OTLP response"),
         (b"OK", (1, 0, 0), "not an OTLP response"),
+        (b"0 errors", (1, 0, 0), "0 errors, which is not an OTLP response"),
     ],
 )
 def test_a_200_in_json_or_text_is_read(body, expected, said, send_to, caplog):

@@ -11,7 +11,7 @@ import pydantic
 import pytest
 
 import sgl_otel
-from sgl_otel.grammar.schema import validate
+from sgl_otel.schema import validate
 from sgl_otel.schema.bounded import time_limit
 from sgl_otel.schema.parse import read_schema
 from sgl_otel.spans.validity import record_rejection, record_validity

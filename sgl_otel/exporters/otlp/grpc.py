@@ -25,6 +25,14 @@ from sgl_otel.exporters.otlp.transport import (
 
 _NAME, _VALUE = re.compile("[0-9a-z_.-]+"), re.compile("[ -~]*")
 _COMPRESSION = {"gzip": grpc.Compression.Gzip, "deflate": grpc.Compression.Deflate}
+_RETRYABLE = (
+    "ABORTED",
+    "CANCELLED",
+    "DATA_LOSS",
+    "DEADLINE_EXCEEDED",
+    "OUT_OF_RANGE",
+    "UNAVAILABLE",
+)
 _CHANNEL_OPTIONS = (
     ("grpc.primary_user_agent", USER_AGENT),
     # gRPC's own backoff reaches two minutes, during which a receiver that is back looks down.
@@ -69,7 +77,7 @@ class GrpcTransport:
 def _refused(error: Any) -> ExportResult:
     code, details = error.code().name, error.details() or ""
     reason = f"gRPC {code} {quote(details)}"
-    if delay := _retry_delay(error):
+    if code in (*_RETRYABLE, "RESOURCE_EXHAUSTED") and (delay := _retry_delay(error)):
         return ExportResult(ExportStatus.UNAVAILABLE, reason, retry_after=delay)
     if code == "RESOURCE_EXHAUSTED" and "large" in details.lower():
         return ExportResult(ExportStatus.TOO_LARGE, reason)
@@ -81,7 +89,8 @@ def _refused(error: Any) -> ExportResult:
         reason += f": {CREDENTIALS_HINT}"
     elif code == "UNIMPLEMENTED" or "http1" in details.lower().replace("/", ""):
         reason += f", so it is not a gRPC receiver. {PORTS_HINT}"
-    return ExportResult(ExportStatus.UNAVAILABLE, reason)
+    status = ExportStatus.UNAVAILABLE if code in _RETRYABLE else ExportStatus.REFUSED
+    return ExportResult(status, reason)
 
 
 def _retry_delay(error: Any) -> float:

@@ -1,8 +1,8 @@
 """OTLP over HTTP."""
 
 import gzip
+import json
 import os
-import re
 import socket
 import time
 import weakref
@@ -12,7 +12,6 @@ from email.utils import mktime_tz, parsedate_tz
 from http.client import BadStatusLine
 from typing import Any
 
-import orjson
 import requests
 from google.protobuf import json_format
 from google.protobuf.message import DecodeError
@@ -22,7 +21,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import (
     ExportTraceServiceResponse,
 )
 
-from sgl_otel._core.endpoint import Endpoint
+from sgl_otel._core.endpoint import Endpoint, configured_auth
 from sgl_otel._core.guard import warn_once
 from sgl_otel.exporters.otlp.transport import (
     CREDENTIALS_HINT,
@@ -36,10 +35,7 @@ from sgl_otel.exporters.otlp.transport import (
 )
 
 _COMPRESS: dict[str, Any] = {"gzip": gzip.compress, "deflate": zlib.compress}
-_ERROR_WORDS = re.compile(
-    r"\b(error|fail|invalid|unauth|forbidden|denied|reject|expired|exceeded|missing|not found)",
-    re.IGNORECASE,
-)
+_RETRYABLE = (429, 502, 503, 504)
 
 _transports: "weakref.WeakSet[HttpTransport]" = weakref.WeakSet()
 
@@ -65,6 +61,7 @@ class HttpTransport:
                 self._endpoint.url,
                 data=_COMPRESS.get(options.compression, bytes)(request.SerializeToString()),
                 headers=self._headers,
+                auth=self._session.auth or configured_auth(self._endpoint.url, self._headers),
                 timeout=options.timeout,
                 verify=options.certificate,
                 cert=identity if options.client_certificate else None,
@@ -99,7 +96,7 @@ class HttpTransport:
         is_page = "html" in kind or body.lstrip(b" \r\n")[:2] == b"<!"
         if status < 400 and is_page and body:
             reason = f"it answered with a web page, so it is not an OTLP receiver. {PORTS_HINT}"
-            return ExportResult(ExportStatus.UNAVAILABLE, reason)
+            return ExportResult(ExportStatus.REFUSED, reason)
         text = "" if is_page else quote(_message(body))
         reason = f"HTTP {status} {text or quote(response.reason or '')}"
         if status < 300 and not _reports_error(body):
@@ -113,13 +110,15 @@ class HttpTransport:
         if status in (400, 422):
             return ExportResult(ExportStatus.INVALID, reason)
         delay = _seconds(response.headers.get("retry-after", ""))
+        if status in _RETRYABLE:
+            return ExportResult(ExportStatus.UNAVAILABLE, reason, retry_after=delay)
         if status == 500 and not delay:
             return ExportResult(ExportStatus.FAILED, reason)
         if status in (401, 403):
             reason += f": {CREDENTIALS_HINT}"
         elif status in (404, 405, 415):
             reason += f", so it is not an OTLP receiver. {PORTS_HINT}"
-        return ExportResult(ExportStatus.UNAVAILABLE, reason, retry_after=delay)
+        return ExportResult(ExportStatus.REFUSED, reason, retry_after=delay)
 
 
 def _otlp_response(body: bytes) -> ExportTraceServiceResponse | None:
@@ -132,17 +131,16 @@ def _otlp_response(body: bytes) -> ExportTraceServiceResponse | None:
 
 
 def _reports_error(body: bytes) -> bool:
-    """Gateways answer 200 with an error in the body: as JSON, as text or as a protobuf Status."""
+    """Gateways answer 200 with an error in the body: as JSON, or as a protobuf Status."""
     with suppress(DecodeError):
         if Status.FromString(body).code:
             return True
     try:
-        fields = orjson.loads(body)
-    except ValueError:
-        fields = None
+        fields = json.loads(body)
+    except (ValueError, RecursionError):
+        return False
     if not isinstance(fields, dict):
-        is_text = _otlp_response(body) is None
-        return is_text and bool(_ERROR_WORDS.search(body.decode(errors="replace")))
+        return False
     return any(_is_error_field(name.lower(), value) for name, value in fields.items())
 
 
@@ -153,8 +151,7 @@ def _is_error_field(name: str, value: object) -> bool:
         return value is False
     if name.endswith(("code", "status")) and type(value) is int:
         return value != 0 and not 200 <= value < 300
-    is_message = name in ("status", "result", "code", "message", "msg", "detail")
-    return is_message and bool(_ERROR_WORDS.search(str(value)))
+    return name == "status" and value == "error"
 
 
 def _message(body: bytes) -> str:

@@ -40,6 +40,7 @@ class _Suspect(NamedTuple):
 
     record: protobuf.ParsedSpan
     result: ExportResult
+    end: int
 
 
 def connect(endpoint: Endpoint) -> Transport:
@@ -63,6 +64,8 @@ class Sender:
         self.transport = transport
         self._progress = progress
         self._batch_bytes = BATCH_BYTES
+        self._probe_offsets: dict[Path, int] = {}
+        self._sent_ahead: set[tuple[Path, int]] = set()
 
     def send(self, sizes: dict[Path, int]) -> None:
         """Send each segment up to its size, except one that another process is sending."""
@@ -79,17 +82,22 @@ class Sender:
     ) -> ExportResult | None:
         cursor = Cursor(path, self._backlog.endpoint)
         with suppress(FileNotFoundError), cursor.claim() as claimed:
-            while claimed and not self.stopped and (batch := self._read(cursor, size)):
-                suspects = self._deliver(cursor, batch)
-                if suspects and not (is_healthy and len(suspects) == len(batch)):
-                    return suspects[-1].result
-                if suspects:
-                    self._advance(cursor, batch, suspects)
+            while claimed and not self.stopped:
+                start = cursor.position()
+                if not (batch := self._read(cursor, start, size)):
+                    break
+                if suspects := self._deliver(cursor, batch):
+                    last = suspects[-1]
+                    is_healthy = is_healthy and cursor.position() == start
+                    if not (is_healthy or self._accepts_later_span(cursor, last.end, size)):
+                        return last.result
+                    start = cursor.position()
+                    self._advance(cursor, [e for e in batch if start < e.end <= last.end], suspects)
                 is_healthy = False
         return None
 
-    def _read(self, cursor: Cursor, size: int) -> list[_Entry]:
-        start = end = cursor.position()
+    def _read(self, cursor: Cursor, start: int, size: int) -> list[_Entry]:
+        end = start
         batch: list[_Entry] = []
         for line in segments.read_lines(cursor.segment, start) if start < size else ():
             # At least two spans: only accepting one shows that the other is at fault.
@@ -114,18 +122,26 @@ class Sender:
         """
         pieces = [batch]
         suspects: list[_Suspect] = []
-        is_healthy = False
+        is_healthy = is_checked = False
         while pieces and not self.stopped:
             piece = pieces.pop()
-            records = [entry.record for entry in piece if entry.record is not None]
+            records = [
+                entry.record
+                for entry in piece
+                if entry.record is not None and (cursor.segment, entry.end) not in self._sent_ahead
+            ]
             if not records:
                 if not suspects:
                     self._advance(cursor, piece, [])
                 continue
             result = self._request(records)
+            if result.status is ExportStatus.REFUSED and not is_checked:
+                is_checked = True
+                if self._send_empty().status is ExportStatus.REFUSED:
+                    raise DeliveryError(self._backlog.endpoint, result)
             blames_data = result.status in (ExportStatus.INVALID, ExportStatus.TOO_LARGE)
             if blames_data and not is_healthy:
-                is_healthy = self._accepts_empty_request()
+                is_healthy = self._send_empty().status is ExportStatus.ACCEPTED
             if result.status is not ExportStatus.ACCEPTED and len(piece) > 1:
                 if result.status is ExportStatus.TOO_LARGE:
                     half = sum(entry.size for entry in piece) // 2
@@ -133,7 +149,7 @@ class Sender:
                 pieces += [piece[len(piece) // 2 :], piece[: len(piece) // 2]]
                 continue
             if result.status is not ExportStatus.ACCEPTED:
-                suspects.append(_Suspect(records[0], result))
+                suspects.append(_Suspect(records[0], result, piece[0].end))
                 if not (blames_data and is_healthy):
                     if len(suspects) >= _MAX_SUSPECTS:
                         break
@@ -142,8 +158,25 @@ class Sender:
             suspects.clear()
         return suspects
 
-    def _accepts_empty_request(self) -> bool:
-        return self.transport.send(protobuf.request([])).status is ExportStatus.ACCEPTED
+    def _send_empty(self) -> ExportResult:
+        return self.transport.send(protobuf.request([]))
+
+    def _accepts_later_span(self, cursor: Cursor, after: int, size: int) -> bool:
+        """Tells a long run of refused spans from an outage. Each failure looks a batch further."""
+        path = cursor.segment
+        start = max(self._probe_offsets.pop(path, 0), after)
+        later = [entry for entry in self._read(cursor, start, size) if entry.record is not None]
+        if not later or (record := later[-1].record) is None:
+            return False
+        is_repeat = (path, later[-1].end) in self._sent_ahead
+        result = self.transport.send(protobuf.request([record]))
+        if result.status is not ExportStatus.ACCEPTED or result.rejected:
+            self._probe_offsets[path] = later[-1].end
+            return False
+        self.sent += not is_repeat
+        self._probe_offsets[path] = start
+        self._sent_ahead.add((path, later[-1].end))
+        return True
 
     def _request(self, records: list[protobuf.ParsedSpan]) -> ExportResult:
         result = self.transport.send(protobuf.request(records))

@@ -7,6 +7,7 @@ OpenTelemetry's protobuf messages themselves, under the same `OTEL_EXPORTER_OTLP
 
 import enum
 import os
+import re
 from dataclasses import dataclass
 from importlib.metadata import entry_points
 from typing import Any, Protocol
@@ -36,6 +37,8 @@ class ExportStatus(enum.Enum):
     """The receiver blames the data."""
     FAILED = enum.auto()
     """The receiver broke, whether or not on our data."""
+    REFUSED = enum.auto()
+    """Any other answer that OTLP does not call retryable: a wrong key, or a firewall's rule."""
     UNAVAILABLE = enum.auto()
     """Nothing to do with the data: the same request may work later."""
 
@@ -80,7 +83,15 @@ class TransportOptions:
 
 def accepted(response: ExportTraceServiceResponse) -> ExportResult:
     partial = response.partial_success
+    if partial.error_message and partial.rejected_spans <= 0:
+        said = quote(partial.error_message)
+        warn_once(_warning_key(said), f"the OTLP receiver took the spans, and warns: {said}")
     return ExportResult(ExportStatus.ACCEPTED, quote(partial.error_message), partial.rejected_spans)
+
+
+def _warning_key(said: str) -> str:
+    """Receivers put counts and ids in their warnings, which must not make each one new."""
+    return "receiver: " + re.sub(r"\w*\d\w*", "", said)[:40]
 
 
 def quote(text: str) -> str:

@@ -10,6 +10,7 @@ import orjson
 import requests
 from opentelemetry.util.re import parse_env_headers
 
+from sgl_otel._core.endpoint import configured_auth
 from sgl_otel._core.errors import SettingError
 from sgl_otel._core.settings import env
 from sgl_otel.query.source import SourceError
@@ -35,6 +36,7 @@ class QueryApi:
         self.url = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{path}"  # no password
         self._session = requests.Session()
         self._session.headers.update({"Accept": "application/json", **_headers()})
+        self._session.auth = configured_auth(self._base, self._session.headers)
 
     def close(self) -> None:
         self._session.close()
