@@ -15,17 +15,34 @@ from sgl_otel.spans.propagation import extract
 _TIMING = "sglang.srt.observability.req_time_stats"
 _HEADERS = "sgl_otel_headers"
 _CONTEXT = "sgl_otel_context"
+_PRIVATE, _LOGPROBS = "sgl-otel-private", "sgl-otel-logprobs"
 
 
-def attach(time_stats: Any, headers: dict[str, str]) -> None:
-    setattr(time_stats, _HEADERS, headers)
+def attach(time_stats: Any, headers: dict[str, str], *, private: bool, logprobs: bool) -> None:
+    """`headers` are empty for a request that is not traced."""
+    flags = {name: "1" for name, is_set in ((_PRIVATE, private), (_LOGPROBS, logprobs)) if is_set}
+    setattr(time_stats, _HEADERS, headers | flags)
+
+
+def is_private(req: Any) -> bool:
+    """The request, traced or not, was sent with `no_logs`: none of its ids or rows may be kept."""
+    return _PRIVATE in (getattr(req.time_stats, _HEADERS, None) or ())
+
+
+def wants_logprobs(req: Any) -> bool:
+    return _LOGPROBS in (getattr(req.time_stats, _HEADERS, None) or ())
+
+
+def context_for_content(req: Any) -> Context | None:
+    """The context of a traced request whose ids and rows may be kept."""
+    return None if is_private(req) else context_of(req)
 
 
 def context_of(req: Any) -> Context | None:
     """In a scheduler, the context of a traced request. Called for each request in each step."""
     stats = req.time_stats
     headers = getattr(stats, _HEADERS, None)
-    if headers is None:
+    if headers is None or "traceparent" not in headers:
         return None
     context: Context | None = vars(stats).get(_CONTEXT)
     if context is None:

@@ -139,7 +139,7 @@ def _may_be_traced(_manager: Any, obj: Any, request: Any = None, *_: Any, **__: 
 
 def _init_req_state(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     result = original(*args, **kwargs)
-    if _open:
+    if _open or process.options.dumps:
         _hand_off(*args, **kwargs)
     return result
 
@@ -148,9 +148,12 @@ def _init_req_state(original: Callable[..., Any], *args: Any, **kwargs: Any) -> 
 def _hand_off(manager: Any, obj: Any, *_: Any, **__: Any) -> None:
     """Runs for the request, and again for each sample that `n` makes of it."""
     headers = obj.external_trace_header
-    if isinstance(headers, dict) and str(headers.get("traceparent")) in _open:
+    if not (isinstance(headers, dict) and str(headers.get("traceparent")) in _open):
+        headers = {}
+    if headers or obj.no_logs:
         for rid in obj.rid if isinstance(obj.rid, list) else [obj.rid]:
-            handoff.attach(manager.rid_to_state[rid].time_stats, headers)
+            stats = manager.rid_to_state[rid].time_stats
+            handoff.attach(stats, headers, private=obj.no_logs, logprobs=False)
 
 
 def _handle(
