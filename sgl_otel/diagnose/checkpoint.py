@@ -1,0 +1,89 @@
+"""The reference's small files: its configs, chat template and tokenizer. It needs no torch."""
+
+import json
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from sgl_otel._core.errors import SettingError, require
+
+_SMALL_FILES = ["*.json", "*.jinja"]
+
+
+class Checkpoint:
+    def __init__(self, name: str, folder: Path, *, is_served: bool) -> None:
+        self.name = name
+        """As the user or the server gave it. A name on the Hub may have no weights in `folder`."""
+        self.folder = folder
+        self.is_served = is_served
+        """It is the server's own checkpoint, so a fault in its files cannot be seen."""
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        return self._json("config.json")
+
+    @cached_property
+    def generation_config(self) -> dict[str, Any]:
+        return self._json("generation_config.json")
+
+    @cached_property
+    def tokenizer_config(self) -> dict[str, Any]:
+        return self._json("tokenizer_config.json")
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        """A `tokenizers.Tokenizer`, or None if the checkpoint has no `tokenizer.json`."""
+        if not (path := self.folder / "tokenizer.json").is_file():
+            return None
+        tokenizers = require("tokenizers", "why")
+        try:
+            tokenizer = tokenizers.Tokenizer.from_file(str(path))
+        except Exception as error:  # The library raises nothing narrower.
+            raise SettingError(f"{path} cannot be read: {error}") from None
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        return tokenizer
+
+    def _json(self, name: str) -> dict[str, Any]:
+        if not (path := self.folder / name).is_file():
+            return {}
+        try:
+            return dict(json.loads(path.read_bytes()))
+        except (ValueError, TypeError) as error:
+            raise SettingError(f"{path} is not a JSON object: {error}") from None
+
+
+def named(name: str) -> Checkpoint:
+    """`--model`. Only a name that is not on this machine is downloaded, without its weights."""
+    folder = _on_this_machine(name, None)
+    if folder is None:
+        if name.startswith(("/", ".", "~")) or name.count("/") > 1:
+            raise SettingError(f"--model {name}: there is no such folder")
+        hub = require("huggingface_hub", "why")
+        try:
+            folder = Path(hub.snapshot_download(name, allow_patterns=_SMALL_FILES))
+        except Exception as error:  # Each HTTP library under it has errors of its own.
+            reason = str(error).strip().partition("\n")[0]
+            raise SettingError(f"--model {name} is no folder, and the Hub says: {reason}") from None
+    if not any((folder / each).is_file() for each in ("config.json", "tokenizer.json")):
+        raise SettingError(f"--model {name}: {folder} has no config.json and no tokenizer.json")
+    return Checkpoint(name, folder, is_served=False)
+
+
+def served(name: str, revision: str | None) -> Checkpoint | None:
+    """The checkpoint that a record names, if it is on this machine. Nothing is downloaded."""
+    folder = _on_this_machine(name, revision)
+    if folder is None or not (folder / "config.json").is_file():
+        return None
+    return Checkpoint(name, folder, is_served=True)
+
+
+def _on_this_machine(name: str, revision: str | None) -> Path | None:
+    if (folder := Path(name).expanduser()).is_dir():
+        return folder
+    try:
+        hub = require("huggingface_hub", "why")
+        found = hub.try_to_load_from_cache(name, "tokenizer_config.json", revision=revision)
+    except (ImportError, ValueError):  # No name on the Hub has this form.
+        return None
+    return Path(found).parent if isinstance(found, str) else None

@@ -1,0 +1,14 @@
+"""A module for each stage that a request passes through.
+
+Each has `check(case: Case) -> Finding | None`, where None means that the request did not use the
+stage. Missing evidence is `unknown`, never `ok`. A module may also have
+`prepare(cases: Sequence[Case]) -> None`, which `why` calls once before any `check`, for work that
+is cheaper in bulk. Every run of `why` imports every module, so import torch only to use it.
+"""
+
+ORDER = (
+    *("parameters", "template", "tokenizer", "truncation", "model", "sampler"),
+    *("grammar", "stop", "detokenizer", "parser", "prompt"),
+)
+BEFORE_OUTPUT = ORDER[:4]
+"""These are checked once for a prompt. The others are checked for each choice."""
