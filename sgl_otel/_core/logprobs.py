@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import base64
 import struct
 from dataclasses import dataclass
 
 TOP = 5
 MASK_UNKNOWN = 0x80
 
-_ENTRY = struct.Struct(f"<{TOP}if{TOP}e3ehBx")
+ID_BYTES = 3
+
+_ENTRY = struct.Struct(f"<{f'{ID_BYTES}s' * TOP}f{TOP}e3ehB")
 SIZE = _ENTRY.size
 MISSING = b"\xff" * SIZE
 """Stands for a token whose logits were not seen."""
@@ -35,6 +38,16 @@ class TokenScores:
     """Which of `top_ids` were ruled out before sampling, as by a grammar, if that was seen."""
 
 
+def to_text(entries: bytes) -> str:
+    """Their form in a span, which takes under 48 bytes a token."""
+    return base64.b85encode(entries).decode()
+
+
+def from_text(text: str) -> bytes:
+    """Raises ValueError if the text is not what `to_text` gave."""
+    return base64.b85decode(text)
+
+
 def unpack(entries: bytes) -> list[TokenScores | None]:
     """One item for each output token. Raises ValueError if an entry is cut."""
     if len(entries) % SIZE:
@@ -47,7 +60,7 @@ def _scores(entry: bytes) -> TokenScores | None:
         return None
     *top, logprob, tempered_best, mass_above, rank, mask = _ENTRY.unpack(entry)
     return TokenScores(
-        top_ids=tuple(top[:TOP]),
+        top_ids=tuple(int.from_bytes(each, "little") for each in top[:TOP]),
         top_logprobs=tuple(top[TOP + 1 :]),
         logprob=logprob,
         rank=rank,

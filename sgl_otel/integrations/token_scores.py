@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from sgl_otel._core.logprobs import MASK_UNKNOWN, TOP
+from sgl_otel._core.logprobs import ID_BYTES, MASK_UNKNOWN, TOP
 
 _GREEDY = 1e-6
 _MASKED = -1e4
@@ -43,5 +43,6 @@ def score(
         bits = torch.arange(TOP, device=logits.device)
         mask = ((masked.gather(1, top_ids) <= _MASKED).long() << bits).sum(1, keepdim=True)
     halves = torch.cat([top - logsumexp, chosen - logsumexp, -total.log(), mass_above], 1)
-    fields = (top_ids.int(), logsumexp, halves.half(), rank.short(), mask.short())
+    ids = top_ids[..., None].view(torch.uint8)[..., :ID_BYTES].flatten(1)
+    fields = (ids, logsumexp, halves.half(), rank.short(), mask.byte())
     return torch.cat([field.view(torch.uint8) for field in fields], 1)

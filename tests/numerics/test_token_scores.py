@@ -14,10 +14,11 @@ def test_an_entry_holds_what_the_logits_said_in_48_bytes():
     masked = logits.scatter(1, order[:, 1:2], -torch.inf)
     entries = score(logits, torch.tensor([0, 0.7]), sampled, masked).numpy().tobytes()
 
-    greedy, drawn, lost = logprobs.unpack(entries + logprobs.MISSING)
+    text = logprobs.to_text(entries + logprobs.MISSING)
+    greedy, drawn, lost = logprobs.unpack(logprobs.from_text(text))
     raw, tempered = logits[1].log_softmax(0), (logits[1] / 0.7).softmax(0)
     chosen = logits[1, sampled[1]].item()
-    assert (len(entries) / 2 <= 48, lost, logits.equal(before)) == (True, None, True)
+    assert (len(text) / 3 <= 48, lost, logits.equal(before)) == (True, None, True)
     assert (greedy.rank, greedy.mass_above, drawn.rank) == (0, 0, 7)
     assert list(drawn.top_ids) == order[1, :5].tolist()
     assert drawn.top_logprobs == pytest.approx(raw[order[1, :5]].tolist(), rel=1e-3)
