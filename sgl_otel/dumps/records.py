@@ -47,6 +47,10 @@ class RequestRows:
     """The token that was sampled from its last row."""
     prefix_ids: tuple[int, ...] | None = None
     """On its first step, the tokens that it found in the prefix cache."""
+    adapter: str | None = None
+    """The LoRA adapter that it ran with."""
+    has_media: bool = False
+    """Whether some of its tokens stand for an image or a sound."""
 
     def is_named(self, name: str) -> bool:
         return name in (self.id, self.trace_id)
@@ -79,6 +83,17 @@ class ModelInfo:
     """Whether a layer leaves its last residual sum to the next layer's norm."""
     sections: Mapping[str, Sequence[Sequence[int]]] = field(default_factory=dict)
     """For each fused projection, its sections' width on one rank and how many ranks repeat it."""
+    attention_groups: int = 1
+    """With data-parallel attention, the groups of ranks that each run requests of their own."""
+    quantization: str | None = None
+    """The method that the engine declares, be it the checkpoint's or applied while loading."""
+    kv_cache_dtype: str | None = None
+    """Set if the cache is narrower than the model."""
+
+    @property
+    def attention_ranks(self) -> int:
+        """How many ranks run one request's rows."""
+        return max(1, self.ranks // max(1, self.attention_groups))
 
 
 @dataclass(frozen=True)

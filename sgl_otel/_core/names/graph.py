@@ -3,6 +3,10 @@
 CAPTURE = "graph.capture"
 STEP = "graph.step"
 SAVE = "graph.save"
+FINGERPRINT = "graph.fingerprint"
+
+FINGERPRINT_EVENT = "sgl.fingerprint"
+FINGERPRINT_DATA = "sgl.fingerprint.safetensors"
 
 DUMP_URI = "sgl.dump.uri"
 DUMP_BYTES = "sgl.dump.bytes"
