@@ -17,8 +17,8 @@ from sgl_otel._core.otel_private import export_endpoints
 from sgl_otel._core.settings import Settings
 from sgl_otel._core.version import __version__
 from sgl_otel._setup import ignored
-from sgl_otel.exporters.journal.encoding import Encoder
 from sgl_otel.exporters.outbox import Outbox
+from sgl_otel.journal.encoding import Encoder
 from sgl_otel.spans import contexts, runtime
 from sgl_otel.spans import provider as providers
 from sgl_otel.spans.text import values

@@ -26,8 +26,9 @@ from sgl_otel._core.errors import SettingError
 from sgl_otel._core.settings import Settings, env_flag
 from sgl_otel._core.version import __version__
 from sgl_otel.cli.render.terminal import one_line, print_json, print_lines
-from sgl_otel.exporters.journal import budget, losses, unfinished
 from sgl_otel.exporters.otlp import backlog
+from sgl_otel.journal import losses, unfinished
+from sgl_otel.journal.writer import budget
 from sgl_otel.query.backends import canary
 from sgl_otel.query.find import open_source
 from sgl_otel.query.source import SourceError

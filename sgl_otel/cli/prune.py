@@ -17,7 +17,7 @@ from sgl_otel.dumps import locations
 from sgl_otel.dumps.errors import DumpError
 from sgl_otel.dumps.reader import DumpReader
 from sgl_otel.dumps.subset import subset
-from sgl_otel.exporters.journal.pruning import Pruning, last_activity
+from sgl_otel.journal.pruning import Pruning, last_activity
 from sgl_otel.query.filters import parse_duration
 from sgl_otel.query.find import open_source
 from sgl_otel.query.ids import resolve

@@ -12,11 +12,11 @@ from sgl_otel._core.endpoint import NAMED_TENANT, Endpoint, find_endpoint
 from sgl_otel._core.errors import Error
 from sgl_otel._core.settings import data_directory
 from sgl_otel.cli.render.terminal import print_json, safe
-from sgl_otel.exporters.journal import segments, unfinished
-from sgl_otel.exporters.journal.cursors import Cursor
-from sgl_otel.exporters.journal.losses import LossLog
 from sgl_otel.exporters.otlp.backlog import Backlog
 from sgl_otel.exporters.otlp.sender import DeliveryError, Sender, connect
+from sgl_otel.journal import segments, unfinished
+from sgl_otel.journal.cursors import Cursor
+from sgl_otel.journal.losses import LossLog
 from sgl_otel.query.export import ExportSource
 from sgl_otel.query.find import own_folder
 

@@ -7,8 +7,8 @@ from sgl_otel._core import guard
 from sgl_otel._core.endpoint import Endpoint
 from sgl_otel._core.files import private_directory
 from sgl_otel._core.settings import Settings
-from sgl_otel.exporters.journal.losses import LossLog
-from sgl_otel.exporters.journal.writer import Journal
+from sgl_otel.journal.losses import LossLog
+from sgl_otel.journal.writer import Journal
 
 if TYPE_CHECKING:
     from sgl_otel.exporters.otlp.shipper import Shipper

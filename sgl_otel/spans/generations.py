@@ -12,7 +12,7 @@ from sgl_otel._core import names
 from sgl_otel._core.errors import SettingError
 from sgl_otel._core.guard import contained, containing
 from sgl_otel._core.names import clients, genai
-from sgl_otel.exporters.journal.encoding import STATUS_ERROR
+from sgl_otel.journal.records import STATUS_ERROR
 from sgl_otel.spans import contexts, metrics, runtime
 from sgl_otel.spans.base import OFF, Span
 from sgl_otel.spans.regions import start_in_region

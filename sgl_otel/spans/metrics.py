@@ -10,7 +10,7 @@ from sgl_otel._core import names
 from sgl_otel._core.names import genai
 from sgl_otel._core.otel_private import meter_provider
 from sgl_otel._core.version import __version__
-from sgl_otel.exporters.journal.encoding import Attributes
+from sgl_otel.journal.records import Attributes
 from sgl_otel.spans import contexts
 
 _EMPTY = Context({"sgl_otel.empty": None})

@@ -11,7 +11,7 @@ from opentelemetry.sdk.trace.id_generator import IdGenerator, RandomIdGenerator
 from sgl_otel._core import names
 from sgl_otel._core.guard import containing
 from sgl_otel._core.version import __version__
-from sgl_otel.exporters.journal.encoding import Attributes, Encoder, Link, SpanRecord
+from sgl_otel.journal.encoding import Attributes, Encoder, Link, SpanRecord
 from sgl_otel.spans import runtime
 from sgl_otel.spans.span import ids
 from sgl_otel.spans.text import values

@@ -18,7 +18,7 @@ from opentelemetry.trace import SpanContext, SpanKind, Status, StatusCode, Trace
 from sgl_otel._core import names
 from sgl_otel._core.guard import contain, contained, containing, is_interruption, warn_once
 from sgl_otel._core.otel_private import SUPPRESS_KEY, has_tracer_provider, set_start_time
-from sgl_otel.exporters.journal.encoding import STATUS_ERROR, Attributes, Link, SpanRecord
+from sgl_otel.journal.encoding import STATUS_ERROR, Attributes, Link, SpanRecord
 from sgl_otel.spans import contexts, runtime
 from sgl_otel.spans.base import OFF, OWN_SPAN_KEY, REGION_KEY, Span, span_in
 from sgl_otel.spans.runtime import Runtime

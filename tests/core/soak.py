@@ -23,7 +23,7 @@ from pathlib import Path
 from random import Random
 
 import sgl_otel
-from sgl_otel.exporters.journal import segments, unfinished
+from sgl_otel.journal import segments, unfinished
 from tests.core.random_programs import Run, draw
 from tests.support.receiver import Receiver
 

@@ -5,14 +5,13 @@ import subprocess
 import pytest
 
 import sgl_otel
-from sgl_otel.exporters.journal import segments
-from sgl_otel.exporters.journal.losses import read_losses
+from sgl_otel.journal.losses import read_losses
 from tests.support.docs import ROOT
 from tests.support.programs import cli
 from tests.support.receiver import Receiver
 
 
-@pytest.fixture(params=range(1, segments.FORMAT + 1))
+@pytest.fixture(params=[1])
 def sample(request, tmp_path):
     archive = ROOT / f"tests/fixtures/data-folder-v{request.param}.tar.gz"
     subprocess.run(["tar", "-xzf", archive, "-C", tmp_path], check=True)

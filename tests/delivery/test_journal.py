@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import sgl_otel
 from sgl_otel import generation, region
-from sgl_otel.exporters.journal.losses import read_losses
+from sgl_otel.journal.losses import read_losses
 from tests.support.programs import cli, script
 from tests.support.receiver import Receiver
 

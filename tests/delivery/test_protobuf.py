@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
-from sgl_otel.exporters.journal.encoding import Encoder, SpanRecord
 from sgl_otel.exporters.otlp import protobuf
+from sgl_otel.journal.encoding import Encoder, SpanRecord
 
 MARKS = ['"spans":[', ',"attributes":[', ',{"key":', "]}]}]}]}\n", '],"', "],", ",{", "\\", "é"]
 texts = st.lists(st.sampled_from(MARKS), max_size=3).map("".join)

@@ -12,8 +12,8 @@ import pytest
 
 import sgl_otel
 from sgl_otel import generation, region
-from sgl_otel.exporters.journal import budget
-from sgl_otel.exporters.journal.losses import read_losses
+from sgl_otel.journal.losses import read_losses
+from sgl_otel.journal.writer import budget
 from tests.support.programs import cli, script
 from tests.support.receiver import Answer, Receiver
 
@@ -202,7 +202,7 @@ def test_many_writers_keep_to_one_budget_and_count_what_it_deletes(tmp_path):
     source = """
         import multiprocessing, sgl_otel
         from pathlib import Path
-        from sgl_otel.exporters.journal.budget import used_bytes
+        from sgl_otel.journal.writer.budget import used_bytes
         def work():
             for _ in range(40):
                 with sgl_otel.region("R", {"text": "x" * 20_000}):

@@ -9,9 +9,9 @@ from pathlib import Path
 
 from sgl_otel._core.endpoint import Endpoint
 from sgl_otel._core.guard import warn_once
-from sgl_otel.exporters.journal import cursors, segments, unfinished
-from sgl_otel.exporters.journal.cursors import Cursor
-from sgl_otel.exporters.journal.segments import SegmentHeader
+from sgl_otel.journal import cursors, segments, unfinished
+from sgl_otel.journal.cursors import Cursor
+from sgl_otel.journal.segments import SegmentHeader
 
 
 class Backlog:

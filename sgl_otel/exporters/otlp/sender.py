@@ -8,11 +8,11 @@ from typing import NamedTuple
 from sgl_otel._core.endpoint import Endpoint
 from sgl_otel._core.errors import Error
 from sgl_otel._core.guard import lose
-from sgl_otel.exporters.journal import segments, unfinished
-from sgl_otel.exporters.journal.cursors import Cursor
 from sgl_otel.exporters.otlp import protobuf
 from sgl_otel.exporters.otlp.backlog import Backlog
 from sgl_otel.exporters.otlp.transport import ExportResult, ExportStatus, Transport
+from sgl_otel.journal import segments, unfinished
+from sgl_otel.journal.cursors import Cursor
 
 BATCH_BYTES = 1 << 20
 _MIN_BATCH_BYTES = 1 << 12

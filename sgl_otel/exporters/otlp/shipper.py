@@ -16,9 +16,9 @@ from opentelemetry import context
 from sgl_otel._core.endpoint import Endpoint
 from sgl_otel._core.guard import containing, warn_once
 from sgl_otel._core.otel_private import SUPPRESS_KEY
-from sgl_otel.exporters.journal import unfinished
 from sgl_otel.exporters.otlp.backlog import Backlog
 from sgl_otel.exporters.otlp.sender import DeliveryError, Sender, connect
+from sgl_otel.journal import unfinished
 
 INTERVAL_SECONDS = 0.5
 MAX_BACKOFF_SECONDS = 10.0

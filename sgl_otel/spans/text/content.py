@@ -10,8 +10,8 @@ from typing import Any
 
 from sgl_otel._core import names
 from sgl_otel._core.guard import lose, reraise_interruption
-from sgl_otel.exporters.journal.encoding import Attributes, Event, Value
-from sgl_otel.exporters.journal.writer import Journal
+from sgl_otel.journal.encoding import Attributes, Event, Value
+from sgl_otel.journal.writer import Journal
 from sgl_otel.spans.text import values
 from sgl_otel.spans.text.redaction import Redactor
 from sgl_otel.spans.text.values import MAX_VALUE_BYTES

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from sgl_otel._core import names
-from sgl_otel.exporters.journal import content_files
+from sgl_otel.journal import content_files
 from sgl_otel.spans.text import values
 
 

@@ -12,8 +12,8 @@ import orjson
 
 from sgl_otel._core.files import private_directory
 from sgl_otel._core.guard import reraise_interruption
-from sgl_otel.exporters.journal.owned import OwnedFile
-from sgl_otel.exporters.journal.trylock import TryLock
+from sgl_otel._core.owned import OwnedFile
+from sgl_otel._core.trylock import TryLock
 
 FILE = "losses.json"
 FORMAT = 1

@@ -15,7 +15,7 @@ from pathlib import Path
 import orjson
 
 from sgl_otel._core.names.graph import DUMP_URI
-from sgl_otel.exporters.journal import content_files, cursors, segments, unfinished, unsent
+from sgl_otel.journal import content_files, cursors, segments, unfinished
 
 _TRACE_ID = re.compile(rb'"spans":\[(?:\{"traceId":|\[)"([0-9a-f]{32})"')
 """In a line, or in the draft of an open span."""
@@ -122,12 +122,14 @@ class Pruning:
                     self._overwrite(file.fileno(), offset, line, segments.PRUNED)
                 else:
                     left += bool(_TRACE_ID.search(line)) or status.st_mtime_ns > self.before_ns
+        if taken and not self.dry_run:
+            segments.next_revision(path)
         if taken and header.endpoint:
             self.endpoints.add(header.endpoint)
         if is_final and not self.dry_run:
             if not left:
                 if is_running:
-                    unsent.note_sweep(self.directory)
+                    segments.note_sweep(self.directory)
                 path.unlink()
             elif taken:  # The disk budget goes by this time.
                 os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from sgl_otel.exporters.journal import segments
-from sgl_otel.exporters.journal.owned import OwnedFile
+from sgl_otel._core.owned import OwnedFile
+from sgl_otel.journal import segments
 
 SUFFIX = ".sent"
 

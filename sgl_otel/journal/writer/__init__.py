@@ -18,11 +18,11 @@ from pathlib import Path
 from sgl_otel._core.endpoint import Endpoint
 from sgl_otel._core.files import private_directory
 from sgl_otel._core.guard import lose, reraise_interruption, warn_once
-from sgl_otel.exporters.journal import content_files, segments, unfinished
-from sgl_otel.exporters.journal.budget import Budget
-from sgl_otel.exporters.journal.owned import OwnedFile, close_unused
-from sgl_otel.exporters.journal.trylock import TryLock
-from sgl_otel.exporters.journal.unsent import UnsentSpans
+from sgl_otel._core.owned import OwnedFile, close_unused
+from sgl_otel._core.trylock import TryLock
+from sgl_otel.journal import content_files, segments, unfinished
+from sgl_otel.journal.writer.budget import Budget
+from sgl_otel.journal.writer.unsent import UnsentSpans
 
 _journals: "weakref.WeakSet[Journal]" = weakref.WeakSet()
 
@@ -33,7 +33,7 @@ class Journal:
         self._budget_bytes = budget_bytes
         self._endpoint = str(endpoint) if endpoint else None
         tenant = endpoint.tenant if endpoint else ""
-        self._header = segments.SegmentHeader(self._endpoint, tenant).line()
+        self._header = segments.SegmentHeader(self._endpoint, tenant, format=1).line()
         self._closed = False
         self._reset()
         _journals.add(self)

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from sgl_otel._core.guard import lose
-from sgl_otel.exporters.journal import content_files, cursors, segments, unfinished, unsent
+from sgl_otel.journal import content_files, cursors, segments, unfinished
 
 MAX_SEGMENT_BYTES = 16 << 20
 STEP_SECONDS = 0.01
@@ -109,7 +109,7 @@ class Budget:
                 count = 1
                 if is_segment:
                     count = cursors.count_unsent(path, segments.read_header(path).endpoint)
-                unsent.note_sweep(self._directory)
+                segments.note_sweep(self._directory)
                 path.unlink()  # Of several writers that sweep at once, only one gets past this.
                 self._deleted.append(count)
                 for cursor in cursors_of[name]:

@@ -9,20 +9,28 @@ WRITER is `milliseconds-pid-random`, so names sort by the time their process fir
 
 import os
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import orjson
 
 from sgl_otel._core.errors import Error
+from sgl_otel._core.guard import ignoring
 
-FORMAT = 1
+FORMAT = 2
 FOLDER = "journal"
 SUFFIX = ".jsonl"
 RECOVERED = 999_999
 """The number of the segment that holds a dead writer's unfinished spans."""
 PRUNED = b'{"resourceSpans":[]}'
 """Overwrites a pruned span, padded with spaces, so that no other line's offset changes."""
+NO_SPANS = PRUNED[:-1]
+"""How a header or a pruned line starts."""
+SPAN_LINES = (b'["S"', b'{"resourceSpans":[{')
+"""How the line of an ended span starts, in formats 2 and 1."""
+REVISION_SUFFIX = ".pruned"
+_SWEPT = ".swept"
 _HEADER_KEY = "sglOtel"
 
 
@@ -37,10 +45,11 @@ class SegmentHeader:
     tenant: str = ""
     """`Endpoint.tenant`: a digest of the headers that they were to be sent with."""
     size: int = 0
+    format: int = FORMAT
 
     def line(self) -> bytes:
         """An empty OTLP request with one extra field, which other OTLP readers ignore."""
-        fields = {"format": FORMAT, "endpoint": self.endpoint}
+        fields = {"format": self.format, "endpoint": self.endpoint}
         if self.tenant:
             fields["tenant"] = self.tenant
         header = {"resourceSpans": [], _HEADER_KEY: fields}
@@ -61,7 +70,50 @@ def read_header(path: Path) -> SegmentHeader:
             f"{path} has journal format {version}, and this release reads up to {FORMAT}: "
             "upgrade sgl-otel"
         )
-    return SegmentHeader(endpoint, str(fields.get("tenant", "")), len(line))
+    return SegmentHeader(endpoint, str(fields.get("tenant", "")), len(line), version)
+
+
+@dataclass(frozen=True)
+class SegmentState:
+    path: Path
+    size: int
+    mtime_ns: int
+    revision: int
+    """Changes before and after `prune` overwrites lines. Otherwise a segment only grows."""
+
+
+def states(directory: Path) -> list[SegmentState]:
+    """The segments of a data folder, oldest first."""
+    folder, names, found = directory / FOLDER, file_names(directory), []
+    pruned = {name for name in names if name.endswith(REVISION_SUFFIX)}
+    for name in names:
+        with suppress(FileNotFoundError):
+            if name.endswith(SUFFIX):
+                status, mark = (folder / name).stat(), name + REVISION_SUFFIX
+                revision = (folder / mark).stat().st_size if mark in pruned else 0
+                found.append(
+                    SegmentState(folder / name, status.st_size, status.st_mtime_ns, revision)
+                )
+    return found
+
+
+def next_revision(segment: Path) -> None:
+    """The revision is the size of a sparse file, which can grow on a full disk too."""
+    mark = segment.with_name(segment.name + REVISION_SUFFIX)
+    mark.touch(0o600)
+    os.truncate(mark, mark.stat().st_size + 1)
+
+
+def note_sweep(directory: Path) -> None:
+    """Call this before deleting a running writer's segments, or it counts their spans as well."""
+    with ignoring(OSError):
+        (directory / FOLDER / _SWEPT).touch(0o600)
+
+
+def was_swept(segment: Path, since: float) -> bool:
+    with suppress(FileNotFoundError, NotADirectoryError):
+        return segment.with_name(_SWEPT).stat().st_mtime >= since
+    return False
 
 
 def segment_path(directory: Path, writer: str, number: int) -> Path:

@@ -16,9 +16,9 @@ from pathlib import Path
 
 from sgl_otel._core.files import write_atomically
 from sgl_otel._core.guard import ignoring
-from sgl_otel.exporters.journal import segments
-from sgl_otel.exporters.journal.encoding import from_draft
-from sgl_otel.exporters.journal.owned import OwnedFile
+from sgl_otel._core.owned import OwnedFile
+from sgl_otel.journal import segments
+from sgl_otel.journal.encoding import from_draft
 
 SUFFIX = ".open"
 
@@ -113,6 +113,18 @@ def unfinished_lines(directory: Path) -> list[bytes]:
     Call this before listing segments, since `recover` may move these lines into one.
     """
     return [line for path, newest in _abandoned(directory) for line in left_open(path, newest)]
+
+
+def unrecovered(directory: Path) -> list[tuple[Path, bytes]]:
+    """The segments that `recover` would write, each with its content. Writes nothing.
+
+    Call this before listing segments, since another process may write them meanwhile.
+    """
+    return [
+        (segments.segment_path(directory, segments.writer_of(path), segments.RECOVERED), data)
+        for path, newest in _abandoned(directory)
+        if (data := b"".join(left_open(path, newest)))
+    ]
 
 
 def recover(directory: Path) -> None:

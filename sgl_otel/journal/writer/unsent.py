@@ -6,22 +6,13 @@ counted when they are rotated out, and forgotten once they are sent, so theirs i
 
 import os
 import time
-from contextlib import suppress
 from pathlib import Path
 
-from sgl_otel._core.guard import ignoring
-from sgl_otel.exporters.journal import segments
-from sgl_otel.exporters.journal.cursors import Cursor
-from sgl_otel.exporters.journal.owned import OwnedFile
+from sgl_otel._core.owned import OwnedFile
+from sgl_otel.journal import segments
+from sgl_otel.journal.cursors import Cursor
 
 _RECOUNT_SECONDS = 1.0
-_SWEPT = ".swept"
-
-
-def note_sweep(directory: Path) -> None:
-    """Call this before deleting a running writer's segments, or it counts their spans as well."""
-    with ignoring(OSError):
-        (directory / segments.FOLDER / _SWEPT).touch(0o600)
 
 
 class UnsentSpans:
@@ -61,12 +52,6 @@ class UnsentSpans:
                 if path.stat().st_size > Cursor(path, self._endpoint).position():
                     continue
             except (FileNotFoundError, NotADirectoryError):
-                lost += 0 if _was_swept(path, written) else count
+                lost += 0 if segments.was_swept(path, written) else count
             del self.earlier[path]
         return lost
-
-
-def _was_swept(segment: Path, since: float) -> bool:
-    with suppress(FileNotFoundError, NotADirectoryError):
-        return segment.with_name(_SWEPT).stat().st_mtime >= since
-    return False

@@ -1,1 +1,0 @@
-"""The journal: local files that every ended span is appended to."""

@@ -1,0 +1,121 @@
+"""A span as the journal takes it and gives it back: whole, with no text cut or split."""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import msgspec
+
+Scalar: TypeAlias = str | bool | int | float
+Value: TypeAlias = Scalar | list[Scalar]
+Attributes: TypeAlias = dict[str, Any]
+"""Each is a `Value`. On its way into the journal it can also be `Json`."""
+Event: TypeAlias = tuple[str, int, Attributes]
+"""Name, time in nanoseconds, attributes."""
+Link: TypeAlias = tuple[str, str, Attributes]
+"""Trace id, span id, attributes."""
+
+STATUS_ERROR = 2
+UNREAD: Any = ...
+"""In the spans of `SegmentReader.scan`, the value of a long attribute."""
+
+
+class Origin(msgspec.Struct, frozen=True, dict=True):
+    """The resource and instrumentation scope, which many spans share."""
+
+    resource: Attributes = {}
+    scope: str = ""
+    version: str = ""
+
+
+class Choice(msgspec.Struct, frozen=True):
+    index: int
+    text: str
+    finish_reason: str | None = None
+    message: Any = None
+    """Its tool calls and reasoning, where the span has no reply's body to read them from."""
+
+
+class Content(msgspec.Struct, frozen=True):
+    """Text of any size, which backends get as events of this name."""
+
+    event: str
+    key: str
+    time_ns: int
+    text: str
+    index: int = 0
+
+
+class SpanRecord(msgspec.Struct, frozen=True):
+    trace_id: str
+    span_id: str
+    parent_id: str
+    name: str
+    kind: int
+    """OTLP's number, which is one more than that of the API's `SpanKind`."""
+    start_ns: int
+    end_ns: int
+    attributes: Attributes
+    events: Sequence[Event] = ()
+    links: Sequence[Link] = ()
+    status: int = 0
+    message: str = ""
+    origin: Origin = Origin()
+    prompt: Any = None
+    """Text, or a list of messages."""
+    choices: Sequence[Choice] = ()
+    contents: Sequence[Content] = ()
+    cut: Sequence[str] = ()
+    """The keys of the texts that are not whole: too long, damaged, or cut by a backend."""
+
+
+class Json:
+    """Encoded JSON. The journal stores each member of an array or object once."""
+
+    __slots__ = ("digest", "form", "members")
+
+    def __init__(self, members: list[bytes], form: str = "json") -> None:
+        self.members = members
+        """One whole value, an array's items, or an object of one field for each field."""
+        self.form = form
+        self.digest = b""
+        """Kept for the codec, which meets a prompt when its span starts and when it ends."""
+
+    @classmethod
+    def array(cls, items: Iterable[object]) -> "Json":
+        return cls(list(map(dumps, items)), "array")
+
+    @classmethod
+    def object(cls, fields: Mapping[str, Any]) -> "Json":
+        return cls([dumps({name: value}) for name, value in fields.items()], "object")
+
+    def __bytes__(self) -> bytes:
+        if self.form == "array":
+            return b"[%b]" % b",".join(self.members)
+        if self.form == "object":
+            return b"{%b}" % b",".join(member[1:-1] for member in self.members)
+        return self.members[0]
+
+    def __str__(self) -> str:
+        return bytes(self).decode(errors="surrogatepass")
+
+
+def dumps(value: Any) -> bytes:
+    """Compact JSON. Lone surrogates, which UTF-8 forbids, are kept for `loads`."""
+    try:
+        return msgspec.json.encode(value)
+    except UnicodeEncodeError:
+        return dumps_exactly(value)
+
+
+def dumps_exactly(value: Any) -> bytes:
+    """Slower than `dumps`, but NaN and the infinities do not become null."""
+    text = json.dumps(value, ensure_ascii=False, separators=(",", ":"), default=str)
+    return text.encode(errors="surrogatepass")
+
+
+def loads(data: bytes | str) -> Any:
+    try:
+        return msgspec.json.decode(data)
+    except ValueError:  # Only `json` takes lone surrogates and NaN.
+        return json.loads(data)
