@@ -15,7 +15,7 @@ from sgl_otel._core.errors import Error, SettingError
 from sgl_otel._core.files import DEFAULT_DIRECTORY
 from sgl_otel._core.guard import warn_once
 from sgl_otel._core.settings import data_directory, env
-from sgl_otel.exporters.journal import segments
+from sgl_otel.journal import segments
 from sgl_otel.query.export.source import MANIFEST, SPANS, ExportSource
 from sgl_otel.query.filters import Duration, Filter, Moment
 from sgl_otel.query.journal.source import JournalSource

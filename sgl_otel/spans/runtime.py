@@ -10,8 +10,8 @@ if TYPE_CHECKING:
     from opentelemetry.sdk.trace.sampling import Sampler
     from opentelemetry.trace import Tracer, TracerProvider
 
-    from sgl_otel.exporters.journal.encoding import Encoder
     from sgl_otel.exporters.outbox import Outbox
+    from sgl_otel.journal.encoding import Encoder
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from opentelemetry import trace
 from opentelemetry.sdk.trace import TracerProvider
 
 import sgl_otel
-from sgl_otel.exporters.journal import segments as journal
+from sgl_otel.journal import segments as journal
 from sgl_otel.spans.regions import start_region
 from sgl_otel.spans.span import start_span
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from sgl_otel._core.names import grammar as names
-from sgl_otel.exporters.journal.encoding import STATUS_ERROR
+from sgl_otel.journal.records import STATUS_ERROR
 from sgl_otel.schema.parse import Schema
 from sgl_otel.spans.generations import Generation, current_generations
 from sgl_otel.spans.validity import record_validity

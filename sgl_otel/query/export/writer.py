@@ -27,7 +27,7 @@ from sgl_otel.dumps.locations import (
 )
 from sgl_otel.dumps.reader import DumpReader
 from sgl_otel.dumps.subset import subset
-from sgl_otel.exporters.journal import content_files
+from sgl_otel.journal import content_files
 from sgl_otel.query import otlp
 from sgl_otel.query.export import source
 from sgl_otel.query.records import Event, Span, dump_uris

@@ -10,7 +10,7 @@ from io import BytesIO
 from pathlib import Path
 from typing import BinaryIO
 
-from sgl_otel.exporters.journal import segments, unfinished
+from sgl_otel.journal import segments, unfinished
 from sgl_otel.query.filters import END_OF_TIME
 from sgl_otel.query.journal import prefilter
 from sgl_otel.query.source import SourceError

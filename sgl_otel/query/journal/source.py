@@ -17,7 +17,7 @@ from pathlib import Path
 import orjson
 
 from sgl_otel._core import names
-from sgl_otel.exporters.journal import segments, unfinished
+from sgl_otel.journal import segments, unfinished
 from sgl_otel.query import otlp
 from sgl_otel.query.filters import Filter
 from sgl_otel.query.journal import prefilter

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import orjson
 
 from sgl_otel._core.files import write_atomically
-from sgl_otel.exporters.journal import segments
+from sgl_otel.journal import segments
 from sgl_otel.query.filters import END_OF_TIME
 from sgl_otel.query.journal import prefilter
 from sgl_otel.query.journal.segment import BLOCK_BYTES, SegmentFile

@@ -10,7 +10,7 @@ from typing import Any
 import orjson
 
 from sgl_otel._core.guard import reraise_interruption
-from sgl_otel.exporters.journal.encoding import Scalar, Value
+from sgl_otel.journal.records import Scalar, Value
 
 MAX_VALUE_BYTES = 60_000
 """Jaeger's badger storage drops a whole span if one value passes about 65,000 bytes."""
