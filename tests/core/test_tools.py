@@ -1,9 +1,15 @@
 """`@traced(kind=...)`: tools and retrieval steps."""
 
 import asyncio
+import collections
+import dataclasses
 import inspect
+import itertools
 import json
+import tracemalloc
+import types
 
+import attrs
 import pydantic
 import pytest
 
@@ -81,6 +87,110 @@ def test_a_generators_result_is_its_items_up_to_a_limit(tracing):
         assert (len(list(rows(2))), len(list(rows(1_005)))) == (2, 1_005)
     few, many = (json.loads(span.attributes[RESULT]) for span in tool_spans())
     assert (few, many[999:]) == ([{"n": 0}, {"n": 1}], [{"n": 999}, "[… 5 items left out …]"])
+
+
+def recorded_result(result):
+    with region("R"):
+        assert traced(lambda: result, kind="tool")() is result
+    return tool_spans()[0].attributes[RESULT]
+
+
+@dataclasses.dataclass
+class Record:
+    name: str
+    others: list
+    pin: str = dataclasses.field(default="Qwyx", repr=False)
+
+
+@attrs.define
+class Defined:
+    name: str
+    others: list
+
+
+class Model(pydantic.BaseModel):
+    name: str
+    others: list
+
+
+@pytest.mark.parametrize("kind", [dict, Record, Defined, Model, types.SimpleNamespace])
+def test_objects_that_refer_to_each_other_are_each_recorded_once(kind, tracing):
+    team = [kind(name=f"p{n}", others=[]) for n in range(30)]
+    for person in team:
+        others = person["others"] if kind is dict else person.others
+        others.extend(other for other in team if other is not person)
+
+    text = recorded_result(team[0])
+    assert [text.count(f'"p{n}"') for n in range(30)] == [1] * 30
+    assert "Qwyx" not in text
+
+
+def test_a_value_that_several_places_share_is_recorded_in_each(tracing):
+    tags = ["a", "b"]
+    assert json.loads(recorded_result([{"tags": tags}] * 3)) == [{"tags": tags}] * 3
+
+
+def doubled(times):
+    value = ["leaf"]
+    for _ in range(times):
+        value = [value, value]
+    return value
+
+
+class Endless(collections.UserDict):
+    def items(self):
+        return ((n, "x" * 100) for n in itertools.count())
+
+
+HUGE = {
+    "shared lists": lambda: doubled(60),
+    "text": lambda: "word " * (8 << 20),
+    "text as bytes": lambda: b"word " * (8 << 20),
+    "binary": lambda: bytearray(40 << 20),
+    "deque": lambda: collections.deque(["x" * 1000] * 40_000),
+    "in a model": lambda: Model(name="a", others=["x" * 1000] * 40_000),
+    "endless mapping": Endless,
+    "integer": lambda: 1 << (80 << 20),
+}
+
+
+@pytest.mark.parametrize("shape", HUGE)
+def test_a_huge_value_is_cut_with_a_mark_and_never_copied_whole(shape, tracing):
+    result = HUGE[shape]()
+    tracemalloc.start()
+    try:
+        with region("R"):
+            traced(lambda value: value, kind="tool")(result)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+    assert peak < 30 << 20  # Less than one copy of the 40 MiB.
+    for key in (ARGUMENTS, RESULT):
+        text = tool_spans()[0].attributes[key]
+        assert len(text) < 1.1 * 2**20
+        assert "left out …]" in text or "<repeated>" in text
+
+
+def test_no_cut_falls_inside_a_secret(tmp_path):
+    sgl_otel.configure(directory=tmp_path, redact=lambda text: text.replace("Qwyx Qwyx!", "*"))
+    assert "Q" not in recorded_result("Qwyx Qwyx!" * 200_000)
+
+
+def test_a_generators_items_are_recorded_as_they_were_yielded_and_are_not_held(tracing):
+    @traced(kind="tool")
+    def download():
+        state = {}
+        for n in range(3):
+            state["done"] = n
+            yield state
+        yield from ("x" * (2 << 20) for _ in range(5))
+
+    with region("R"):
+        collections.deque(download(), maxlen=0)
+    *states, cut, rest = json.loads(tool_spans()[0].attributes[RESULT])
+    assert (states, rest) == ([{"done": n} for n in range(3)], "[… 4 items left out …]")
+    assert len(cut) < 1.1 * 2**20
 
 
 def test_a_wrong_call_raises_its_own_error_and_is_recorded(tracing):

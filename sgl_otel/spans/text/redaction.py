@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable
 
 from sgl_otel._core.guard import lose, reraise_interruption
-from sgl_otel.spans.text import values
+from sgl_otel.spans.text import secrets, values
 
 WITHHELD = "[withheld: redact raised]"
 MAX_DEPTH = 32
@@ -23,6 +23,34 @@ _STRING = re.compile(f'"({_RUN})("?)')
 _DOCUMENT = re.compile(r'\s*["\[{]')
 _ESCAPE = re.compile(r"""(?:\\(?:["\\/bfnrt]|u[0-9a-fA-F]{4}))+|\\'|(?:\\x[0-9a-fA-F]{2})+""")
 """JSON's escapes, and the two more that Python's `repr` has."""
+
+_CODE_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[^_. -]")
+_ERROR_WORDS = re.compile(
+    "abort|aborted|access|already|api|argument|auth|authentication|bad|billing|blocked|broken|call"
+    "|cancelled|capacity|conflict|connection|content|context|deadline|denied|empty|engine|error"
+    "|exceed|exceeded|exception|exhausted|exists|expired|failed|failure|file|filter|filtered"
+    "|forbidden|format|found|gateway|image|input|insufficient|internal|invalid|json|key|large"
+    "|length|limit|long|many|max|memory|missing|model|not|of|other|out|output|overloaded|parameter"
+    "|permission|policy|precondition|prompt|quota|range|rate|ready|reply|request|requests|required"
+    "|resource|response|runtime|schema|server|service|size|stream|throttling|timeout|token|tokens"
+    "|too|tool|type|unauthenticated|unauthorized|unavailable|unexpected|unknown|unsupported|use"
+    "|validation|value|violation",
+    re.IGNORECASE,
+)
+
+
+def error_code(code: object, redact: Callable[[str], str], wants_content: bool) -> str:
+    """A server's error code. Unless it is a status or made of stock words, it may quote a user."""
+    text = values.describe(code)
+    is_status = len(text) <= 3 and text.isdigit()
+    if is_status or all(map(_ERROR_WORDS.fullmatch, _CODE_WORD.findall(text))):
+        return text
+    return redact(secrets.strike_error(text)) if wants_content else "_OTHER"
+
+
+def withhold(text: str) -> str:
+    """Stands for a `redact` callback that this process could not get from its parent."""
+    raise _Unusable("of the parent process cannot be used here (give a module-level function)")
 
 
 class Redactor:

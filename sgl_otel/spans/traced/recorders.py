@@ -10,11 +10,14 @@ from sgl_otel._core.names import genai, tools
 from sgl_otel.spans import runtime
 from sgl_otel.spans.base import OFF, Span
 from sgl_otel.spans.regions import region, start_in_region
-from sgl_otel.spans.text import values
+from sgl_otel.spans.span import RecordingSpan
+from sgl_otel.spans.text import media, secrets, values
 from sgl_otel.spans.traced.generators import Steps
 from sgl_otel.spans.traced.responses import cover_body
 
 TOOL_TYPES = {"tool": "function", "retrieval": "datastore"}
+MAX_VALUE_SIZE = 1 << 20
+"""How many characters are kept of a tool's arguments, and of its result."""
 MAX_ITEMS = 1_000
 """How many items of a generator are kept as a tool's result."""
 
@@ -62,7 +65,7 @@ class ToolRecorder(RegionRecorder):
 
     def returned(self, span: Span, result: object) -> None:
         if span.wants_content and result is not None:
-            _set_result(span, result)
+            _set_value(span, tools.RESULT, result)
 
     @contained
     def _start(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Span:
@@ -71,7 +74,7 @@ class ToolRecorder(RegionRecorder):
             span.set_attributes(self._attributes)
         if span.wants_content:
             span.set_text(tools.DESCRIPTION, self._description)
-            span.set_text(tools.ARGUMENTS, self._by_name(args, kwargs))
+            _set_value(span, tools.ARGUMENTS, self._by_name(args, kwargs))
         span.checkpoint()
         return span
 
@@ -83,11 +86,21 @@ class ToolRecorder(RegionRecorder):
         return {name: v for name, v in (named | {**kwargs}).items() if name not in ("self", "cls")}
 
 
+def _copier(span: Span) -> values.Copier:
+    redact = span.body.redact if isinstance(span, RecordingSpan) else values.describe
+    return values.Copier(room=MAX_VALUE_SIZE, before_cut=lambda text: redact(secrets.strike(text)))
+
+
 @contained
-def _set_result(span: Span, result: object) -> None:
+def _set_value(span: Span, key: str, value: object) -> None:
+    _set_copy(span, key, _copier(span).copy(value))
+
+
+@contained
+def _set_copy(span: Span, key: str, copy: object) -> None:
     """Text stays as it is, and any structure becomes JSON."""
-    copy = values.plain(result)
-    span.set_text(tools.RESULT, copy if isinstance(copy, str) else values.to_json(copy))
+    copy = media.without_media(copy)
+    span.set_text(key, copy if isinstance(copy, str) else values.to_json(copy))
 
 
 def _positional_names(function: Callable[..., Any]) -> list[str]:
@@ -101,15 +114,18 @@ class _ToolSteps(Steps):
     def __init__(self, span: Span) -> None:
         super().__init__(span)
         self._items: list[object] = []
+        self._copier = _copier(span)
         self._count = 0
 
+    @contained
     def yielded(self, item: object) -> None:
+        """Copied at once: the generator may change the item, and its consumer may drop it."""
         self._count += 1
-        if self._count <= MAX_ITEMS:
-            self._items.append(item)
+        if self._count <= MAX_ITEMS and self._copier.room > 0:
+            self._items.append(self._copier.copy(item))
 
     def end(self) -> None:
-        if self._count > MAX_ITEMS:
-            self._items.append(f"[… {self._count - MAX_ITEMS:,} items left out …]")
-        _set_result(self.span, self._items)
+        if unseen := self._count - len(self._items):
+            self._items.append(values.left_out(unseen, "items"))
+        _set_copy(self.span, tools.RESULT, self._items)
         super().end()
