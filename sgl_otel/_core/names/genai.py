@@ -3,6 +3,7 @@
 OPERATION_NAME = "gen_ai.operation.name"
 CHAT = "chat"
 TEXT_COMPLETION = "text_completion"
+GENERATE_CONTENT = "generate_content"
 EMBEDDINGS = "embeddings"
 PROVIDER_NAME = "gen_ai.provider.name"
 OUTPUT_TYPE = "gen_ai.output.type"

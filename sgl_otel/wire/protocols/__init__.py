@@ -1,0 +1,1 @@
+"""A module for each API: its requests, its replies, and its streams in both directions."""
