@@ -1,6 +1,7 @@
 """`sgl-otel diff`."""
 
 import json
+import random
 
 import pytest
 import requests
@@ -9,7 +10,7 @@ from hypothesis import strategies as st
 
 import sgl_otel
 from sgl_otel.query.explain.align import align_words
-from tests.support.conversations import call, chat, prose, system, tool, user
+from tests.support.conversations import assistant, call, chat, prose, system, tool, user
 
 pytestmark = pytest.mark.usefixtures("tracing")
 
@@ -81,6 +82,57 @@ def test_calls_are_paired_although_threads_reorder_them_and_one_is_extra(cli):
         [("prompt", [["Emma", "Ulysses"]])],
         [("call", [["", "text_completion m"]])],
     ]
+
+
+def agent(question, topics, answer):
+    """Returns the span ids of its turns."""
+    messages, turns = [system("Be brief."), user(question)], []
+    for topic in topics:
+        turns.append(call(list(messages), f"search {topic}"))
+        call(f"query {topic}", model="embedder")
+        messages += [assistant(f"search {topic}"), user(prose(30, ord(topic)))]
+    return [*turns, call(messages, answer)]
+
+
+def partners(cli):
+    calls = json.loads(cli("diff", "--region", "R", "--json").out)["calls"]
+    return {each["a"]: each["b"] for each in calls}
+
+
+@pytest.mark.parametrize("topics", ["edcba", "eda", "badcfeg"])
+def test_the_turns_of_each_conversation_stay_in_order_and_the_answers_meet(cli, topics):
+    with sgl_otel.region("R"):
+        a = [agent("Return order 1?", "abcde", "30 days"), agent("Ship to Peru?", "ba", "Yes")]
+    with sgl_otel.region("R"):
+        b = [agent("Ship to Chile?", "ab", "No"), agent("Return order 2?", topics, "14 days")]
+    found = partners(cli)
+    for left, right in zip(a, b[::-1], strict=True):
+        paired = [found[each] for each in left if found[each]]
+        assert paired == [*right[: len(paired) - 1], right[-1]]
+        assert found[left[-1]] == right[-1]
+
+
+def test_turns_are_paired_with_a_run_that_lost_its_history(cli):
+    chat(4)
+    chat(4, rewrite=lambda history, turn: [history[0], history[-1]])
+    assert [len(each) for each in differences(cli)] == [0, 2, 4, 6]
+
+
+@pytest.mark.parametrize(
+    "prompt",
+    [
+        lambda side, x, y: [system(f"Be {side}."), user(f"What is {x} + {y}?")],
+        lambda side, x, y: [user(f"{side} answer. What is {x} + {y}? Say it {side}.")],
+        lambda side, x, y: [system(f"{side}\nThe sum is of {x} and {y}."), user("Well?")],
+    ],
+)
+def test_many_parallel_calls_are_paired_by_content_when_every_prompt_changed(cli, prompt):
+    sums, ids = [(x, y) for x in range(16) for y in range(16)], []
+    for side in ("short", "long"):
+        random.Random(side).shuffle(sums)
+        with sgl_otel.region("R"):
+            ids.append({each: call(prompt(side, *each)) for each in sums})
+    assert partners(cli) == {ids[0][each]: ids[1][each] for each in sums}
 
 
 @pytest.mark.slow

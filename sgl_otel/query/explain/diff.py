@@ -1,25 +1,22 @@
-"""Pairs the calls of two runs, and lists what differs in their requests and replies."""
+"""Lists what differs in the requests and replies of two runs."""
 
 from __future__ import annotations
 
 import json
-import re
-from collections import defaultdict, deque
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import product, zip_longest
+from itertools import zip_longest
 from typing import Any
 
 from sgl_otel._core.names import clients, genai
 from sgl_otel.query.calls import Call
 from sgl_otel.query.explain.align import Piece, align_parts, align_words
+from sgl_otel.query.explain.pairing import pair_calls
 from sgl_otel.query.messages import TEXT, Part, prompt_parts, reply_parts, tool_parts
 
 PARAMETER, TOOLS, MESSAGE, RENDERED = "parameter", "tools", "message", "rendered"
 COMPLETION, OUTCOME, CALL = "completion", "outcome", "call"
 
-_MOST_SCORED_PAIRS = 50_000
-_SCORED_CHARACTERS = 2000
 _REQUEST_IDS = ("rid", "request_id")
 _PREVIOUS_RESPONSE = "previous_response_id"
 
@@ -65,7 +62,7 @@ def diff_runs(a: Sequence[Call], b: Sequence[Call]) -> RunDiff:
     seen: dict[Hashable, int] = {}
     pairs = []
     response_ids = {str(call.span.attributes.get(genai.RESPONSE_ID)) for call in (*a, *b)}
-    for number, (left, right) in enumerate(_pair(a, b), 1):
+    for number, (left, right) in enumerate(pair_calls(a, b), 1):
         found, equal = _compare(left, right, response_ids)
         found = [replace(each, first_seen=_first_seen(each, number, seen)) for each in found]
         pairs.append(CallPair(number, left, right, found, equal))
@@ -81,47 +78,6 @@ def _first_seen(found: Difference, number: int, seen: dict[Hashable, int]) -> in
         seen[texts] = seen.setdefault(edits, number)
     is_reply = found.kind in (COMPLETION, OUTCOME, CALL)
     return None if is_reply or seen[texts] == number else seen[texts]
-
-
-def _pair(a: Sequence[Call], b: Sequence[Call]) -> list[tuple[Call | None, Call | None]]:
-    """Threads reorder calls and a run can have extra ones, so calls are paired by their prompts."""
-    prompts_a, prompts_b = ([tuple(prompt_parts(call.span)) for call in run] for run in (a, b))
-    waiting: dict[tuple[Part, ...], deque[int]] = defaultdict(deque)
-    for j, prompt in enumerate(prompts_b):
-        waiting[prompt].append(j)
-    partner = {i: waiting[each].popleft() for i, each in enumerate(prompts_a) if waiting[each]}
-    left_a = {i: _words(each) for i, each in enumerate(prompts_a) if i not in partner}
-    left_b = {j: _words(prompts_b[j]) for j in sorted(set(range(len(b))) - {*partner.values()})}
-
-    def cost(pair: tuple[int, int]) -> tuple[float, int]:
-        i, j = pair
-        shared = len(left_a[i] & left_b[j]) / len(left_a[i] | left_b[j])
-        return -shared, abs(i - j)
-
-    is_small = len(left_a) * len(left_b) <= _MOST_SCORED_PAIRS
-    in_order = list(zip(left_a, left_b, strict=False))
-    for i, j in sorted(product(left_a, left_b), key=cost) if is_small else in_order:
-        if i not in partner and j in left_b:
-            partner[i] = j
-            del left_b[j]
-
-    # In A's order, with each of B's extra calls after the call that it followed.
-    position = {j: i for i, j in partner.items()}
-    rows: list[tuple[tuple[int, int], Call | None, Call | None]] = [
-        ((i, -1), call, b[partner[i]] if i in partner else None) for i, call in enumerate(a)
-    ]
-    after = -1
-    for j, call in enumerate(b):
-        after = position.get(j, after)
-        if j not in position:
-            rows.append(((after, j), None, call))
-    return [(left, right) for _, left, right in sorted(rows, key=lambda row: row[0])]
-
-
-def _words(prompt: Sequence[Part]) -> set[object]:
-    """What tells a call from its neighbours: its last message, and how many came before it."""
-    last = prompt[-1].text[-_SCORED_CHARACTERS:] if prompt else ""
-    return {len(prompt), *re.findall(r"\w+", last)}
 
 
 def _compare(
