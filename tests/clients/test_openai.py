@@ -161,8 +161,8 @@ def test_long_reasoning_is_kept_whole(server, client):
     with sgl_otel.region("R"):
         client.chat.completions.create(**ASK)
 
-    [message] = json.loads(generation().attributes["sgl.response.messages"])
-    assert message["reasoning_content"] == "hmm " * 50_000
+    message = json.loads(generation().attributes["sgl.response.body"])["choices"][0]["message"]
+    assert message["reasoning"] == "hmm " * 50_000
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -15,7 +15,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import sgl_otel
-from sgl_otel.integrations.clients.protocols import decoder
+from sgl_otel.wire import decoder
 from tests.support.recorded import has, outputs
 from tests.support.scripted import chat, delta, sse
 

@@ -9,11 +9,10 @@ from dataclasses import dataclass
 from opentelemetry.context import Context
 
 from sgl_otel._core.names import clients, genai
-from sgl_otel.integrations.clients.protocols.reply import ModelReply
-from sgl_otel.integrations.clients.request import ModelRequest
 from sgl_otel.spans.generations import Generation, start_generation
 from sgl_otel.spans.regions import region_name
 from sgl_otel.spans.span import RecordingSpan
+from sgl_otel.wire import Reply, Request
 
 RUNNING = ("queued", "in_progress")
 
@@ -25,7 +24,7 @@ _INHERITED = (genai.PROVIDER_NAME, genai.REQUEST_MODEL, genai.SERVER_ADDRESS, ge
 class PendingResponse:
     id: str
     span: RecordingSpan
-    request: ModelRequest
+    request: Request
     schema: object
 
 
@@ -33,9 +32,7 @@ pending: dict[str, PendingResponse] = {}
 """By response id, oldest first."""
 
 
-def note_response(
-    generation: Generation, request: ModelRequest, schema: object, reply: ModelReply
-) -> None:
+def note_response(generation: Generation, request: Request, schema: object, reply: Reply) -> None:
     span = generation.span
     span.set({clients.RESPONSE_STATUS: reply.status})
     if reply.status in RUNNING and reply.id and isinstance(span, RecordingSpan):

@@ -6,7 +6,7 @@ import sys
 import weakref
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from time import time_ns
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, SupportsIndex
 
 from sgl_otel._core.guard import contained
 
@@ -92,7 +92,11 @@ class Proxy:
         return self._wrapped.__class__  # type: ignore[no-any-return]
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._wrapped, name)
+        return getattr(object.__getattribute__(self, "_wrapped"), name)
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        """A copy or a pickle is of the wrapped object alone."""
+        return self._wrapped.__reduce_ex__(protocol)
 
 
 class AsyncListen(Proxy):

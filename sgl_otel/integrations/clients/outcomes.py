@@ -1,23 +1,20 @@
 """Records how a model call ended: its reply, its failure, and the verdict on its JSON."""
 
-from __future__ import annotations
-
 import html
 import re
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Protocol
 
+from sgl_otel import wire
 from sgl_otel._core import names
 from sgl_otel._core.names import clients, genai, grammar
 from sgl_otel.integrations.clients.listeners import CANCELLATIONS, Ending
-from sgl_otel.integrations.clients.protocols.decoder import parse_json
-from sgl_otel.integrations.clients.protocols.reply import ToolCall
-from sgl_otel.integrations.clients.request import SEVERAL_SCHEMAS
+from sgl_otel.spans.generations import Generation
 from sgl_otel.spans.span import RecordingSpan
-from sgl_otel.spans.text import values
+from sgl_otel.spans.text import media, secrets, values
+from sgl_otel.spans.text.redaction import error_code
 from sgl_otel.spans.validity import record_rejection, record_validity
-
-if TYPE_CHECKING:
-    from sgl_otel.integrations.clients.calls import Call
+from sgl_otel.wire import Failure, conventions
+from sgl_otel.wire.redaction import redacted
 
 UNEXPECTED_REPLY = "unexpected_reply"
 BROKEN_STREAM = "broken_stream"
@@ -26,23 +23,40 @@ _CERTAIN_TO_FIT = values.MAX_VALUE_BYTES // 6  # JSON can take six bytes for a c
 _TITLE = re.compile(r"<title[^<>]*>([^<]*)</title>", re.IGNORECASE)
 
 
-class Failure(NamedTuple):
-    message: str
-    error_type: str
+class Exchange(Protocol):
+    """What is read here of a call, once its decoder has finished."""
+
+    generation: Generation
+    request: wire.Request
+    decoder: wire.Decoder
+    schema: object
+    status: int | None
+    attempts: int
+    is_streamed: bool
+    events_read: int | None
+    failure: Failure | None
 
 
-def record_outcome(call: Call, ending: Ending) -> None:
-    span, reply, error, failure = call.generation.span, call.reply, ending.error, call.failure
+def record_outcome(call: Exchange, ending: Ending) -> None:
+    span, reply, error, failure = (
+        call.generation.span,
+        call.decoder.reply,
+        ending.error,
+        call.failure,
+    )
+    if not isinstance(span, RecordingSpan):
+        return
     if isinstance(error, CANCELLATIONS) and reply.is_done and call.events_read is None:
         error = None  # openai drains the connection after the end marker, and cancels that.
     outcome = clients.COMPLETED
     if error is not None:
         span.fail(error)
         outcome = clients.CANCELLED if isinstance(error, CANCELLATIONS) else clients.FAILED
-        if failure and failure.error_type == UNEXPECTED_REPLY and isinstance(span, RecordingSpan):
+        if failure and failure.error_type == UNEXPECTED_REPLY:
             span.fail(failure.message, str(span.body.attributes.get(names.ERROR_TYPE)))
     elif failure is not None:
-        span.fail(*failure)
+        code = error_code(failure.error_type, span.body.redact, span.wants_content)
+        span.fail(failure.message, code)
         outcome = clients.FAILED
     elif ending.is_early and not reply.is_whole:
         outcome = clients.ABANDONED
@@ -54,29 +68,26 @@ def record_outcome(call: Call, ending: Ending) -> None:
         record_verdict(call, error)
 
 
-def find_failure(call: Call, ending: Ending) -> Failure | None:
+def find_failure(call: Exchange, ending: Ending) -> Failure | None:
     """What the response itself shows to be wrong, whether or not the client raised."""
-    reply, status = call.reply, call.status or 200
+    decoder, status = call.decoder, call.status or 200
+    reply = decoder.reply
     if status >= 300:
-        said = reply.error.get("message") if reply.error else _quote(call.decoder.document)
+        said = reply.error.message if reply.error else _quote(decoder.document)
         return Failure(f"HTTP {status}: {said}".removesuffix(": "), str(status))
-    if reply.error:
-        kind = reply.error.get("code") or reply.error.get("type") or "_OTHER"
-        return Failure(str(reply.error.get("message")), str(kind))
-    if reply.is_whole and not call.decoder.is_malformed:
-        return None
-    document = call.decoder.document.lstrip()
+    if reply.error or (reply.is_whole and not reply.is_malformed):
+        return reply.error
+    document = decoder.document.lstrip()
     was_all_read = not ending.is_early and ending.error is None and call.status is not None
     if document.startswith(b"<"):
         message = "The server answered with a web page, not a model's reply. Check the URL"
         return Failure(f"{message}: {_quote(document)}", UNEXPECTED_REPLY)
-    if call.decoder.is_malformed or (
-        was_all_read and reply.is_empty and not call.decoder.is_stream
-    ):
+    if reply.is_malformed or (was_all_read and reply.is_empty and not decoder.is_stream):
         message = f"The reply is not in the form of {call.request.protocol.name}"
-        said = "an event has another shape" if call.decoder.is_stream else _quote(document)
-        return Failure(f"{message}: {said or 'its body is empty'}", UNEXPECTED_REPLY)
-    if was_all_read and call.decoder.is_stream:
+        said = "" if decoder.is_stream else _quote(document)
+        nothing = "some of it could not be decoded" if reply.is_malformed else "its body is empty"
+        return Failure(f"{message}: {said or nothing}", UNEXPECTED_REPLY)
+    if was_all_read and decoder.is_stream:
         message = "The stream broke off: it ended with no finish reason and no end marker."
         return Failure(message, BROKEN_STREAM)
     return None
@@ -84,7 +95,7 @@ def find_failure(call: Call, ending: Ending) -> Failure | None:
 
 def _quote(body: bytes) -> str:
     """Decoded and uncut, since `redact` must see it before `Span.fail` shortens it."""
-    if (document := parse_json(body)) is None:
+    if (document := wire.parse_json(body)) is None:
         text = body.decode(errors="replace").strip()
         title = _TITLE.search(text)
         return html.unescape(title[1].strip() if title else text)
@@ -93,10 +104,10 @@ def _quote(body: bytes) -> str:
     return document if isinstance(document, str) else values.to_json(document)
 
 
-def record_reply(call: Call, unfinished: str | None = None) -> None:
+def record_reply(call: Exchange, unfinished: str | None = None) -> None:
     """`unfinished` is the finish reason of choices that have none."""
-    generation, reply = call.generation, call.reply
-    span, usage = generation.span, call.usage()
+    generation, reply = call.generation, call.decoder.reply
+    span, usage = generation.span, reply.usage
     if not isinstance(span, RecordingSpan):
         return
     span.set(
@@ -110,27 +121,33 @@ def record_reply(call: Call, unfinished: str | None = None) -> None:
             clients.USAGE_CACHE_CREATION_TOKENS: usage.cache_creation,
             clients.USAGE_REASONING_TOKENS: usage.reasoning,
             clients.EMBEDDING_DIMENSIONS: reply.dimensions,
+            clients.TOOL_CALL_PROBLEMS: wire.tool_call_problems(call.request, reply) or None,
         }
     )
+    if span.wants_content and call.decoder.body is not None:
+        body = media.without_media(call.request.protocol.without_vectors(call.decoder.body))
+        reply = call.request.read_reply(body)
+        body = redacted(body, span.body.redact) if span.body.redacts else body
+        span.set({clients.RESPONSE_BODY: secrets.strike(values.to_json(body))})
     messages = []
-    for index, choice in sorted(reply.choices.items()):
-        message = choice.message() if span.wants_content else None
-        generation.completion(choice.text, choice.finish_reason or unfinished, index, message)
-        if message is not None:
-            messages.append(message)
+    for choice in reply.choices:
+        parts = conventions.output_message(choice.message, "")["parts"]
+        messages.append(message := {"role": "assistant", "content": parts})
+        generation.completion(
+            choice.text, choice.finish_reason or unfinished, choice.index, message
+        )
     # The completion's event has the text alone, and gen_ai.output.messages is bounded.
-    if messages and len(values.to_json(messages)) > _CERTAIN_TO_FIT:
+    if len(values.to_json(messages)) > _CERTAIN_TO_FIT:
         span.set_text(clients.RESPONSE_MESSAGES, messages)
 
 
-def record_verdict(call: Call, error: BaseException | None = None) -> None:
-    span = call.generation.span
-    if call.schema is SEVERAL_SCHEMAS:
+def record_verdict(call: Exchange, error: BaseException | None = None) -> None:
+    span, reply = call.generation.span, call.decoder.reply
+    if call.schema is wire.SEVERAL_SCHEMAS:
         span.set({grammar.OUTPUT_UNCHECKED: "several_schemas"})
-    elif call.schema is not None and call.reply.has_text:
-        choices = (choice for _, choice in sorted(call.reply.choices.items()))
-        answers = [c for c in choices if not any(isinstance(each, ToolCall) for each in c.calls)]
-        record_validity(span, call.schema, [(c.text, c.finish_reason) for c in answers])
+    elif call.schema is not None and reply.has_text:
+        answers = [(choice.answer, choice.finish_reason) for choice in reply.choices]
+        record_validity(span, call.schema, [(a, why) for a, why in answers if a is not None])
         # A Pydantic class can refuse what its JSON schema allows.
         is_valid = isinstance(span, RecordingSpan) and span.body.attributes.get(
             grammar.OUTPUT_VALID

@@ -11,13 +11,13 @@ from opentelemetry.context import Context
 
 from sgl_otel._core.guard import contained, containing
 from sgl_otel.integrations.clients.calls import HOST_KEY
-from sgl_otel.integrations.clients.protocols import GENERATE
-from sgl_otel.integrations.clients.request import ModelRequest
 from sgl_otel.integrations.sglang_frontend.call_span import CallSpan
 from sgl_otel.integrations.sglang_frontend.executors import DeferredGen, ExecutorState, state_of
 from sgl_otel.spans import contexts
 from sgl_otel.spans.propagation import outgoing_headers
 from sgl_otel.spans.regions import should_record
+from sgl_otel.wire import Request
+from sgl_otel.wire.protocols.sglang import GENERATE
 
 Original = Callable[..., Any]
 
@@ -197,7 +197,7 @@ def send(original: Original, url: str, *args: Any, **kwargs: Any) -> Any:
         context = contexts.get_current()
         if isinstance(body, dict) and url.endswith("/generate") and should_record(context):
             if isinstance(span := context.get(HOST_KEY), CallSpan):
-                span.sending(ModelRequest(GENERATE, body, "/generate"))
+                span.sending(Request(GENERATE, body, "/generate"))
             if headers := outgoing_headers(context):
                 kwargs["json"] = {"external_trace_header": headers, **body}
     return original(url, *args, **kwargs)

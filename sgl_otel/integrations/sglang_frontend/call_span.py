@@ -11,8 +11,7 @@ from sgl_otel.integrations import media
 from sgl_otel.integrations.clients.calls import HOST_KEY, Call
 from sgl_otel.integrations.clients.listeners import Ending
 from sgl_otel.integrations.clients.outcomes import record_reply
-from sgl_otel.integrations.clients.protocols import GENERATE
-from sgl_otel.integrations.clients.request import ModelRequest, record_body, record_request
+from sgl_otel.integrations.clients.request import record_body, record_request
 from sgl_otel.integrations.parameters import record_parameters, record_requested_schema
 from sgl_otel.integrations.sglang_frontend import backends, forwarding
 from sgl_otel.integrations.sglang_frontend.executors import ExecutorState
@@ -20,6 +19,8 @@ from sgl_otel.spans import contexts
 from sgl_otel.spans.generations import start_generation
 from sgl_otel.spans.text import values
 from sgl_otel.spans.validity import record_validity
+from sgl_otel.wire import Request
+from sgl_otel.wire.protocols.sglang import GENERATE
 
 _SCORES = ("normalized_unconditional_prompt_logprobs", "normalized_prompt_logprobs", "scores")
 
@@ -86,7 +87,7 @@ class CallSpan:
         record_request(self.generation, call.request, call.schema, keep_prompt=self._keeps_prompt)
         self._schema = self._schema if call.schema is None else call.schema
 
-    def sending(self, request: ModelRequest) -> None:
+    def sending(self, request: Request) -> None:
         if self.span.recording and not self._is_select:
             record_body(self.generation, request, keep_prompt=True)
 
@@ -120,7 +121,7 @@ class CallSpan:
     @property
     def last_reply(self) -> str | None:
         choices = self._calls[-1].reply.choices if self._calls else None
-        return choices[min(choices)].text if choices else None
+        return choices[0].text if choices else None
 
     @contained
     def end(self, error: BaseException | None = None) -> None:
@@ -164,7 +165,7 @@ class CallSpan:
         self.span.fail(error)
         # RuntimeEndpoint raises KeyError('text') at an error event.
         if isinstance(error, KeyError) and self._calls and (said := self._calls[-1].reply.error):
-            self.span.fail(f"The server ended the stream: {said.get('message')}", "RuntimeError")
+            self.span.fail(f"The server ended the stream: {said.message}", "RuntimeError")
 
     def _record_result(self, *, is_whole: bool) -> None:
         generation = self.generation
@@ -184,7 +185,7 @@ class CallSpan:
     def _record_calls(self) -> None:
         """The last reply, and the tokens of all: a select, a retry and speculation make several."""
         record_reply(self._calls[-1])
-        counts = zip(*(call.usage()[:3] for call in self._calls), strict=True)
+        counts = zip(*(call.reply.usage[:3] for call in self._calls), strict=True)
         known = ([count for count in kind if count is not None] for kind in counts)
         self.generation.usage(*(sum(kind) if kind else None for kind in known))
         self.span.set({clients.REQUEST_COUNT: sum(call.attempts or 1 for call in self._calls)})

@@ -161,7 +161,9 @@ class _Chunks(Assembler):
         if event.get("object") == "error" or event.get("type") == "error":
             event = {"error": event.get("error") or event}
         for key, value in event.items():
-            if not head.get(key) or (value and key not in _FIRST_STANDS):
+            if not head.get(key) or (
+                value and key not in _FIRST_STANDS and _is_like(value, head[key])
+            ):
                 head[key] = value
 
 
@@ -174,6 +176,10 @@ class _Choice:
         self._calls_by_index: dict[object, Fields] = {}
 
     def add(self, found: Fields, delta: Fields | None) -> None:
+        # Some servers send a `text` beside each delta, or in place of an empty one's content.
+        if delta is not None and (text := found.get("text")):
+            found = without(found, "text")
+            delta = delta if delta and any(delta.values()) else {"content": text}
         for key, value in found.items():
             if key in _GROWING:
                 deltas.extend(self._fields, {key: value})
@@ -191,7 +197,7 @@ class _Choice:
         message = deltas.joined(self.message)
         if self._calls:
             message["tool_calls"] = deltas.joined(self._calls)
-        # Some servers send a `message` or a `text` beside each delta, which repeats it.
+        # Some servers send a `message` beside each delta, which repeats the deltas so far.
         if any(value for key, value in message.items() if key != "role"):
             return {**without(whole, "text"), "message": message}
         return whole if whole.get("message") or "text" in whole else {**whole, "message": message}
@@ -218,6 +224,10 @@ class _Choice:
         # Where calls have no ids either, a name after complete arguments begins the next one.
         is_another = function.get("arguments") or name != _function(call).get("name")
         return None if name and not call_id and is_another and _has_ended(call) else call
+
+
+def _is_like(value: object, earlier: object) -> bool:
+    return type(value) is type(earlier)
 
 
 def _function(call: Fields) -> Fields:
