@@ -9,7 +9,7 @@ import pytest
 import requests
 
 import sgl_otel
-from sgl_otel.integrations.clients.protocols.fields import DOCUMENTED
+from sgl_otel.integrations.clients.fields import DOCUMENTED
 from sgl_otel.query.request import sent_request
 from tests.support.recorded import everything_in, generation
 

@@ -6,7 +6,7 @@ import pytest
 import requests
 
 import sgl_otel
-from sgl_otel.integrations.clients.protocols.fields import DOCUMENTED
+from sgl_otel.integrations.clients.fields import DOCUMENTED
 from tests.support.http_libraries import LIBRARIES, events, post
 from tests.support.recorded import generation, has
 

@@ -7,8 +7,8 @@ from sgl_otel._core.guard import contained
 from sgl_otel._core.patcher import Integration, Wrap
 from sgl_otel.integrations.clients.attempts import Attempt, find_protocol, start_attempt
 from sgl_otel.integrations.clients.listeners import Ending, Proxy, ending_of
-from sgl_otel.integrations.clients.protocols import may_be_model_url
 from sgl_otel.spans.propagation import HEADERS
+from sgl_otel.wire import may_be_model_url
 
 
 async def _request(

@@ -10,13 +10,12 @@ from sgl_otel._core.guard import contain, contained, containing
 from sgl_otel.integrations.clients import background
 from sgl_otel.integrations.clients.calls import CALL_KEY, Call, Poll, start_call
 from sgl_otel.integrations.clients.listeners import Ending, Listener, ending_of
-from sgl_otel.integrations.clients.protocols import RESPONSES, Protocol, protocol_at
-from sgl_otel.integrations.clients.protocols.decoder import parse_json
-from sgl_otel.integrations.clients.request import ModelRequest
 from sgl_otel.spans import contexts
 from sgl_otel.spans.propagation import outgoing_headers
 from sgl_otel.spans.regions import should_record
 from sgl_otel.spans.text import values
+from sgl_otel.wire import Protocol, Request, parse_json, protocol_at, request_at
+from sgl_otel.wire.protocols.responses import RESPONSES
 
 _CREDENTIAL_WORDS = ("auth", "key", "token", "secret", "sig")
 
@@ -125,7 +124,7 @@ def start_attempt(
         if not call.has_request:
             body = parse_json(sent) if call.wants_reply and type(sent) is bytes else None
             call.set_request(
-                ModelRequest(protocol, body, url.path) if isinstance(body, dict) else call.request
+                Request(protocol, body, url.path) if isinstance(body, dict) else call.request
             )
         return Attempt(call, url, headers, sent)
 
@@ -134,10 +133,10 @@ def start_attempt(
     if not should_record(context):
         return None
     body, parts = parse_json(sent) if isinstance(sent, bytes | str) else sent, urlsplit(str(url))
-    if not isinstance(body, dict) or not protocol.accepts(parts.path.rstrip("/"), body):
+    if (request := request_at(parts.path, body)) is None:
         return None
     port = parts.port or (443 if parts.scheme == "https" else 80)
-    call = start_call(ModelRequest(protocol, body, parts.path), parts.hostname, port, context)
+    call = start_call(request, parts.hostname, port, context)
     if call is None:
         return None
     call.set_request(call.request)

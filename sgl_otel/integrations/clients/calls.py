@@ -8,18 +8,17 @@ from typing import TYPE_CHECKING, Any, Protocol
 from opentelemetry.context import Context
 
 from sgl_otel._core import names
-from sgl_otel._core.guard import contained, reraise_interruption
+from sgl_otel._core.guard import contained
 from sgl_otel._core.names import clients, genai
 from sgl_otel.integrations.clients import background, outcomes
 from sgl_otel.integrations.clients.listeners import Ending
-from sgl_otel.integrations.clients.protocols.decoder import Decoder
-from sgl_otel.integrations.clients.protocols.reply import Usage
-from sgl_otel.integrations.clients.request import ModelRequest, record_request, requested_schema
+from sgl_otel.integrations.clients.request import record_request
 from sgl_otel.spans import contexts
 from sgl_otel.spans.base import OFF, span_in
 from sgl_otel.spans.generations import Generation, current_generation, start_generation
 from sgl_otel.spans.span import RecordingSpan
 from sgl_otel.spans.text import values
+from sgl_otel.wire import Decoder, Failure, Reply, Request
 
 if TYPE_CHECKING:
     from sgl_otel.integrations.clients.attempts import Attempt
@@ -49,14 +48,14 @@ class Call:
     status: int | None = None
     """The last attempt's HTTP status."""
     schema: object = None
-    failure: outcomes.Failure | None = None
+    failure: Failure | None = None
     events_read: int | None = None
     """How many of a stream's events the caller has been given, where a client's hook knows."""
 
     def __init__(
         self,
         generation: Generation,
-        request: ModelRequest,
+        request: Request,
         parent: Context,
         host: Host | None = None,
     ) -> None:
@@ -65,36 +64,31 @@ class Call:
         self.request = request
         self.context = Context({**parent, CALL_KEY: self})
         self.wants_reply = generation.span.recording
-        self.reply = request.protocol.reply()
-        self.decoder = Decoder(self.reply)
+        self.decoder = Decoder(request)
         self.is_running = [True]
         self._ending: Ending | None = None
 
     @contained
-    def set_request(self, request: ModelRequest) -> None:
+    def set_request(self, request: Request) -> None:
         """Record the request in its final form, which a client's hook does not have yet."""
         self.request, self.has_request = request, True
-        self.is_streamed = bool(request.body.get("stream"))
+        self.is_streamed = request.is_streamed
+        self.decoder.request = request
         if self.wants_reply:
-            self.schema = requested_schema(request)
+            self.schema = request.schema
             if self.host is not None:
                 self.host.adopt(self)
             else:
                 record_request(self.generation, request, self.schema)
 
-    def usage(self) -> Usage:
-        choices = self.request.parameters.get("n")
-        try:
-            return self.reply.usage(choices if isinstance(choices, int) and choices > 0 else 1)
-        except (AttributeError, TypeError) as error:  # Malformed counts must not cost the text.
-            reraise_interruption(error)
-            return Usage()
+    @property
+    def reply(self) -> Reply:
+        return self.decoder.reply
 
     def begin_attempt(self, attempt: Attempt) -> Decoder:
         if self.attempt is not None:
             self.attempt.stop()
-            self.reply = self.request.protocol.reply()
-            self.decoder = Decoder(self.reply)
+            self.decoder = Decoder(self.request)
         self.attempt, self.status, self._ending = attempt, None, None
         self.attempts += 1
         return self.decoder
@@ -186,7 +180,7 @@ class Poll(Call):
 
 
 def start_call(
-    request: ModelRequest,
+    request: Request,
     address: str | None,
     port: int,
     context: Context,
@@ -205,14 +199,10 @@ def start_call(
     if host is not None and host.generation.span.recording:
         return Call(host.generation, request, context, host)
 
-    model = request.body.get("model")
-    if provider is None:
-        is_azure = (address or "").endswith(".openai.azure.com")
-        provider = "azure.ai.openai" if is_azure else request.protocol.provider
     generation = start_generation(
         None,
-        model=model if isinstance(model, str) else None,
-        provider=provider,
+        model=request.model,
+        provider=provider or request.provider(address),
         operation=request.protocol.operation,
         attributes=server,
         parent=context,
@@ -254,7 +244,7 @@ class _Block:
         given, outputs = dict(span.body.attributes), dict(generation.outputs)
         record_request(generation, call.request, call.schema, keep_prompt=True)
         outcomes.record_reply(call)
-        span.set({**self._server, genai.REQUEST_MODEL: call.request.body.get("model")})
+        span.set({**self._server, genai.REQUEST_MODEL: call.request.model})
         span.body.attributes.update(given)
         generation.outputs.update(outputs)
         if call.reply.is_whole:

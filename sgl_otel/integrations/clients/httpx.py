@@ -5,16 +5,15 @@ the openai client changes how it retries when it finds that method wrapped.
 """
 
 import functools
-import sys
 from collections.abc import AsyncIterator, Callable, Iterator
 from operator import itemgetter
 from typing import Any
 
-from sgl_otel._core.guard import contained, ignoring
+from sgl_otel._core.guard import contained
 from sgl_otel._core.patcher import Integration, Wrap
 from sgl_otel.integrations.clients.attempts import Attempt, find_protocol, start_attempt
 from sgl_otel.integrations.clients.listeners import AsyncListen, Proxy, listen
-from sgl_otel.integrations.clients.protocols import may_be_model_url
+from sgl_otel.wire import may_be_model_url
 
 _TRACE_HEADERS = frozenset({b"traceparent", b"tracestate", b"baggage"})
 _lower_case_name = itemgetter(1)
@@ -69,15 +68,10 @@ def _follow(attempt: Attempt, response: Any) -> None:
         attempt.watch(response.stream)
 
 
-def _decompress(response_class: Any, encoding: str, body: bytes) -> bytes:
+def _decompress(response_class: Any, encoding: str, body: bytes) -> Any:
     """With the library's own decoders. A body that was cut short gives what it has."""
-    library = sys.modules[response_class.__module__.partition(".")[0]]
     response = response_class(200, headers={"content-encoding": encoding}, content=iter([body]))
-    pieces = []
-    with ignoring(library.DecodingError):
-        for piece in response.iter_bytes():
-            pieces.append(piece)
-    return b"".join(pieces)
+    return response.iter_bytes()
 
 
 class _RawBody(Proxy):

@@ -20,10 +20,9 @@ from sgl_otel.integrations.clients.listeners import (
     ending_of,
     listen,
 )
-from sgl_otel.integrations.clients.protocols import protocol_at
-from sgl_otel.integrations.clients.request import ModelRequest
 from sgl_otel.spans import contexts
 from sgl_otel.spans.regions import should_record
+from sgl_otel.wire import Request, protocol_at
 
 # Other routes end in the same words, such as `/threads/ID/messages`.
 _ROUTES = {
@@ -74,7 +73,7 @@ def _start(library: str, client: Any, cast_to: Any, options: Any, **_: Any) -> C
         body = {**body, **options.extra_json}
     url = client.base_url
     call = start_call(
-        ModelRequest(protocol, body, route),
+        Request(protocol, body, route),
         url.host,
         url.port or (443 if url.scheme == "https" else 80),
         context,
