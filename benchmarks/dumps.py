@@ -12,10 +12,10 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import sgl_otel
 from sgl_otel.graph import batch, gdebug
-from sgl_otel.graph import recorder as active
-from sgl_otel.graph.capture import arena
+from sgl_otel.graph.base import arena
 from sgl_otel.graph.replayable import capture_graph
 from sgl_otel.graph.selftest import overhead
+from sgl_otel.graph.step import recorder as active
 from tests.support import cuda
 
 TAPS, ROWS, WIDTH = 120, 8, 4096

@@ -10,11 +10,10 @@ from dataclasses import replace
 import torch
 
 from sgl_otel._core.guard import contained, containing
-from sgl_otel.graph import recorder
-from sgl_otel.graph.capture import captures
+from sgl_otel.graph.base import arena, gate
+from sgl_otel.graph.base.record import SAMPLED, TOKEN_IDS, Request
 from sgl_otel.graph.options import FULL
-from sgl_otel.graph.step import steps
-from sgl_otel.graph.step.record import SAMPLED, TOKEN_IDS, Request
+from sgl_otel.graph.step import recorder, scope
 from sgl_otel.graph.step.rows import Rows, as_integers
 
 __all__ = [
@@ -42,7 +41,7 @@ def describe_model(model: Mapping[str, object] | None) -> None:
 
 def forget(key: Hashable) -> None:
     """The graphs captured under this key are gone."""
-    captures.by_key.pop(key, None)
+    arena.by_key.pop(key, None)
 
 
 def sees_every_step() -> bool:
@@ -65,11 +64,11 @@ def batch_step(
     `record_sampled` follows the block.
     """
     owner = recorder.current
-    if owner is None or captures.thread.capture is not None:
+    if owner is None or gate.is_capturing():
         yield
         return
     is_traced = any(request.context is not None for request in requests)
-    with steps.opened(owner, is_traced or sees_every_step()) as block:
+    with scope.opened(owner, is_traced or sees_every_step()) as block:
         if (step := block.step) is not None:
             step.is_served, step.attributes = True, attributes or {}
             if samples_later and is_traced and step.stores_tokens:
@@ -77,8 +76,8 @@ def batch_step(
             sizes = [request.rows for request in requests if request.rows is not None]
             rows = Rows(sum(sizes) if len(sizes) == len(requests) else None, requests)
             with containing("the start of a step"):
-                rows.describe(step)
-                replace(rows, tokens=Rows().with_tokens(token_ids, positions).tokens).describe(step)
+                rows.apply_to(step)
+                replace(rows, tokens=Rows().with_tokens(token_ids, positions).tokens).apply_to(step)
         yield
 
 
@@ -88,8 +87,8 @@ def supply_tokens(token_ids: torch.Tensor | None, positions: torch.Tensor | None
 
     It fills in what the current step was not told. Outside a step, it starts the next implicit one.
     """
-    owner, block = recorder.current, steps.current()
-    if owner is None or recorder.engine_driven or captures.thread.capture is not None:
+    owner, block = recorder.current, scope.current()
+    if owner is None or recorder.engine_driven or gate.is_capturing():
         return
     step = owner.implicit.begin() if block is None else block.step
     if step is None or step.copies.integers:
@@ -97,7 +96,7 @@ def supply_tokens(token_ids: torch.Tensor | None, positions: torch.Tensor | None
     rows = Rows(step.copies.rows, step.requests).with_tokens(token_ids, positions)
     if all(rows.count == values.shape[0] * values.shape[1] for values in rows.tokens.values()):
         step.copies.rows, step.requests = rows.count, rows.requests
-        rows.describe(step)
+        rows.apply_to(step)
 
 
 @contained
@@ -105,7 +104,7 @@ def record_sampled(token_ids: torch.Tensor | Sequence[int]) -> None:
     """The token that each request of the current step, or of the last one, has drawn."""
     if (owner := recorder.current) is None:
         return
-    block = steps.current()
+    block = scope.current()
     step = block.step if block else owner.unsampled or owner.implicit.open_step()
     try:
         if step is not None and step.stores_tokens and TOKEN_IDS in step.copies.integers:

@@ -7,7 +7,7 @@ from sgl_otel.graph import lifecycle
 from sgl_otel.graph.capture.captures import capturing
 from sgl_otel.graph.compare import compare
 from sgl_otel.graph.lifecycle import disable, enable, enabled, save_recent
-from sgl_otel.graph.step.steps import step
+from sgl_otel.graph.step.scope import step
 from sgl_otel.graph.taps.op import capture_tensor
 from sgl_otel.graph.taps.watch import Watch, watch
 

@@ -13,12 +13,12 @@ from sgl_otel._core.environment import env_flag
 from sgl_otel._core.guard import contained, warn_once
 from sgl_otel._setup import ensure_configured
 from sgl_otel.dumps.locations import filesystem, is_remote
-from sgl_otel.graph import recorder
 from sgl_otel.graph.capture import torch_hooks
 from sgl_otel.graph.control import Listener
 from sgl_otel.graph.options import SWITCH, Options
 from sgl_otel.graph.output.writer import UPLOAD_PATIENCE, WRITE_PATIENCE
-from sgl_otel.graph.recorder import Recorder
+from sgl_otel.graph.step import recorder
+from sgl_otel.graph.step.recorder import Recorder
 from sgl_otel.graph.taps import watch
 from sgl_otel.spans import runtime
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import sgl_otel
 from sgl_otel.cli import main
 from sgl_otel.dumps import DumpError, diff
-from sgl_otel.graph.taps.spec import CODES
+from sgl_otel.graph.base.spec import CODES
 from tests.support.dumps import record_run
 from tests.support.programs import script
 

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import sgl_otel
 from sgl_otel.graph import gdebug
-from sgl_otel.graph.taps.spec import CODES
+from sgl_otel.graph.base.spec import CODES
 
 
 def bits(tensor):

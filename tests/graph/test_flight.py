@@ -167,7 +167,7 @@ def test_one_large_step_does_not_push_out_the_history(recorded):
 
 
 def test_a_step_with_more_rows_than_the_pool_for_results_is_checked(recorded, monkeypatch):
-    monkeypatch.setattr("sgl_otel.graph.step.device._RESULT_BYTES", 128)
+    monkeypatch.setattr("sgl_otel.graph.base.device._RESULT_BYTES", 128)
     gdebug.enable(mode="flight")
     one_step({"w": CLEAN.repeat(100, 1), "x": NAN.repeat(100, 1)})
     assert bad_taps(recorded) == ["x"]

@@ -13,7 +13,7 @@ import torch
 
 import sgl_otel
 from sgl_otel.graph import batch, gdebug
-from sgl_otel.graph.capture import arena, captures
+from sgl_otel.graph.base import arena
 from tests.support import cuda
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
@@ -45,7 +45,7 @@ def recorded(tracing):
     yield Recorded(tracing)
     gdebug.disable()
     batch.explicit_only(False)
-    captures.by_key.clear()
+    arena.by_key.clear()
     arena.arenas.clear()  # the double's cuda:0 is not a real GPU's
 
 

@@ -10,17 +10,17 @@ from time import time_ns
 
 import torch
 
-from sgl_otel._core.errors import SettingError
 from sgl_otel._core.guard import contained, containing, warn_once
 from sgl_otel._core.names import graph as names
 from sgl_otel.dumps.records import Skipped
-from sgl_otel.graph import recorder
-from sgl_otel.graph.capture import arena, gate
-from sgl_otel.graph.capture.arena import Segment, Slot
+from sgl_otel.graph.base import arena, gate
+from sgl_otel.graph.base.arena import Segment, Slot
+from sgl_otel.graph.base.spec import OVERFLOW, UNCAPTURED, Place, Spec, keys, spec_of
 from sgl_otel.graph.options import FULL, STATS
 from sgl_otel.graph.output.spans import describe_skipped, report_skipped
-from sgl_otel.graph.recorder import Recorder
-from sgl_otel.graph.taps.spec import OVERFLOW, UNCAPTURED, Place, Spec, describe, keys
+from sgl_otel.graph.step import recorder
+from sgl_otel.graph.step.recorder import Recorder
+from sgl_otel.graph.step.scope import check_key
 from sgl_otel.spans.base import is_failure
 from sgl_otel.spans.regions import start_in_region
 
@@ -30,9 +30,6 @@ class _Thread(threading.local):
 
 
 thread = _Thread()
-
-by_key: dict[Hashable, list[Segment]] = {}
-"""The segments of each `capturing` key. They outlive `configure()`, as the graphs do."""
 
 
 class Capture:
@@ -94,7 +91,7 @@ class Capture:
         """A tracer has kept the tap as an operator, so it needs no room in the arena."""
         # A symbolic size is left alone: reading it would fix it in the graph.
         if all(isinstance(size, int) for size in tensor.shape):
-            self._fired[describe(name, layer, tensor)] = None
+            self._fired[spec_of(name, layer, tensor)] = None
         else:
             self._fired[Spec(name, layer, tensor.dtype, (), (), 0)] = None
 
@@ -134,14 +131,14 @@ def capturing(key: Hashable = None) -> Iterator[None]:
         yield
         return
     check_key(key)
-    by_key.pop(key, None)
+    arena.by_key.pop(key, None)
     if (capture := begin(recorder.current, key)) is None:
         yield
         return
     failure = None
     try:
         yield
-        by_key[key] = capture.segments
+        arena.by_key[key] = capture.segments
     except BaseException as error:
         failure = error
         raise
@@ -162,13 +159,6 @@ def end(capture: Capture, error: BaseException | None = None) -> None:
     gate.reopen(capture)
     with containing("the end of a graph capture"):
         capture.finish(error)
-
-
-def check_key(key: object) -> None:
-    try:
-        hash(key)
-    except TypeError:
-        raise SettingError(f"key={key!r} is not hashable: use a number or a tuple") from None
 
 
 def is_stream_capturing() -> bool:

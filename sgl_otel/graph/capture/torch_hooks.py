@@ -15,11 +15,10 @@ import torch
 
 from sgl_otel._core import patcher
 from sgl_otel._core.guard import containing
-from sgl_otel.graph import recorder
+from sgl_otel.graph.base.arena import Segment
 from sgl_otel.graph.capture import captures
-from sgl_otel.graph.capture.arena import Segment
 from sgl_otel.graph.capture.captures import Capture
-from sgl_otel.graph.step import steps
+from sgl_otel.graph.step import recorder, scope
 
 NAME = "torch graphs"
 
@@ -90,7 +89,7 @@ def _end(original: Callable[..., Any], graph: object, *args: Any, **kwargs: Any)
 def _replay(original: Callable[..., Any], graph: object, *args: Any, **kwargs: Any) -> Any:
     if (segment := _segments.get(graph)) is None:
         return original(graph, *args, **kwargs)
-    return steps.replay(segment, lambda: original(graph, *args, **kwargs))
+    return scope.replay(segment, lambda: original(graph, *args, **kwargs))
 
 
 def _reset(original: Callable[..., Any], graph: object, *args: Any, **kwargs: Any) -> Any:

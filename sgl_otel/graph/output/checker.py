@@ -9,6 +9,9 @@ from __future__ import annotations
 import time
 
 from sgl_otel._core.guard import lose, warn_once
+from sgl_otel.graph.base.copies import Copies
+from sgl_otel.graph.base.record import Step
+from sgl_otel.graph.base.spec import STALE
 from sgl_otel.graph.options import FLIGHT, FULL, Options
 from sgl_otel.graph.output.detector import Detector
 from sgl_otel.graph.output.flight import History, Repeats
@@ -16,9 +19,6 @@ from sgl_otel.graph.output.snapshot import Snapshot
 from sgl_otel.graph.output.spans import StepSpans, describe_bad, describe_skipped
 from sgl_otel.graph.output.worker import Worker
 from sgl_otel.graph.output.writer import QUEUE_FULL, WRITE_PATIENCE, CheckedStep, Writer
-from sgl_otel.graph.step.copies import Copies
-from sgl_otel.graph.step.record import Step
-from sgl_otel.graph.taps.spec import STALE
 
 _SAMPLING_SECONDS = 5.0
 _PROBE_SECONDS = 0.1
@@ -115,8 +115,8 @@ class Checker:
             None if step.error is None else type(step.error).__name__,
         )
         is_repeat = mode != FULL and self._repeats.is_repeat(step, found, error)
-        is_news = bool(bad or error) and not is_repeat
-        spans = StepSpans(step, found, is_news)
+        is_new_fault = bool(bad or error) and not is_repeat
+        spans = StepSpans(step, found, is_new_fault)
         if not snapshot.taps and any(tap.reason == STALE for tap in lost):
             self._writer.drop(spans, "stale", f"step {step.number} was not saved, being {STALE}")
             return False
@@ -127,26 +127,26 @@ class Checker:
             lose("taps", describe_skipped(lost), len(lost))
         elif not (snapshot.taps or error or step.copies.has_failed_device()):
             warn_once("no taps", _NO_TAPS)
-        if bad is not None and is_news:
+        if bad is not None and is_new_fault:
             key = "non-finite" if mode == FULL else f"non-finite in step {step.number}"
             warn_once(key, f"{describe_bad(bad, snapshot.info)}: dumps are in {self._writer.store}")
         checked = CheckedStep(step, snapshot, spans, bad, error)
         if mode == FLIGHT:
-            self._fly(checked, is_news)
-        elif not has_data or not (step.is_traced or is_news):
+            self._keep_or_save(checked, is_new_fault)
+        elif not has_data or not (step.is_traced or is_new_fault):
             spans.end()
             return False
         elif mode == FULL:
             self._writer.save(checked)
-        elif self._writer.worker.pending > _MAX_UNWRITTEN and not is_news:
+        elif self._writer.worker.pending > _MAX_UNWRITTEN and not is_new_fault:
             self._writer.drop(spans, "queue_full", QUEUE_FULL)
             return False
         else:
             self._writer.submit(checked)
         return True
 
-    def _fly(self, checked: CheckedStep, is_news: bool) -> None:
-        if is_news:
+    def _keep_or_save(self, checked: CheckedStep, is_new_fault: bool) -> None:
+        if is_new_fault:
             self._writer.submit(checked)
             self._history.save(checked.step.options.keep - 1)
         else:

@@ -11,10 +11,10 @@ import numpy as np
 from sgl_otel.dumps.dtypes import DTYPES, Array, non_finite
 from sgl_otel.dumps.records import RequestRows, Skipped, StepInfo, Tap
 from sgl_otel.dumps.statistics import Statistics, Summary, from_moments
+from sgl_otel.graph.base.record import POSITIONS, SAMPLED, TOKEN_IDS, Step
+from sgl_otel.graph.base.spec import OVERFLOW
 from sgl_otel.graph.options import FLIGHT, STATS, variable
 from sgl_otel.graph.output.snapshot import Snapshot, TapData
-from sgl_otel.graph.step.record import POSITIONS, SAMPLED, TOKEN_IDS, Step
-from sgl_otel.graph.taps.spec import OVERFLOW
 
 RANGE_SUFFIX = ".range"
 

@@ -10,9 +10,9 @@ import numpy as np
 
 from sgl_otel.dumps.dtypes import DTYPES, Array, non_finite, widen
 from sgl_otel.dumps.records import BadRow, Tap
+from sgl_otel.graph.base.record import POSITIONS, Request, Step
 from sgl_otel.graph.options import FULL
 from sgl_otel.graph.output.snapshot import Snapshot, TapData
-from sgl_otel.graph.step.record import POSITIONS, Request, Step
 
 _MAY_BE_MASKED = re.compile("mask|bias|score|logit|prob", re.IGNORECASE)
 

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 
 from sgl_otel._core.guard import warn_once
 from sgl_otel.dumps.records import BadRow
+from sgl_otel.graph.base.pool import Lease, Pool
+from sgl_otel.graph.base.record import Step
 from sgl_otel.graph.options import variable
 from sgl_otel.graph.output.writer import CheckedStep, Writer
-from sgl_otel.graph.step.pool import Lease, Pool
-from sgl_otel.graph.step.record import Step
 
 MAX_REPORTS = 5
 """For one tap or one type of exception, as long as their dumps exist."""

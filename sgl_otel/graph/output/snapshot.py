@@ -16,11 +16,11 @@ from sgl_otel._core.names.graph import MODE_REPLAY
 from sgl_otel.dumps.dtypes import DTYPES, Array
 from sgl_otel.dumps.records import Skipped, StepInfo, Tap
 from sgl_otel.dumps.statistics import MOMENTS
+from sgl_otel.graph.base import reductions
+from sgl_otel.graph.base.copies import Block, IntegerCopy, ReplayCopy, TapCopy, has_arrived
+from sgl_otel.graph.base.record import Step
+from sgl_otel.graph.base.spec import CODES, OVERFLOW, PACKED, STALE, Spec, keys, source_order
 from sgl_otel.graph.options import FULL
-from sgl_otel.graph.step import reductions
-from sgl_otel.graph.step.copies import Block, IntegerCopy, ReplayCopy, TapCopy, has_arrived
-from sgl_otel.graph.step.record import Step
-from sgl_otel.graph.taps.spec import CODES, OVERFLOW, PACKED, STALE, Spec, keys, source_order
 
 _OVERWRITTEN = "its graph was replayed {} times in one step, and only the last replay is saved"
 _NOT_ARRIVED = "a CUDA error came before it had reached the host"

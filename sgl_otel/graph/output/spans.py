@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 
 from sgl_otel._core.names import graph as names
 from sgl_otel.dumps.records import BadRow, RequestRows, Skipped, StepInfo
+from sgl_otel.graph.base.record import Request, Step
 from sgl_otel.graph.options import FLIGHT
-from sgl_otel.graph.step.record import Request, Step
 from sgl_otel.spans.base import Span
 from sgl_otel.spans.regions import start_in_region
 from sgl_otel.spans.span import start_span
@@ -30,8 +30,10 @@ made under the GIL, and 256 of them take longer than a GPU's step."""
 class StepSpans:
     """A server's step has none for an untraced request, unless that request went wrong."""
 
-    def __init__(self, step: Step, found: Sequence[BadRow] = (), is_news: bool = False) -> None:
-        """`is_news` says that a fault must show on some span, whichever request it hit."""
+    def __init__(
+        self, step: Step, found: Sequence[BadRow] = (), is_new_fault: bool = False
+    ) -> None:
+        """`is_new_fault` says that a fault must show on some span, whichever request it hit."""
         self._step = step
         self._end_ns: int | None = step.end_ns
         self._spans: list[tuple[Span, str | None]] = []
@@ -47,14 +49,14 @@ class StepSpans:
             names.ROWS: step.copies.rows,
         }
         traced = [request.id for request in step.requests if request.context is not None]
-        is_routine = step.options.mode == FLIGHT and not is_news
+        is_routine = step.options.mode == FLIGHT and not is_new_fault
         if is_routine and len(traced) > MAX_ROUTINE_SPANS:
             self._start_for({bad.request for bad in found})
         else:
             self._start_for(set(traced))
         victim = found[0].request if found else None
         is_shown = any(victim in (None, request) for _, request in self._spans)
-        if not step.is_served or (is_news and not is_shown):
+        if not step.is_served or (is_new_fault and not is_shown):
             span = start_in_region(
                 names.STEP, self._attributes, parent=step.parent, force=True, start_ns=step.start_ns
             )

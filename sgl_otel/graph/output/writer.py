@@ -10,6 +10,7 @@ from safetensors import SafetensorError
 
 from sgl_otel._core.guard import lose
 from sgl_otel.dumps.records import BadRow
+from sgl_otel.graph.base.record import Step
 from sgl_otel.graph.options import FLIGHT, Options, variable
 from sgl_otel.graph.output.contents import contents
 from sgl_otel.graph.output.snapshot import Snapshot
@@ -17,7 +18,6 @@ from sgl_otel.graph.output.spans import Link, StepSpans
 from sgl_otel.graph.output.store import OverBudget, Store
 from sgl_otel.graph.output.upload import Uploader
 from sgl_otel.graph.output.worker import Worker
-from sgl_otel.graph.step.record import Step
 
 WRITE_PATIENCE = 30.0
 UPLOAD_PATIENCE = 5.0

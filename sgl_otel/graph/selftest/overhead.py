@@ -14,9 +14,10 @@ from pathlib import Path
 import torch
 
 from sgl_otel._setup import configure, flush, shutdown
-from sgl_otel.graph import gdebug, recorder
+from sgl_otel.graph import gdebug
 from sgl_otel.graph.options import FLIGHT, FULL, STATS
 from sgl_otel.graph.replayable import capture_graph
+from sgl_otel.graph.step import recorder
 
 WIDTH, LAYERS, ROWS = 4096, 32, (1, 256)
 _STEPS = 16

@@ -10,24 +10,28 @@ import threading
 import time
 from collections import deque
 from collections.abc import Collection
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import torch
 
 from sgl_otel._core.guard import warn_once
-from sgl_otel.graph.step.record import Step
-from sgl_otel.graph.taps.spec import Place, Spec
-
-if TYPE_CHECKING:
-    from sgl_otel.graph.recorder import Recorder
+from sgl_otel.graph.base.record import Step
+from sgl_otel.graph.base.spec import Place, Spec
 
 WARM_UPS = 3
 """As many as torch's own examples run."""
 _IDLE_SECONDS = 1.0
 
 
+class _Owner(Protocol):
+    def next_number(self) -> int | None: ...
+    def new_step(self) -> Step: ...
+    def submit(self, step: Step) -> None: ...
+    def discard(self, step: Step) -> None: ...
+
+
 class ImplicitSteps:
-    def __init__(self, owner: Recorder) -> None:
+    def __init__(self, owner: _Owner) -> None:
         self._owner = owner
         self._open: dict[int, Step] = {}
         """By thread."""
@@ -65,7 +69,7 @@ class ImplicitSteps:
             for step in list(self._held):
                 if shapes and shapes <= {spec[:4] for spec in step.copies.specs()}:
                     self._held.remove(step)
-                    self._owner.checker.discard(step.copies)
+                    self._owner.discard(step)
 
     def release(self, only_idle: bool = False) -> None:
         """Submit every step. `only_idle` spares the open ones while taps are still firing."""
@@ -85,7 +89,7 @@ class ImplicitSteps:
                 self.end_open_steps()
                 while self._held:
                     _warn()
-                    self._owner.checker.discard(self._held.popleft().copies)
+                    self._owner.discard(self._held.popleft())
 
     def _begin(self) -> Step:
         me, alive = threading.get_ident(), {thread.ident for thread in threading.enumerate()}
@@ -106,12 +110,12 @@ class ImplicitSteps:
         if step.copies.parts:
             self._held.append(step)
         else:
-            self._owner.checker.discard(step.copies)
+            self._owner.discard(step)
 
     def _submit_oldest(self) -> None:
         step = self._held.popleft()
         if (number := self._owner.next_number()) is None:
-            self._owner.checker.discard(step.copies)
+            self._owner.discard(step)
         else:
             step.number = number
             self._owner.submit(step)

@@ -13,8 +13,8 @@ import numpy as np
 import torch
 
 from sgl_otel._core.errors import SettingError
-from sgl_otel.graph.step.copies import Integers
-from sgl_otel.graph.step.record import POSITIONS, TOKEN_IDS, Request, Step
+from sgl_otel.graph.base.copies import Integers
+from sgl_otel.graph.base.record import POSITIONS, TOKEN_IDS, Request, Step
 
 RequestIds = Iterable[object] | Mapping[Any, int]
 
@@ -50,7 +50,7 @@ class Rows:
         count = math.prod(shape) if count is None else count
         return replace(self, count=count, requests=requests, tokens=tokens)
 
-    def describe(self, step: Step) -> None:
+    def apply_to(self, step: Step) -> None:
         """Fill in what the step has not been told yet."""
         copies = step.copies
         if copies.rows is None and not step.requests:

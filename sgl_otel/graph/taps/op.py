@@ -17,12 +17,11 @@ from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from sgl_otel._core.errors import SettingError
 from sgl_otel._core.guard import contain, lose, warn_once
-from sgl_otel.graph import recorder
+from sgl_otel.graph.base.spec import Place, spec_of
 from sgl_otel.graph.capture import captures
 from sgl_otel.graph.options import matches, within
-from sgl_otel.graph.recorder import Recorder
-from sgl_otel.graph.step import steps
-from sgl_otel.graph.taps.spec import Place, describe
+from sgl_otel.graph.step import recorder, scope
+from sgl_otel.graph.step.recorder import Recorder
 
 _NO_LAYER = -1
 _is_jit_tracing = torch._C._is_tracing
@@ -102,15 +101,15 @@ def _record(
     try:
         fired.add((name, layer))
         if (capture := captures.thread.capture) is not None:
-            capture.put(describe(name, layer, tensor), tensor, place)
+            capture.put(spec_of(name, layer, tensor), tensor, place)
         elif tensor.is_cuda and captures.is_stream_capturing():
             # Each replay would copy into pool memory, which other steps own by then.
             lose("taps", f"tap {name!r} is in a capture we did not see: use gdebug.capturing")
-        elif (active := steps.current()) is not None:
+        elif (active := scope.current()) is not None:
             if active.step is not None:
-                active.step.copies.add_tap(describe(name, layer, tensor), tensor, place, compiled)
+                active.step.copies.add_tap(spec_of(name, layer, tensor), tensor, place, compiled)
         elif not recorder.engine_driven:
-            owner.implicit.add_tap(describe(name, layer, tensor), tensor, place, compiled)
+            owner.implicit.add_tap(spec_of(name, layer, tensor), tensor, place, compiled)
     except Exception as error:
         contain("capture_tensor", error)
 

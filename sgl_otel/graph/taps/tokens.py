@@ -15,7 +15,8 @@ from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from sgl_otel._core import patcher
 from sgl_otel._core.guard import contained
-from sgl_otel.graph import batch, recorder
+from sgl_otel.graph import batch
+from sgl_otel.graph.step import recorder
 from sgl_otel.graph.taps.description import describe_transformers
 
 

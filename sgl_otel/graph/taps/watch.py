@@ -13,8 +13,8 @@ import torch
 
 from sgl_otel._core.errors import SettingError
 from sgl_otel._core.guard import warn_once
-from sgl_otel.graph import recorder
 from sgl_otel.graph.options import within
+from sgl_otel.graph.step import recorder
 from sgl_otel.graph.taps import op
 from sgl_otel.graph.taps.module_paths import Found, find_modules, match_path
 from sgl_otel.graph.taps.tokens import follow_tokens

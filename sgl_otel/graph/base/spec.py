@@ -47,15 +47,15 @@ def aligned(size: int) -> int:
     return -(-size // ALIGNMENT) * ALIGNMENT
 
 
-def describe(name: str, layer: int | None, tensor: torch.Tensor) -> Spec:
+def spec_of(name: str, layer: int | None, tensor: torch.Tensor) -> Spec:
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_meta:
         reason = "sparse, nested and meta tensors cannot be stored: tap a dense one"
         return Spec(name, layer, tensor.dtype, (), (), 0, reason)
-    return _describe(name, layer, tensor.dtype, tensor.shape)
+    return _spec_of(name, layer, tensor.dtype, tensor.shape)
 
 
 @lru_cache(maxsize=16384)
-def _describe(name: str, layer: int | None, dtype: torch.dtype, shape: torch.Size) -> Spec:
+def _spec_of(name: str, layer: int | None, dtype: torch.dtype, shape: torch.Size) -> Spec:
     strides, count = [], 1
     for size in reversed(shape):
         strides.append(count)

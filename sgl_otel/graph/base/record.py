@@ -12,8 +12,8 @@ from typing import NamedTuple
 import torch.distributed
 from opentelemetry.context import Context
 
+from sgl_otel.graph.base.copies import Copies
 from sgl_otel.graph.options import Options
-from sgl_otel.graph.step.copies import Copies
 from sgl_otel.spans import contexts
 
 TOKEN_IDS, POSITIONS, SAMPLED = "token_ids", "positions", "sampled"

@@ -8,12 +8,13 @@ from contextvars import ContextVar
 
 import torch
 
+from sgl_otel._core.errors import SettingError
 from sgl_otel._core.guard import contained, containing
-from sgl_otel.graph import recorder
-from sgl_otel.graph.capture import captures
-from sgl_otel.graph.capture.arena import Segment
-from sgl_otel.graph.recorder import CRASH_SECONDS, Recorder
-from sgl_otel.graph.step.record import Step
+from sgl_otel.graph.base import arena, gate
+from sgl_otel.graph.base.arena import Segment
+from sgl_otel.graph.base.record import Step
+from sgl_otel.graph.step import recorder
+from sgl_otel.graph.step.recorder import CRASH_SECONDS, Recorder
 from sgl_otel.graph.step.rows import RequestIds, Rows
 from sgl_otel.spans.base import is_failure
 
@@ -62,10 +63,10 @@ def step(
         positions: The position of each real row in its request, in the same shape.
     """
     owner = recorder.current
-    if owner is None or captures.thread.capture is not None:
+    if owner is None or gate.is_capturing():
         yield
         return
-    captures.check_key(key)
+    check_key(key)
     described = Rows.parse(rows, request_ids, token_ids, positions)
     outer = current()
     if outer is None:
@@ -75,9 +76,16 @@ def step(
         if block.step is not None:
             block.step.key = block.step.key if key is None else key
             with containing("the start of a step"):
-                described.describe(block.step)
+                described.apply_to(block.step)
         with _unseen_replays(block, key):
             yield
+
+
+def check_key(key: object) -> None:
+    try:
+        hash(key)
+    except TypeError:
+        raise SettingError(f"key={key!r} is not hashable: use a number or a tuple") from None
 
 
 @contextmanager
@@ -103,7 +111,7 @@ def opened(owner: Recorder, wanted: bool = True) -> Iterator[StepBlock]:
 
 def replay(segment: Segment, launch: Callable[[], object]) -> object:
     """Replay a graph whose taps we know, as part of the current step or as one of its own."""
-    if (owner := recorder.current) is None or captures.thread.capture is not None:
+    if (owner := recorder.current) is None or gate.is_capturing():
         return launch()
     if (block := current()) is not None:
         return _replay(block, segment, launch)
@@ -115,7 +123,7 @@ def replay(segment: Segment, launch: Callable[[], object]) -> object:
 
 def _replay(block: StepBlock, segment: Segment, launch: Callable[[], object]) -> object:
     block.replays += 1
-    with nullcontext() if segment.arena is None else segment.arena.turn():
+    with nullcontext() if segment.arena is None else segment.arena.serialized():
         result = launch()
         if block.step is not None:
             with containing("a graph replay"):
@@ -132,15 +140,15 @@ def _begin(owner: Recorder) -> Step | None:
 @contextmanager
 def _unseen_replays(block: StepBlock, key: Hashable) -> Iterator[None]:
     """Collect a key's taps afterwards, if its graphs were launched around `CUDAGraph.replay`."""
-    segments = captures.by_key.get(key)
-    if key is None and segments is None and len(captures.by_key) == 1:
-        (segments,) = captures.by_key.values()
+    segments = arena.by_key.get(key)
+    if key is None and segments is None and len(arena.by_key) == 1:
+        (segments,) = arena.by_key.values()
     if block.step is None or not segments:
         yield
         return
     copies = block.step.copies
     replays, position = block.replays, len(copies.parts)
-    _in_turn(segments, Segment.clear_counter)
+    _serialized(segments, Segment.clear_counter)
     yield
     if block.replays != replays:
         return
@@ -148,11 +156,13 @@ def _unseen_replays(block: StepBlock, key: Hashable) -> Iterator[None]:
     captured = (slot.spec[:2] for segment in segments for slot in segment.slots)
     if live and (key is None or live.issuperset(captured)):
         return  # the step ran eagerly instead
-    _in_turn(reversed(segments), lambda segment: copies.add_replay(segment, position, bool(live)))
+    _serialized(
+        reversed(segments), lambda segment: copies.add_replay(segment, position, bool(live))
+    )
 
 
 @contained
-def _in_turn(segments: Iterable[Segment], action: Callable[[Segment], None]) -> None:
+def _serialized(segments: Iterable[Segment], action: Callable[[Segment], None]) -> None:
     for segment in segments:
-        with nullcontext() if segment.arena is None else segment.arena.turn():
+        with nullcontext() if segment.arena is None else segment.arena.serialized():
             action(segment)

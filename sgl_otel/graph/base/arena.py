@@ -11,7 +11,7 @@ import math
 import secrets
 import threading
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from typing import NamedTuple
@@ -19,9 +19,9 @@ from typing import NamedTuple
 import torch
 
 from sgl_otel.dumps.statistics import MOMENTS
-from sgl_otel.graph.step import reductions
-from sgl_otel.graph.step.buffer import Buffer
-from sgl_otel.graph.taps.spec import ALIGNMENT, OVERFLOW, PACKED, UNCHECKED, Place, Spec, aligned
+from sgl_otel.graph.base import reductions
+from sgl_otel.graph.base.buffer import Buffer
+from sgl_otel.graph.base.spec import ALIGNMENT, OVERFLOW, PACKED, UNCHECKED, Place, Spec, aligned
 
 _RANGE_BYTES = 32 << 20
 """Enough for 1,000 bf16 taps of 8,192 rows."""
@@ -39,7 +39,7 @@ class Arena:
         self._stream: torch.cuda.Stream | None = None
 
     @contextmanager
-    def turn(self) -> Iterator[None]:
+    def serialized(self) -> Iterator[None]:
         """Queue work on the arena behind earlier work, even from another thread or stream."""
         with self._lock:
             if self.device.type == "cuda":
@@ -52,6 +52,9 @@ class Arena:
 
 arenas: dict[tuple[torch.device, int], Arena] = {}
 """By device and budget."""
+
+by_key: dict[Hashable, list[Segment]] = {}
+"""The segments of each `capturing` key. They outlive `configure()`, as the graphs do."""
 
 
 def allocate(device: torch.device, budget: int, with_moments: bool) -> None:

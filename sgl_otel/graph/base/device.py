@@ -11,10 +11,10 @@ import torch
 
 from sgl_otel._core.guard import warn_once
 from sgl_otel.dumps.dtypes import Array
-from sgl_otel.graph.capture import gate
+from sgl_otel.graph.base import gate
+from sgl_otel.graph.base.buffer import Buffer
+from sgl_otel.graph.base.pool import Pool
 from sgl_otel.graph.options import FLIGHT, FULL, Options, variable
-from sgl_otel.graph.step.buffer import Buffer
-from sgl_otel.graph.step.pool import Pool
 
 ARRIVED = 0x53474C5F4F54454C
 """Copied to the host behind other copies. A thread that reads it there needs no CUDA call."""
@@ -68,14 +68,14 @@ class Device:
         """No budget limits checking, so this pool grows for a step that does not fit in it."""
         self.results = self._host_pool(2 * max(self.results.size, 2 * needed))
 
-    def fork(self) -> None:
+    def sync_side_stream(self) -> None:
         """Start the side stream behind the work that the current stream has so far."""
         if self.is_gpu:
             self.side_stream.wait_stream(torch.cuda.current_stream(self.device))
 
     @contextmanager
     def on_side_stream(self, flag: torch.Tensor | None) -> Iterator[None]:
-        """Run the block beside what was queued since `fork`, then set the flag and join.
+        """Run the block beside the work queued since `sync_side_stream`. Set the flag, and join.
 
         The join makes the results reach the host before any later kernel can fault. A sampler
         that asserts on NaN logits is such a kernel.

@@ -19,17 +19,17 @@ import torch
 from sgl_otel._core.guard import reraise_interruption
 from sgl_otel._core.names.graph import MODE_COMPILED, MODE_EAGER, MODE_REPLAY
 from sgl_otel.dumps.dtypes import Array
-from sgl_otel.graph.capture.arena import Segment
+from sgl_otel.graph.base import reductions
+from sgl_otel.graph.base.arena import Segment
+from sgl_otel.graph.base.buffer import Buffer
+from sgl_otel.graph.base.device import ARRIVED, Device, Devices
+from sgl_otel.graph.base.pool import Lease, Pool
+from sgl_otel.graph.base.spec import OVERFLOW, PACKED, Place, Spec, aligned
 from sgl_otel.graph.options import FULL, STATS, Options
-from sgl_otel.graph.step import reductions
-from sgl_otel.graph.step.buffer import Buffer
-from sgl_otel.graph.step.device import ARRIVED, Device, Devices
-from sgl_otel.graph.step.pool import Lease, Pool
-from sgl_otel.graph.taps.spec import OVERFLOW, PACKED, Place, Spec, aligned
 
 
 class Backlog(Protocol):
-    """What a step that is short of memory may ask about the steps before it."""
+    """Backpressure: is queued work about to free memory?"""
 
     def has_unchecked(self) -> bool: ...
     def has_unchecked_arrivals(self) -> bool: ...
@@ -139,7 +139,7 @@ class Copies:
                 self.integers[name] = np.array(named[name].reshape(-1).tolist(), np.int64)
             if on_gpu:
                 device = self._devices[next(iter(on_gpu.values())).device]
-                device.fork()
+                device.sync_side_stream()
                 with self._on_side_stream(device) as flag:
                     sent = {n: self._send(device, v.long().contiguous()) for n, v in on_gpu.items()}
                 for name, block in sent.items():
@@ -193,7 +193,7 @@ class Copies:
             return TapCopy(spec, place)
         must_reduce = mode != FULL or values is None
         if must_reduce:
-            device.fork()
+            device.sync_side_stream()
         if values is not None:
             self._left -= spec.room
             if not values.buffer.put_now(values.offset, spec, tensor):
@@ -221,7 +221,7 @@ class Copies:
         values = self._reserve_values(device, size)
         if self.queue_was_full:
             return copy
-        device.fork()
+        device.sync_side_stream()
         if values is not None:
             source = arena.values.bytes.narrow(0, segment.values.start, size)
             values.buffer.bytes.narrow(0, values.offset, size).copy_(source, device.is_gpu)

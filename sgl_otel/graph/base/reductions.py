@@ -12,7 +12,7 @@ from functools import lru_cache
 import torch
 
 from sgl_otel.dumps.statistics import MOMENTS
-from sgl_otel.graph.taps.spec import PACKED, Spec
+from sgl_otel.graph.base.spec import PACKED, Spec
 
 MAX_ROWS = 1 << 16
 """A tap with more rows, such as a KV pool, is reduced as a single row."""

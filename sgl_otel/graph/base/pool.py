@@ -6,8 +6,8 @@ import threading
 import time
 from collections.abc import Callable, Iterable
 
-from sgl_otel.graph.step.buffer import Buffer
-from sgl_otel.graph.taps.spec import ALIGNMENT
+from sgl_otel.graph.base.buffer import Buffer
+from sgl_otel.graph.base.spec import ALIGNMENT
 
 _PAGES = 4096
 """A step holds at least one page, so this also bounds the number of steps."""

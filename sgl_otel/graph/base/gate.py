@@ -12,16 +12,22 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 _lock = threading.RLock()
-_captures: set[object] = set()
+_captures: dict[object, int] = {}
+"""Each capture that is under way, and its thread."""
 
 
 def close(capture: object) -> None:
     with _lock:
-        _captures.add(capture)
+        _captures[capture] = threading.get_ident()
 
 
 def reopen(capture: object) -> None:
-    _captures.discard(capture)
+    _captures.pop(capture, None)
+
+
+def is_capturing() -> bool:
+    """Whether the calling thread is."""
+    return threading.get_ident() in list(_captures.values())
 
 
 @contextmanager

@@ -9,7 +9,7 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 from sgl_otel.dumps.dtypes import Array
-from sgl_otel.graph.taps.spec import CODES, PACKED, Spec, aligned
+from sgl_otel.graph.base.spec import CODES, PACKED, Spec, aligned
 
 CPU = torch.device("cpu")
 _SMALL = 1 << 20

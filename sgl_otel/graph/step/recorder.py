@@ -7,13 +7,13 @@ import time
 from collections.abc import Mapping
 
 from sgl_otel._core.guard import lose
+from sgl_otel.graph.base.copies import Copies
+from sgl_otel.graph.base.device import Devices
+from sgl_otel.graph.base.record import Step
 from sgl_otel.graph.options import Options
 from sgl_otel.graph.output.checker import Checker
 from sgl_otel.graph.output.writer import Writer
-from sgl_otel.graph.step.copies import Copies
-from sgl_otel.graph.step.device import Devices
 from sgl_otel.graph.step.implicit import ImplicitSteps
-from sgl_otel.graph.step.record import Step
 from sgl_otel.spans import runtime
 
 CRASH_SECONDS = 10.0
@@ -48,6 +48,9 @@ class Recorder:
         if step.sampled is not None:
             self.unsampled = step
         self.checker.submit(step)
+
+    def discard(self, step: Step) -> None:
+        self.checker.discard(step.copies)
 
     def end_sampling(self) -> None:
         """Stop waiting for the last step's sampled tokens."""

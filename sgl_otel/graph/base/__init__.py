@@ -1,0 +1,1 @@
+"""The types and the memory that taps, capture, step and output share."""
