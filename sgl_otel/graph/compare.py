@@ -13,13 +13,13 @@ from torch.utils._pytree import tree_leaves
 
 from sgl_otel._core.errors import SettingError
 from sgl_otel.dumps import Comparison, DumpError, diff
-from sgl_otel.graph import recorder
 from sgl_otel.graph.batch import forget
 from sgl_otel.graph.capture import captures, torch_hooks
 from sgl_otel.graph.options import FULL, Options
-from sgl_otel.graph.recorder import Recorder
 from sgl_otel.graph.replayable import capture_graph
-from sgl_otel.graph.step.steps import step
+from sgl_otel.graph.step import recorder
+from sgl_otel.graph.step.recorder import Recorder
+from sgl_otel.graph.step.scope import step
 from sgl_otel.graph.taps import op
 from sgl_otel.graph.taps.unpack import tap_output
 

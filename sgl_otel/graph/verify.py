@@ -23,8 +23,8 @@ from sgl_otel.dumps.series import DumpFile, Dumps, dump_files
 from sgl_otel.dumps.tokens import TokenSequence, join_ranks, sequences
 from sgl_otel.graph.compare import recording_to
 from sgl_otel.graph.options import Options
-from sgl_otel.graph.recorder import Recorder
-from sgl_otel.graph.step.steps import step
+from sgl_otel.graph.step.recorder import Recorder
+from sgl_otel.graph.step.scope import step
 from sgl_otel.graph.taps.watch import watch
 
 LLAMA_FAMILY = ("llama", "mistral", "qwen2", "qwen3")

@@ -4,7 +4,7 @@ import sys
 
 from sgl_otel._core.patcher import Add, Wrap
 from sgl_otel.integrations.serving import process
-from sgl_otel.integrations.sglang_server import grammars, handoff, requests, steps
+from sgl_otel.integrations.sglang_server import forward_passes, grammars, handoff, requests
 
 
 def targets() -> list[Wrap | Add]:
@@ -15,7 +15,10 @@ def targets() -> list[Wrap | Add]:
     by_module = {
         requests.MANAGER: requests.TARGETS,
         requests.HTTP_SERVER: requests.HTTP_TARGETS,
-        grammars.SCHEDULER: (*grammars.TARGETS, *(steps.TARGETS if process.options.dumps else ())),
+        grammars.SCHEDULER: (
+            *grammars.TARGETS,
+            *(forward_passes.TARGETS if process.options.dumps else ()),
+        ),
     }
     chosen: list[Wrap | Add] = [*handoff.TARGETS]
     for module, hooks in by_module.items():

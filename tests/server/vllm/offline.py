@@ -52,14 +52,14 @@ def graphs():
 def compiled():
     from vllm.compilation.caching import aot_compile_hash_factors
 
-    from sgl_otel.integrations.serving import steps
+    from sgl_otel.integrations.serving import dumping
 
     llm = start("PiecewiseWorker")
     report = {"COMPILED": generate(llm, "COMPILED")}
     llm.collective_rpc("capture_graphs")
     report["COMPILED_GRAPHS"] = generate(llm, "COMPILED_GRAPHS")
     report["tapped key"] = aot_compile_hash_factors(llm.llm_engine.vllm_config)[:2]
-    steps.is_on = False
+    dumping.is_on = False
     report["untapped key"] = aot_compile_hash_factors(llm.llm_engine.vllm_config)[:2]
     return report
 
