@@ -7,7 +7,7 @@ BOUNDED = (genai.INPUT_MESSAGES, genai.OUTPUT_MESSAGES)
 """These are shortened to fit in one value, however full their span is."""
 
 
-def attributes(span: SpanRecord) -> Attributes:
+def attributes(span: SpanRecord, *, with_input: bool = True) -> Attributes:
     """Those that the span does not have. The writer still stores them all."""
     return {}
 

@@ -81,13 +81,13 @@ class SegmentReader:
     def spans(self) -> Iterator[SpanRecord]:
         return (entry.span for entry in self.entries() if entry.span is not None)
 
+    def head(self, position: int) -> SpanRecord | None:
+        """The span at a position, as `scan` gives it. None if it is damaged, or has been pruned."""
+        return self._read_at(position, self._head)
+
     def load(self, position: int) -> SpanRecord | None:
         """The whole span at a position. None if it is damaged, or has been pruned."""
-        try:
-            line = self._line_at(position)
-            span = self._whole(line) if line.startswith(b"{") or codec.is_intact(line) else None
-        except _MALFORMED:
-            return None
+        span = self._read_at(position, self._whole)
         return None if span and span.cut and self._is_pruned(position) else span
 
     def search(self, holds: Callable[[bytes], bool]) -> Iterator[int]:
@@ -130,6 +130,13 @@ class SegmentReader:
                     yield Entry(position, self.offset, span)
         rest = self._line_at(self.offset)
         self.is_torn = bool(rest) and not rest.endswith(b"\n")
+
+    def _read_at(self, position: int, read: Callable[[bytes], SpanRecord]) -> SpanRecord | None:
+        line = self._line_at(position)
+        try:
+            return read(line) if line.startswith(b"{") or codec.is_intact(line) else None
+        except _MALFORMED:
+            return None
 
     def _line_at(self, position: int) -> bytes:
         self._file.seek(position)

@@ -1,6 +1,7 @@
 """Follows the references in one file of format 2."""
 
 import re
+from array import array
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
@@ -13,9 +14,10 @@ DAMAGED = "[damaged in the journal]"
 """Stands for a text whose line is damaged."""
 
 _DAMAGED = f'"{DAMAGED}"'.encode()
-_DEFINITION = re.compile(rb'\n\["[TL]","\w{8}",(\d{1,18}),')
+_DEFINITION = re.compile(rb'\n\["[TL]","\w{8}",([1-9]\d{0,9}),')
 _BLOCK_BYTES = 1 << 18
-_CACHE_BYTES = 16 << 20
+_MAX_ID = 1 << 23
+_CACHE_BYTES = 8 << 20
 _OBJECT_BYTES = 100
 """What a decoded value is taken to need beside its text."""
 
@@ -23,19 +25,35 @@ _OBJECT_BYTES = 100
 class TextOffsets:
     """Where the texts of a file are. It stays true as the file grows and is pruned."""
 
-    def __init__(self) -> None:
-        self._offsets: dict[int, int] = {}
-        self._searched = 0
+    def __init__(self, data: bytes = b"") -> None:
+        """`data` is `bytes` of earlier ones."""
+        self._ends = array("Q", data or [0])
+        """By id, one more than its offset. No text has id 0, which holds how far we have looked."""
+
+    def __bytes__(self) -> bytes:
+        return self._ends.tobytes()
 
     def find(self, file: BinaryIO, number: int) -> int | None:
-        if number not in self._offsets:
-            for start, block in blocks(file, self._searched):
-                for found in _DEFINITION.finditer(b"\n" + block):
-                    self._offsets.setdefault(int(found[1]), start + found.start())
-                self._searched = start + len(block)
-                if number in self._offsets:
-                    break
-        return self._offsets.get(number)
+        if not self._has(number):
+            self.extend(file, number)
+        return self._ends[number] - 1 if self._has(number) else None
+
+    def extend(self, file: BinaryIO, until: int = 0) -> None:
+        """Look on to the end of the file, or until a text is found."""
+        ends = self._ends
+        for start, block in blocks(file, ends[0]):
+            for found in _DEFINITION.finditer(b"\n" + block):
+                if (number := int(found[1])) > _MAX_ID:
+                    continue
+                if number >= len(ends):
+                    ends.frombytes(bytes(ends.itemsize * (number + 1 - len(ends))))
+                ends[number] = ends[number] or start + found.start() + 1
+            ends[0] = start + len(block)
+            if self._has(until):
+                break
+
+    def _has(self, number: int) -> bool:
+        return 0 < number < len(self._ends) and self._ends[number] > 0
 
 
 class Texts:
