@@ -1,47 +1,80 @@
-"""The thread that checks outputs, with no server: what it costs its caller, and when it is late."""
+"""The thread that finishes requests, with no server: what it costs its caller, and when late."""
 
 import threading
+import time
 
 import pytest
 
 import sgl_otel
+from sgl_otel.diagnose.record import Record, Server
 from sgl_otel.integrations.serving import verdicts
-from sgl_otel.integrations.serving.outputs import Constraint, Prompt
-from sgl_otel.spans.regions import start_region
+from sgl_otel.integrations.serving.callers import Engine
+from sgl_otel.integrations.serving.outputs import Constraint, EnginePrompt
+from sgl_otel.integrations.serving.records import LoadedModel, Setup
+from sgl_otel.integrations.serving.request_trace import RequestTrace
+from tests.server.reading import only
+
+ENGINE = Engine("test", "test.request", "test.Engine")
+MODEL = LoadedModel("model", None, lambda: Setup(Server("test"), {}, {}, {}, {}))
+
+
+class GatedPrompt(EnginePrompt):
+    """Its check says that it has begun, and then waits to be let through."""
+
+    def __init__(self):
+        super().__init__()
+        self.begun, self.gate = threading.Event(), threading.Event()
+        self.samples[0].update("7", [], is_delta=False)
+        self.samples[0].finish_reason = "stop"
+
+    def settings(self):
+        return Record()
+
+    def constraint(self):
+        return Constraint('{"type": "integer"}', lambda span: None, self.answer)
+
+    def answer(self, sample):
+        self.begun.set()
+        assert self.gate.wait(120)
+        return sample.text
 
 
 @pytest.fixture
-def gate(tracing):
-    """Each check waits for this event."""
-    event = threading.Event()
-    yield event
-    event.set()
+def prompt(tracing):
+    gated = GatedPrompt()
+    yield gated
+    gated.gate.set()
 
 
-def submit(name, gate):
-    def answer(choice):
-        assert gate.wait(30)
-        return choice.text
-
-    prompt = Prompt(constraint=Constraint('{"type": "integer"}', lambda span: None, answer))
-    prompt.choices[0].update("7", [], is_delta=False)
-    prompt.choices[0].finish_reason = "stop"
-    verdicts.check_and_end([start_region(name)], [prompt])
+def serve(name, prompt):
+    with sgl_otel.region(name):
+        trace = RequestTrace.join(ENGINE, MODEL, None)
+        trace.prompts.append(prompt)
+        trace.release()
 
 
-def test_a_slow_check_holds_up_neither_the_caller_nor_the_spans_end(tracing, gate):
-    submit("SLOW", gate)
-    assert sgl_otel.flush(0.2).pending == 1
-    gate.set()
-    assert sgl_otel.flush().pending == 0
-    (region,) = sgl_otel.search("SLOW", source=tracing)
-    assert region.attributes["sgl.output.valid"] is True
-    assert region.duration < 0.2
+def request_span(name, source):
+    assert sgl_otel.flush(120).pending == 0
+    return only(sgl_otel.search(name, source=source)[0], ENGINE.request_span)
 
 
-def test_a_request_that_waited_too_long_says_that_it_was_not_checked(tracing, gate, monkeypatch):
-    monkeypatch.setattr(verdicts, "MAX_WAIT_NS", 0)
-    submit("LATE", gate)
-    sgl_otel.flush()
-    (region,) = sgl_otel.search("LATE", source=tracing)
-    assert region.attributes["sgl.output.unchecked"] == "busy"
+def test_a_slow_check_holds_up_neither_the_caller_nor_the_spans_end(tracing, prompt):
+    serve("SLOW", prompt)
+    released_ns = time.time_ns()
+    assert prompt.begun.wait(120)
+    assert sgl_otel.flush(0).pending == 1
+    prompt.gate.set()
+    span = request_span("SLOW", tracing)
+    assert span.attributes["sgl.output.valid"] is True
+    assert span.end_ns <= released_ns
+
+
+def test_a_request_that_waited_too_long_keeps_its_record_and_says_that_it_was_not_checked(
+    tracing, prompt, monkeypatch
+):
+    monkeypatch.setattr(verdicts, "MAX_WAIT_NS", -1)
+    serve("LATE", prompt)
+    attributes = request_span("LATE", tracing).attributes
+    assert attributes["sgl.output.unchecked"] == "busy"
+    assert "sgl.server.record" in attributes
+    assert not prompt.begun.is_set()

@@ -1,5 +1,8 @@
 """What the plugin of any inference server needs, whichever engine it hooks.
 
-The API process reads the caller's context (`callers`) and opens a span for the request
-(`requests`). In the scheduler, that span is the parent of the compile (`grammars`) and the `steps`.
+In the API process, `routes` keeps a request's body and reply, `callers` reads its context, and
+`request_trace` holds its spans while the engine's hooks fill in its `outputs`. A thread then checks
+it (`verdicts`), and makes its `records` from all that and the `bodies`. In the scheduler, the
+request's span is the parent of the compile (`grammars`), the `logprobs` and the steps
+(`dumping`).
 """

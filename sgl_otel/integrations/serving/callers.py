@@ -27,6 +27,8 @@ class Engine:
     request_span: str
     offline_region: str
     """The region of a call from the engine's own process that is in no region."""
+    has_no_logs: bool = False
+    """Whether a request can keep its content out with a `no_logs` field."""
 
 
 def may_be_traced(scope: AsgiScope) -> bool:

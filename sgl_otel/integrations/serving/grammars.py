@@ -18,13 +18,19 @@ class PooledCompile:
     """Times a compile that an engine queues on a thread pool: first its wait, then its work."""
 
     def __init__(
-        self, parent: Context, request_id: str, engine: str, kind: str, grammar: object
+        self,
+        parent: Context,
+        request_id: str,
+        engine: str,
+        kind: str,
+        grammar: object,
+        private: bool = False,
     ) -> None:
         attributes = {names.ENGINE: engine, GRAMMAR_KIND: kind, REQUEST_IDS: [request_id]}
         # Durable, because a grammar engine that crashes takes the scheduler with it.
         self.span = start_span(names.COMPILE_SPAN, attributes, parent=parent, durable=True)
-        self._shows_errors = self.span.wants_content
-        if process.options.prompts:
+        self._shows_errors = self.span.wants_content and not private
+        if process.options.prompts and not private:
             record_schema(self.span, grammar)
         else:
             self.span.wants_content = False

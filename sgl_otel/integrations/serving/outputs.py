@@ -1,21 +1,29 @@
-"""What an engine has produced for a request so far, in one form for every engine."""
+"""What an engine was given and has produced for a request, in one form for every engine."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
+from sgl_otel.diagnose.record import Record
 from sgl_otel.spans.generations import Generation
 from sgl_otel.spans.span import Span
 
 
 @dataclass(slots=True)
-class Choice:
-    """One sample of one prompt."""
+class Sample:
+    """One output for one prompt."""
 
     id: str = ""
     finish_reason: str | None = None
+    matched: int | str | None = None
+    """The token, string or pattern that ended it."""
     output_tokens: int = 0
     reasoning_tokens: int = 0
+    retractions: int = 0
+    is_valid: bool | None = None
+    has_text: bool = True
+    """False where the engine was told not to detokenize."""
     token_ids: list[int] = field(default_factory=list)
     _pieces: list[str] = field(default_factory=list)
 
@@ -38,17 +46,48 @@ class Constraint:
     schema: object
     list_ignored: Callable[[Span], None]
     """Puts the keywords that the grammar engine does not enforce on a span."""
-    answer: Callable[[Choice], str]
+    answer: Callable[[Sample], str]
     """The text that the schema applies to: what follows any reasoning."""
 
 
 @dataclass(slots=True)
-class Prompt:
-    input_tokens: int | None = None
-    cached_tokens: int | None = None
-    choices: defaultdict[int, Choice] = field(default_factory=lambda: defaultdict(Choice))
-    constraint: Constraint | None = None
-    generation: Generation | None = None
+class Rendering:
+    """How a chat became a prompt."""
 
-    def in_order(self) -> Sequence[Choice]:
-        return [self.choices[index] for index in sorted(self.choices)]
+    template: str | None
+    """The Jinja source. None where the model has an encoder of its own."""
+    arguments: dict[str, Any]
+    text: str | None = None
+    messages: list[Any] | None = None
+    """As the engine's renderer got them. An HTTP request's own body has precedence."""
+    tools: list[Any] | None = None
+
+
+class EnginePrompt:
+    """An engine's hooks fill this in, on the request's path, where they only keep references.
+
+    Its three methods do the rest, and are called on the checker's thread once the request is over.
+    """
+
+    def __init__(self) -> None:
+        self.index = 0
+        """Its place in the request."""
+        self.samples: defaultdict[int, Sample] = defaultdict(Sample)
+        self.ids: Sequence[int] = ()
+        """As the model got them."""
+        self.input_tokens: int | None = None
+        self.cached_tokens: int | None = None
+        self.generation: Generation | None = None
+
+    def in_order(self) -> Sequence[Sample]:
+        return [self.samples[index] for index in sorted(self.samples)]
+
+    def settings(self) -> Record:
+        """The part of the record that only the engine knows, such as the parameters in effect."""
+        raise NotImplementedError
+
+    def rendering(self) -> Rendering | None:
+        return None
+
+    def constraint(self) -> Constraint | None:
+        return None

@@ -1,64 +1,111 @@
-"""Checks a request's output against its schema, on a thread of its own, and then ends its spans."""
+"""The thread that finishes requests off their path, and its check of an output against a schema."""
 
+import os
+import threading
 import time
-from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from collections.abc import Callable, Sequence
+from queue import SimpleQueue
 
-from sgl_otel._core.guard import contained
+from sgl_otel._core.guard import contained, containing
 from sgl_otel._core.names import grammar as names
-from sgl_otel.integrations.serving import process
-from sgl_otel.integrations.serving.outputs import Prompt
-from sgl_otel.spans.span import RecordingSpan, Span
+from sgl_otel.integrations.serving.outputs import EnginePrompt
+from sgl_otel.spans.span import RecordingSpan
 from sgl_otel.spans.validity import record_validity
 
 MAX_WAIT_NS = 10 * 10**9
-"""A request that has waited longer for its turn is not checked, which bounds the queue."""
+"""A request that has waited longer is not checked against its schema, which bounds the queue."""
 
-_checker = ThreadPoolExecutor(1, thread_name_prefix="sgl-otel-verdicts")
-_pending: set[Future[None]] = set()
+_GATHER_SECONDS = 0.05
+"""A busy server's requests are finished in batches, which costs far less than a wake-up each."""
+
+Job = Callable[[int, bool], None]
+"""Takes the time at which it was submitted, and whether it has waited too long."""
 
 
-def check_and_end(spans: Sequence[Span], prompts: Sequence[Prompt]) -> None:
-    """Returns at once. The first span gets the verdict, and all keep this moment as their end."""
+class _Checker:
+    def __init__(self) -> None:
+        self.jobs: SimpleQueue[tuple[Job, int]] = SimpleQueue()
+        self.submitted = self.done = 0
+        self.progress = threading.Condition()
+        self.hurry = threading.Event()
+        threading.Thread(target=self._run, name="sgl-otel-verdicts", daemon=True).start()
+
+    def _run(self) -> None:
+        while True:
+            job, submitted_ns = self.jobs.get()
+            with containing("the end of a served request"):
+                job(submitted_ns, time.time_ns() - submitted_ns > MAX_WAIT_NS)
+            del job
+            self.done += 1
+            if self.jobs.empty():
+                with self.progress:
+                    self.progress.notify_all()
+                self.hurry.wait(_GATHER_SECONDS)
+                self.hurry.clear()
+
+
+_checkers: list[_Checker] = []
+os.register_at_fork(after_in_child=_checkers.clear)
+
+
+def submit(job: Job) -> None:
+    """Returns at once."""
     try:
-        future = _checker.submit(_run, spans, prompts, time.time_ns())
-    except RuntimeError:  # The interpreter is exiting, and starts no more work on threads.
-        _run(spans, prompts, time.time_ns())
+        if not _checkers:
+            _checkers.append(_Checker())
+    except RuntimeError:  # The interpreter is exiting, and starts no more threads.
+        job(time.time_ns(), False)
     else:
-        _pending.add(future)
-        future.add_done_callback(_pending.discard)
+        _checkers[0].submitted += 1
+        _checkers[0].jobs.put((job, time.time_ns()))
 
 
 def on_flush(seconds: float) -> int:
-    return len(wait(_pending.copy(), seconds).not_done)
-
-
-def _run(spans: Sequence[Span], prompts: Sequence[Prompt], end_ns: int) -> None:
-    if time.time_ns() - end_ns > MAX_WAIT_NS:
-        spans[0].set({names.OUTPUT_UNCHECKED: "busy"})
-    elif isinstance(spans[0], RecordingSpan):
-        _check(spans[0], prompts)
-    for span in spans:
-        span.end(end_ns)
+    if not _checkers:
+        return 0
+    checker = _checkers[0]
+    wanted = checker.submitted
+    checker.hurry.set()
+    with checker.progress:
+        checker.progress.wait_for(lambda: checker.done >= wanted, seconds)
+    return max(0, wanted - checker.done)
 
 
 @contained
-def _check(span: RecordingSpan, prompts: Sequence[Prompt]) -> None:
-    """Stops at the first choice that is not known to be valid, and describes that one."""
-    span.wants_content &= process.options.prompts
-    found, before = span.body.attributes, 0
-    for prompt in prompts:
-        choices = prompt.in_order()
-        if (constraint := prompt.constraint) is not None:
-            found.pop(names.OUTPUT_VALID, None)
-            constraint.list_ignored(span)
-            if not choices or any(each.finish_reason in (None, "abort") for each in choices):
-                span.set({names.OUTPUT_UNCHECKED: "aborted"})
+def check_schemas(
+    span: RecordingSpan, prompts: Sequence[EnginePrompt], with_content: bool, *, is_late: bool
+) -> None:
+    """Stops at the first sample that is not known to be valid, and describes that one."""
+    shows_errors, span.wants_content = span.wants_content, with_content
+    try:
+        before = 0
+        for prompt in prompts:
+            if not _meets_schema(span, prompt, before, is_late):
                 return
-            answers = [(constraint.answer(each), each.finish_reason) for each in choices]
-            record_validity(span, constraint.schema, answers)
-            if isinstance(index := found.get(names.INVALID_INDEX), int):
-                span.set({names.INVALID_INDEX: before + index})
-            if not found.get(names.OUTPUT_VALID):
-                return
-        before += len(choices)
+            before += len(prompt.samples)
+    finally:
+        span.wants_content = shows_errors
+
+
+def _meets_schema(span: RecordingSpan, prompt: EnginePrompt, before: int, is_late: bool) -> bool:
+    if (constraint := prompt.constraint()) is None:
+        return True
+    found, samples = span.body.attributes, prompt.in_order()
+    found.pop(names.OUTPUT_VALID, None)
+    if is_late:
+        span.set({names.OUTPUT_UNCHECKED: "busy"})
+        return False
+    constraint.list_ignored(span)
+    if not samples or any(each.finish_reason in (None, "abort") for each in samples):
+        span.set({names.OUTPUT_UNCHECKED: "aborted"})
+        return False
+    answers = [(constraint.answer(each), each.finish_reason) for each in samples]
+    record_validity(span, constraint.schema, answers)
+    if isinstance(index := found.get(names.INVALID_INDEX), int):
+        samples[index].is_valid = False
+        span.set({names.INVALID_INDEX: before + index})
+    if not found.get(names.OUTPUT_VALID):
+        return False
+    for sample in samples:
+        sample.is_valid = True
+    return True

@@ -14,13 +14,13 @@ from sgl_otel._core.patcher import Wrap
 from sgl_otel.grammar.telemetry.direct import record_ignored
 from sgl_otel.integrations.serving import process
 from sgl_otel.integrations.serving.grammars import PooledCompile
-from sgl_otel.integrations.serving.outputs import Choice, Constraint
+from sgl_otel.integrations.serving.outputs import Constraint, Sample
 from sgl_otel.integrations.sglang_server import grammar_backend, handoff
 from sgl_otel.spans.span import Span
 
 SCHEDULER = "sglang.srt.managers.scheduler"
 _MANAGER = "sglang.srt.constrained.grammar_manager"
-_KINDS = ("json_schema", "regex", "ebnf", "structural_tag")  # in SGLang's order of preference
+KINDS = ("json_schema", "regex", "ebnf", "structural_tag")  # in SGLang's order of preference
 _ENGINES = {
     "XGrammarGrammarBackend": "xgrammar",
     "OutlinesGrammarBackend": "outlines",
@@ -61,11 +61,8 @@ class TimedPool:
         self._compile.end()
 
 
-def constraint_of(sampling: Any, tokenizer: Any) -> Constraint | None:
-    """In the API process: the schema in one prompt's sampling parameters, if it has one."""
-    schema = sampling.get("json_schema") if isinstance(sampling, dict) else None
-    if not schema:
-        return None
+def constraint_of(schema: str, tokenizer: Any) -> Constraint:
+    """In the API process."""
 
     def list_ignored(span: Span) -> None:
         from sglang.srt.runtime_context import get_exec
@@ -76,10 +73,10 @@ def constraint_of(sampling: Any, tokenizer: Any) -> Constraint | None:
         else:
             record_ignored(span, engine, schema)
 
-    def answer(choice: Choice) -> str:
-        if not choice.reasoning_tokens:
-            return choice.text
-        after = choice.token_ids[choice.reasoning_tokens :]
+    def answer(sample: Sample) -> str:
+        if not sample.reasoning_tokens:
+            return sample.text
+        after = sample.token_ids[sample.reasoning_tokens :]
         return str(tokenizer.decode(after, skip_special_tokens=True))
 
     return Constraint(schema, list_ignored, answer)
@@ -106,13 +103,14 @@ def _begin(manager: Any, req: Any, *_: Any, **__: Any) -> TimedPool | None:
     # Every tensor and pipeline rank compiles the grammar, and they agree on the outcome.
     if parent is None or not manager.is_grammar_sync_entry or manager.pp_rank:
         return None
-    kind = next((kind for kind in _KINDS if getattr(req.sampling_params, kind) is not None), None)
+    kind = next((kind for kind in KINDS if getattr(req.sampling_params, kind) is not None), None)
     if kind is None:
         return None
     backend = manager.grammar_backend
     engine = type(_inside_reasoner(backend)).__name__
     engine, grammar = _ENGINES.get(engine, engine), getattr(req.sampling_params, kind)
-    return TimedPool(PooledCompile(parent, req.rid, engine, kind, grammar), backend)
+    private = handoff.is_private(req)
+    return TimedPool(PooledCompile(parent, req.rid, engine, kind, grammar, private), backend)
 
 
 def _process(original: Callable[..., Any], manager: Any, req: Any, *args: Any, **kw: Any) -> Any:

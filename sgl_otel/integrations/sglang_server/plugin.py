@@ -4,7 +4,14 @@ import sys
 
 from sgl_otel._core.patcher import Add, Wrap
 from sgl_otel.integrations.serving import process
-from sgl_otel.integrations.sglang_server import forward_passes, grammars, handoff, requests
+from sgl_otel.integrations.sglang_server import (
+    api,
+    forward_passes,
+    grammars,
+    handoff,
+    logprobs,
+    templates,
+)
 
 
 def targets() -> list[Wrap | Add]:
@@ -13,10 +20,11 @@ def targets() -> list[Wrap | Add]:
     A worker takes only those of the modules that it runs: the others are slow to import.
     """
     by_module = {
-        requests.MANAGER: requests.TARGETS,
-        requests.HTTP_SERVER: requests.HTTP_TARGETS,
+        api.MANAGER: api.TARGETS,
+        api.HTTP_SERVER: (*api.HTTP_TARGETS, *templates.TARGETS),
         grammars.SCHEDULER: (
             *grammars.TARGETS,
+            *(logprobs.TARGETS if process.options.prompts else ()),
             *(forward_passes.TARGETS if process.options.dumps else ()),
         ),
     }

@@ -5,7 +5,7 @@ The scheduler's process then compiles on a thread pool.
 """
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from sgl_otel._core.guard import contained
@@ -14,7 +14,7 @@ from sgl_otel._core.patcher import Wrap
 from sgl_otel.grammar.telemetry.direct import record_ignored
 from sgl_otel.integrations.serving import process
 from sgl_otel.integrations.serving.grammars import PooledCompile
-from sgl_otel.integrations.serving.outputs import Choice, Constraint
+from sgl_otel.integrations.serving.outputs import Constraint, Sample
 from sgl_otel.integrations.vllm import handoff
 
 _MANAGER = "vllm.v1.structured_output"
@@ -31,25 +31,41 @@ _PENDING = "sgl_otel_compile"
 
 
 def constraint_of(llm: Any, request: Any) -> Constraint | None:
-    """In the API process: the schema of a constrained `EngineCoreRequest`, if it has one."""
+    """In the API process: the schema of an `EngineCoreRequest`, if it has one."""
     params = request.sampling_params
-    options = params.structured_outputs
-    if options.json is None and not options.json_object:
+    options = params and params.structured_outputs
+    if not options or (options.json is None and not options.json_object):
         return None
-    schema, engine = _grammar(options)[1], _engine(options)
+    schema, engine = grammar_of(options)[1], _engine(options)
 
-    def answer(choice: Choice) -> str:
-        parser = _reasoning_parser(llm, request)
+    def answer(sample: Sample) -> str:
+        ids, parser = list(sample.token_ids), _reasoning_parser(llm, request)
         if parser is None and params.detokenize:
-            return choice.text
-        ids = parser.extract_content_ids(choice.token_ids) if parser else choice.token_ids
-        return str(llm.tokenizer.decode(ids, skip_special_tokens=True))
+            return sample.text
+        start = grammar_start(parser, request.prompt_token_ids, ids) if parser else 0
+        return str(llm.tokenizer.decode(ids[start:], skip_special_tokens=True))
 
     return Constraint(schema, lambda span: record_ignored(span, engine, schema), answer)
 
 
+def grammar_start(parser: Any, prompt: Sequence[int], output: Sequence[int]) -> int:
+    """The first output token that the grammar applied to, found as the scheduler finds it.
+
+    A parser's `extract_content_ids` is no guide: several return nothing, or raise.
+    """
+    so_far = list(prompt)
+    for at, token in enumerate(output):
+        so_far.append(token)
+        if (end := parser.find_reasoning_end([token])) is None:
+            if parser.is_reasoning_end_streaming(so_far, (token,)):
+                return at + 1
+        elif end.offset == 0:
+            return at if end.implicit else at + 1
+    return len(output)
+
+
 def _reasoning_parser(llm: Any, request: Any) -> Any:
-    """None where the grammar holds from the first token, by the scheduler's own rule."""
+    """A new one, or None where the grammar holds from the first token, by the scheduler's rule."""
     config = llm.vllm_config.structured_outputs_config
     if not config.reasoning_parser or config.enable_in_reasoning or request.reasoning_ended:
         return None
@@ -65,7 +81,7 @@ def _engine(options: Any) -> str:
     return "llguidance" if options._backend == "guidance" else str(options._backend)
 
 
-def _grammar(options: Any) -> tuple[str, object]:
+def grammar_of(options: Any) -> tuple[str, object]:
     """The kind of constraint, and its schema, pattern or grammar."""
     field = next(field for field in _KINDS if getattr(options, field) is not None)
     return _KINDS[field], _ANY_OBJECT if field == "json_object" else getattr(options, field)
@@ -87,7 +103,7 @@ def _begin(request: Any) -> None:
     if traced := handoff.read(request.request_id, request.trace_headers):
         process.start()
         options = request.structured_output_request.params
-        compile_ = PooledCompile(traced.context, traced.id, _engine(options), *_grammar(options))
+        compile_ = PooledCompile(traced.context, traced.id, _engine(options), *grammar_of(options))
         if options._backend_was_auto and options._backend != "xgrammar":
             compile_.span.set({names.ENGINE_REASON: "vLLM fell back from xgrammar"})
         compile_.queued_ns = time.time_ns()

@@ -12,7 +12,7 @@ from opentelemetry.context import Context
 
 from sgl_otel.spans.propagation import extract, inject
 
-_ID_SUFFIX = "sgl-otel-id-suffix"
+_ID_SUFFIX, _LOGPROBS = "sgl-otel-id-suffix", "sgl-otel-logprobs"
 
 
 @dataclass(frozen=True)
@@ -22,9 +22,16 @@ class Traced:
     context: Context
 
 
-def attach(request: Any, context: Context) -> None:
+def attach(request: Any, context: Context, *, logprobs: bool) -> None:
     suffix = request.request_id.removeprefix(request.external_req_id)
     request.trace_headers = {**inject(context), _ID_SUFFIX: suffix}
+    if logprobs:
+        request.trace_headers[_LOGPROBS] = "1"
+
+
+def wants_logprobs(headers: Any) -> bool:
+    """Whether the request's ids, and whatever spells them out, may be kept."""
+    return bool(headers) and _LOGPROBS in headers
 
 
 def read(request_id: str, headers: Any) -> Traced | None:

@@ -13,104 +13,79 @@ from sgl_otel._core.guard import contained
 from sgl_otel._core.names import server as names
 from sgl_otel._core.patcher import Wrap
 from sgl_otel.integrations.serving import process
-from sgl_otel.integrations.serving.callers import AsgiScope, Engine, may_be_traced, open_request
-from sgl_otel.integrations.serving.requests import Failure, RequestTrace, read_outputs
-from sgl_otel.integrations.serving.routes import REACHED_ENGINE, Send, watch_refusal
-from sgl_otel.integrations.vllm import handoff
-from sgl_otel.integrations.vllm.grammars import constraint_of
-from sgl_otel.spans.span import Span
+from sgl_otel.integrations.serving.callers import AsgiScope, Engine, may_be_traced
+from sgl_otel.integrations.serving.request_trace import Failure, RequestTrace, read_outputs
+from sgl_otel.integrations.serving.routes import Exchange, Receive, Send
+from sgl_otel.integrations.vllm import handoff, rendering
+from sgl_otel.integrations.vllm.effective import VllmPrompt, loaded_model
 
 VLLM = Engine("vllm", names.VLLM_REQUEST_SPAN, names.VLLM_ENGINE_REGION)
 
 _ENGINE = "vllm.v1.engine"
-_TRACE, _RESPONDED = "sgl_otel.trace", "sgl_otel.responded"
 _READERS = "sgl_otel_readers"
 _ENGINE_ERROR = Failure("The engine failed the request: see its log", "500")
 
-_http: ContextVar[AsgiScope | None] = ContextVar("sgl_otel.vllm.http", default=None)
-"""The HTTP request that this task serves."""
 _adding: ContextVar["PromptReader | None"] = ContextVar("sgl_otel.vllm.adding", default=None)
 """The traced prompt that this task is handing to the engine."""
-
-
-class SharedTrace(RequestTrace):
-    """Ends when its last holder lets go: each of its prompts, and the HTTP route."""
-
-    def __init__(self, spans: list[Span], llm: Any, params: Any) -> None:
-        self.streams = params.output_kind._name_ == "DELTA"  # `.name` is a slow descriptor.
-        parameters = {"stream": self.streams}
-        if hasattr(params, "temperature"):  # Pooling requests do not sample.
-            parameters |= {
-                "max_tokens": params.max_tokens,
-                "temperature": params.temperature,
-                "top_p": params.top_p,
-                "top_k": params.top_k if params.top_k > 0 else None,
-                "n": params.n if params.n > 1 else None,
-            }
-        super().__init__(VLLM, spans, llm.model_config.served_model_name, parameters)
-        self.ids: list[str] = []
-        self.holders = 0
-
-    @contained
-    def release(self) -> None:
-        self.holders -= 1
-        if not self.holders:
-            self.end(self.ids)
 
 
 class PromptReader:
     """Reads the `RequestOutput`s of one prompt."""
 
-    def __init__(self, trace: SharedTrace, llm: Any, id_: str, prompt: Any, params: Any) -> None:
+    def __init__(
+        self, trace: RequestTrace, llm: Any, id_: str, prompt: VllmPrompt, params: Any
+    ) -> None:
         self.id, self.engine_id = id_, ""
         self.ended = False
-        self._trace, self._llm, self._index = trace, llm, len(trace.ids)
-        self._streams = trace.streams
+        self._trace, self._llm, self._prompt = trace, llm, prompt
+        # `.name` is a slow descriptor.
+        self._streams = trace.streams = params.output_kind._name_ == "DELTA"
         self._samples = getattr(params, "n", None)
-        self._records = process.options.prompts and not inspect.isasyncgen(prompt)
-        self._keeps_text = self._records
-        self._prompt = trace.prompts[self._index]
+        self._has_text = getattr(params, "detokenize", False)
+        prompt.index = len(trace.prompts)
+        trace.prompts.append(prompt)
         trace.ids.append(id_)
-        trace.holders += 1
 
     def accept(self, request: Any) -> None:
         """The engine has tokenized and validated the prompt, and is about to queue it."""
-        llm, prompt = self._llm, self._prompt
         self.engine_id = request.request_id
-        if request.prompt_token_ids is not None:
-            prompt.input_tokens = len(request.prompt_token_ids)
-        if has_grammar := getattr(request.sampling_params, "structured_outputs", None):
-            prompt.constraint, self._keeps_text = constraint_of(llm, request), True
-        if self._records:
-            self._trace.record_prompt(self._index, request.prompt_token_ids, llm.tokenizer)
+        self._prompt.accept(request)
+        logprobs = self._trace.record_prompt(self._prompt) and self._samples is not None
+        has_grammar = getattr(request.sampling_params, "structured_outputs", None)
         # The scheduler sends `trace_headers` back with every token, so they go only where needed.
-        if has_grammar or process.options.dumps or _traces_too(llm):
-            handoff.attach(request, self._trace.span.context)
+        if logprobs or has_grammar or process.options.dumps or _traces_too(self._llm):
+            handoff.attach(request, self._trace.span.context, logprobs=logprobs)
 
     @contained
     def add(self, output: Any) -> None:
-        choices = self._prompt.choices
-        if not choices:
+        samples = self._prompt.samples
+        if not samples:
             self._prompt.cached_tokens = output.num_cached_tokens
             if self._streams:
                 self._trace.first_chunk()
         if self._samples is None:  # an embedding or a score
-            choices[0].id, choices[0].finish_reason = self.id, "stop"
+            samples[0].id, samples[0].finish_reason, samples[0].has_text = self.id, "stop", False
         else:
-            for sample in output.outputs:
-                choice, count = choices[sample.index], len(sample.token_ids)
-                choice.output_tokens = count + choice.output_tokens if self._streams else count
-                if self._keeps_text:
-                    choice.update(sample.text, sample.token_ids, is_delta=self._streams)
-                if not choice.id:
-                    choice.id = self.id if self._samples == 1 else f"{sample.index}_{self.id}"
-                if reason := sample.finish_reason:
-                    choice.finish_reason = reason
-                    if reason == "error":
-                        self._trace.failure = _ENGINE_ERROR
+            for part in output.outputs:
+                self._read(part)
         # Some callers take the last output and drop the generator, so this ends before that.
         if output.finished:
             self.end()
+
+    def _read(self, part: Any) -> None:
+        sample = self._prompt.samples[part.index]
+        sample.update(part.text, part.token_ids, is_delta=self._streams)
+        sample.output_tokens = len(sample.token_ids)
+        if not sample.id:
+            sample.id = self.id if self._samples == 1 else f"{part.index}_{self.id}"
+            sample.has_text = self._has_text
+        if reason := part.finish_reason:
+            sample.finish_reason = reason
+            if reason == "stop":  # vLLM names whatever it matched, except its main end token.
+                is_named = part.stop_reason is not None or not sample.token_ids
+                sample.matched = part.stop_reason if is_named else sample.token_ids[-1]
+            elif reason == "error":
+                self._trace.failure = _ENGINE_ERROR
 
     @contained
     def end(self, error: BaseException | None = None) -> None:
@@ -147,16 +122,12 @@ def _begin(
 ) -> PromptReader | None:
     """After `scope`, it takes the arguments of `AsyncLLM.generate` or `encode`."""
     params = pooling_params if sampling_params is None else sampling_params
-    trace = scope.get(_TRACE) if scope else None
-    if trace is None:
-        if scope:
-            scope[REACHED_ENGINE] = True
-        if not (spans := open_request(VLLM, scope)):
-            return None
-        trace = SharedTrace(spans, llm, params)
-        if scope and _RESPONDED not in scope:  # A background response outlives its route.
-            scope[_TRACE], trace.holders = trace, 1
-    reader = PromptReader(trace, llm, request_id, prompt, params)
+    if (trace := RequestTrace.join(VLLM, loaded_model(llm, scope), scope)) is None:
+        return None
+    if inspect.isasyncgen(prompt):  # The prompt is yet to come, piece by piece.
+        trace.keeps_content = False
+    own = VllmPrompt(llm, prompt, params, is_offline=scope is None)
+    reader = PromptReader(trace, llm, request_id, own, params)
     _adding.set(reader)
     return reader
 
@@ -179,24 +150,24 @@ def _accept(reader: PromptReader, request: Any) -> None:
 
 
 async def _handle(
-    original: Callable[..., Any], route: Any, scope: AsgiScope, receive: Any, send: Send
+    original: Callable[..., Any], route: Any, scope: AsgiScope, receive: Receive, send: Send
 ) -> None:
     if not getattr(route.endpoint, "__module__", "").startswith("vllm."):
         return await original(route, scope, receive, send)  # type: ignore[no-any-return]
-    token = _http.set(scope)
+    token = rendering.http.set(scope)
     try:
-        await original(route, scope, receive, watch_refusal(VLLM, scope, send))
+        if may_be_traced(scope):
+            await Exchange(VLLM, route, scope).serve(original, receive, send)
+        else:
+            await original(route, scope, receive, send)
     finally:
-        _http.reset(token)
-        scope[_RESPONDED] = True
-        if trace := scope.pop(_TRACE, None):
-            trace.release()
+        rendering.http.reset(token)
 
 
 def _generate(
     original: Callable[..., AsyncGenerator[Any, None]], llm: Any, *args: Any, **kwargs: Any
 ) -> AsyncGenerator[Any, None]:
-    scope = _http.get()
+    scope = rendering.http.get()
     if scope is not None and not may_be_traced(scope):
         return original(llm, *args, **kwargs)
     if scope is not None and kwargs.get("trace_headers") and _traces_too(llm) is False:
