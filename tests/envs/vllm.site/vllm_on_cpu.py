@@ -9,6 +9,7 @@ from vllm import _cpu_ops as ops
 from vllm.v1.worker import cpu_worker  # first, since it adapts the modules below to a CPU
 
 # isort: split
+from vllm.v1.sample.ops import topk_topp_sampler
 from vllm.v1.worker.cpu.structured_outputs import CPUStructuredOutputsWorker
 from vllm.v1.worker.gpu import model_runner
 from vllm.v1.worker.gpu.sample import sampler
@@ -51,6 +52,7 @@ ops.cpu_attention_with_kv_cache = attend
 ops.cpu_attn_get_scheduler_metadata = lambda **_: None
 torch.ops._C.init_cpu_memory_env = lambda nodes: None
 sampler.gumbel_sample = sample
+topk_topp_sampler.HAS_TRITON = False  # The interpreter fails on this kernel. vLLM has it in torch.
 model_runner.StructuredOutputsWorker = CPUStructuredOutputsWorker
 
 
