@@ -1,4 +1,4 @@
-"""The time to a cold schema's first mask against llguidance's own, and each engine's masks.
+"""The time to a cold schema's first mask against llguidance's own, and of later masks.
 
     python -m benchmarks.grammar_engines DATA.jsonl
 
@@ -43,30 +43,24 @@ def their_first_mask(schema, pieces):
 
 
 def our_first_mask(schema, tokenizer):
-    grammar = compile_schema(schema, tokenizer)
-    grammar.matcher().bitmask()
-    return grammar.engine
+    compile_schema(schema, tokenizer).matcher().bitmask()
 
 
 def cold_table(schemas, tokenizer):
     """Each schema once, so that none of our caches helps. The worker and vocabulary are warm."""
-    pieces, found = llguidance.hf.from_tokenizer(tokenizer), {"llguidance": [], "outlines": []}
-    for warm_up in ({"const": 1}, {"type": "string", "pattern": "a"}):
+    pieces, found = llguidance.hf.from_tokenizer(tokenizer), []
+    for warm_up in ({"const": 1}, {"type": "string", "pattern": "a"}, {"multipleOf": 3}):
         our_first_mask(warm_up, tokenizer), their_first_mask(warm_up, pieces)
     for schema in schemas:
         compiles, *theirs = timed(their_first_mask, schema, pieces)
-        engine, *ours = timed(our_first_mask, schema, tokenizer)
+        _, *ours = timed(our_first_mask, schema, tokenizer)
         if compiles:
-            found[engine].append((theirs, ours))
-
-    def row(engine, pairs):
-        theirs, ours = np.swapaxes(pairs, 0, 1)
-        times = (f"{np.median(each[:, 1]) * 1e3:.1f} ms" for each in (theirs, ours))
-        wall, cpu = np.median(ours / theirs, axis=0)
-        return [engine, len(pairs), *times, f"{cpu:.2f}×", f"{wall:.2f}×"]
-
-    header = ["`auto` picks", "Schemas", "llguidance alone", "Ours", "Median ratio", "By the clock"]
-    table(header, (row(*each) for each in found.items() if each[1]))
+            found.append((theirs, ours))
+    theirs, ours = np.swapaxes(found, 0, 1)
+    times = (f"{np.median(each[:, 1]) * 1e3:.1f} ms" for each in (theirs, ours))
+    wall, cpu = np.median(ours / theirs, axis=0)
+    header = ["Schemas", "llguidance alone", "Ours", "Median ratio", "By the clock"]
+    table(header, [[len(found), *times, f"{cpu:.2f}×", f"{wall:.2f}×"]])
 
 
 def mask_seconds(grammar, outputs):
@@ -84,21 +78,14 @@ def mask_seconds(grammar, outputs):
 
 
 def mask_table(cases, tokenizer):
-    masks = {"outlines": [], "llguidance": [], "llguidance, on all schemas": []}
+    masks = []
     for case in cases:
         texts = [json.dumps(value, ensure_ascii=False) for value in case["valid"]]
         outputs = [tokenizer.encode(text, add_special_tokens=False) for text in texts]
-        taken = mask_seconds(compile_schema(case["schema"], tokenizer, "llguidance"), outputs)
-        masks["llguidance, on all schemas"] += taken
-        if (grammar := compile_schema(case["schema"], tokenizer)).engine == "outlines":
-            masks["llguidance"] += taken
-            masks["outlines"] += mask_seconds(grammar, outputs)
-
-    def row(engine, taken):
-        figures = [np.mean(taken), *np.percentile(taken, [50, 99])]
-        return [engine, f"{len(taken):,}", *(f"{each * 1e6:.0f} µs" for each in figures)]
-
-    table(["Engine", "Masks", "Mean", "Median", "p99"], (row(*e) for e in masks.items() if e[1]))
+        masks += mask_seconds(compile_schema(case["schema"], tokenizer), outputs)
+    figures = [np.mean(masks), *np.percentile(masks, [50, 99])]
+    row = [f"{len(masks):,}", *(f"{each * 1e6:.0f} µs" for each in figures)]
+    table(["Masks", "Mean", "Median", "p99"], [row])
 
 
 def main():

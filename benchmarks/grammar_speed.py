@@ -57,7 +57,7 @@ from transformers import AutoTokenizer
 from sgl_otel.grammar import compile_schema
 tokenizer = AutoTokenizer.from_pretrained(sys.argv[1])
 started = time.perf_counter()
-grammar = compile_schema(sys.argv[2], tokenizer)
+grammar = compile_schema(sys.argv[2], tokenizer, sys.argv[3])
 compiled = time.perf_counter()
 grammar.matcher().bitmask()
 print(json.dumps([compiled - started, time.perf_counter() - started]))
@@ -82,14 +82,14 @@ def seconds(call, times):
 
 def cache_row(engine, schema, tokenizer, theirs):
     def ours():
-        return compile_schema(schema, tokenizer)
+        return compile_schema(schema, tokenizer, engine)
 
     assert ours().engine == engine
     peer, memory, fresh = [], [], []
     for _ in range(3):
         peer.append(seconds(theirs, 3))
         memory.append(seconds(ours, 200))
-        command = [sys.executable, "-c", NEW_PROCESS, MODEL, json.dumps(schema)]
+        command = [sys.executable, "-c", NEW_PROCESS, MODEL, json.dumps(schema), engine]
         fresh.append(json.loads(subprocess.check_output(command)))
     with tempfile.TemporaryDirectory() as directory:
         sgl_otel.configure(directory=directory, endpoint="")

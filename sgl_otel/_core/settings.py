@@ -60,7 +60,7 @@ class Settings:
             service_name=service_name or env("OTEL_SERVICE_NAME"),
             endpoint=find_endpoint(endpoint),
             trace_all=env_flag("SGL_OTEL_TRACE_ALL") if trace_all is None else trace_all,
-            capture_content=_captures_content() if capture_content is None else capture_content,
+            capture_content=captures_content() if capture_content is None else capture_content,
             redact=redact,
             sends_context=(env("OTEL_PROPAGATORS") or "").lower() != "none",
             journal_bytes=int(env_number("SGL_OTEL_JOURNAL_MB", DEFAULT_JOURNAL_MB) * 2**20),
@@ -93,7 +93,7 @@ def _sdk_disabled() -> bool:
         return False
 
 
-def _captures_content() -> bool:
+def captures_content() -> bool:
     value = env(CAPTURE_CONTENT) or "true"
     if value.lower() in FALSE | {"no_content"}:
         return False

@@ -36,6 +36,7 @@ class Result:
     size: int | None = None
     hotspots: tuple[str, ...] = ()
     unenforced: tuple[Unenforced, ...] = ()
+    narrowed: tuple[str, ...] = ()
     error: dict[str, str] | None = None
 
 
@@ -140,6 +141,7 @@ def _check(
         grammar._size,
         grammar._compiled.hotspots,
         tuple(grammar.unenforced),
+        tuple(grammar.narrowed),
     )
 
 
@@ -155,6 +157,7 @@ def _describe(result: Result) -> Text:
             f"not enforced: {each.keyword} at {place(each.pointer)} ({each.reason})"
             for each in result.unenforced
         ]
+        notes += [f"not allowed: {', '.join(result.narrowed)}"] * bool(result.narrowed)
     for note in notes:
         text.append("\n        " + safe(note).replace("\n", "\\n"))
     return text

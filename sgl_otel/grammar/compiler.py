@@ -14,6 +14,7 @@ from typing import Any
 from sgl_otel._core.errors import require
 from sgl_otel._core.guard import reraise_interruption
 from sgl_otel._core.names import grammar as names
+from sgl_otel._core.settings import captures_content
 from sgl_otel._core.version import __version__
 from sgl_otel.grammar.cache import disk
 from sgl_otel.grammar.cache.memory import Limits, PendingCompile, memory
@@ -25,6 +26,7 @@ from sgl_otel.grammar.worker import pool
 from sgl_otel.grammar.worker.protocol import Compiled, Unenforced
 from sgl_otel.schema.errors import GrammarError
 from sgl_otel.schema.parse import Schema, place, read_schema
+from sgl_otel.spans import runtime
 from sgl_otel.spans.regions import start_in_region
 from sgl_otel.spans.span import Span
 from sgl_otel.spans.validity import record_schema
@@ -33,7 +35,7 @@ ENGINES = ("auto", "outlines", "llguidance")
 DEFAULT_TIMEOUT = 10
 DEFAULT_MAX_MEMORY = 2 << 30
 
-_LONGEST_INLINE = 16 << 10
+_SMALL_SCHEMA = 16 << 10
 _LONGEST_WAIT = 86_400.0
 _OUTLINES_PHASES = (names.REGEX_SPAN, names.INDEX_SPAN)
 
@@ -86,7 +88,11 @@ def compile_under(
             record_schema(span, schema)
         vocabulary = vocabulary_of(tokenizer)
         options = CompileOptions(
-            _installed_engine(engine), compact, vocabulary.leading_space, vocabulary.eos
+            engine=_installed_engine(engine),
+            closes_objects=engine == "auto" and _declares_its_keys(schema),
+            compact=compact,
+            leading_space=vocabulary.leading_space,
+            eos=vocabulary.eos,
         )
         job = _Compilation(schema, vocabulary, options, limits, deadline, trace)
         grammar = job.obtain()
@@ -183,7 +189,8 @@ class _Compilation:
             # llguidance refused a simple schema. The worker's trials find the keywords at fault.
             compiled = self.with_llguidance(compiled.reason, trial=True)
             grammar = self.build(compiled)
-        disk.store(self.file_key, compiled)
+        if _may_be_written(self.target):
+            disk.store(self.file_key, compiled)
         return grammar
 
     def build(self, compiled: Compiled) -> Grammar:
@@ -203,7 +210,7 @@ class _Compilation:
     def inline(self) -> Compiled | None:
         """Only for a small schema without patterns, since compiling one cannot be interrupted."""
         text = self.target.text
-        if len(text) > _LONGEST_INLINE or '"pattern' in text or self.options.engine == "outlines":
+        if len(text) > _SMALL_SCHEMA or '"pattern' in text or self.options.engine == "outlines":
             return None
         self.enter_analysis()
         from sgl_otel.grammar.worker.inline import build_inline
@@ -282,6 +289,22 @@ class _Compilation:
         elif kind != "engine":
             message += " Raise the limit, or simplify the schema."
         return GrammarError(message, pointer, kind)
+
+
+def _declares_its_keys(schema: Schema) -> bool:
+    """Large published schemas often leave real keys undeclared. Classes and small ones do not."""
+    return schema.model is not None or len(schema.text) <= _SMALL_SCHEMA
+
+
+def _may_be_written(schema: Schema) -> bool:
+    """A grammar spells out its schema's words, so the disk cache obeys the privacy settings."""
+    if (current := runtime.current) is None:
+        return captures_content()
+    try:
+        return current.settings.capture_content and current.redact(schema.text) == schema.text
+    except Exception as error:
+        reraise_interruption(error)
+        return False
 
 
 @cache

@@ -52,6 +52,11 @@ class Grammar:
         """The keywords that output may break. Empty means that finished output is valid."""
         return list(self._compiled.unenforced)
 
+    @property
+    def narrowed(self) -> list[str]:
+        """What the schema allows and the grammar does not, such as "undeclared keys at /user"."""
+        return list(self._compiled.narrowed)
+
     def matcher(self, *, think_end: str | None = None) -> Matcher:
         """The state of one output, for a decode loop of your own.
 

@@ -24,6 +24,7 @@ NO_FETCH: Registry[Any] = Registry()
 
 _Errors = Iterator[ValidationError]
 _SPARE_FRAMES = 150
+_CAN_REFUSE_NULL = {"type", "enum", "const", "$ref", "allOf", "anyOf", "oneOf", "not", "if"}
 
 
 def validator_for(document: Any, draft: Any, *, formats: bool = True) -> Any:
@@ -34,6 +35,8 @@ def validator_for(document: Any, draft: Any, *, formats: bool = True) -> Any:
 @cache
 def _bounded(draft: Any) -> Any:
     replaced = {name: check for name, check in _KEYWORDS.items() if name in draft.VALIDATORS}
+    for name in draft.VALIDATORS.keys() & _CAN_REFUSE_NULL:
+        replaced[name] = _unless_nullable(draft.VALIDATORS[name])
     bounded = jsonschema.validators.extend(draft, replaced)  # type: ignore[no-untyped-call]
     plain_descend, plain_evolve = bounded.descend, bounded.evolve
 
@@ -54,6 +57,16 @@ def _bounded(draft: Any) -> Any:
 
     bounded.descend, bounded.evolve = descend, evolve
     return bounded
+
+
+def _unless_nullable(check: Any) -> Any:
+    """OpenAPI 3.0 allows null with `nullable: true`."""
+
+    def checked(validator: Any, rule: Any, value: Any, schema: Any) -> Any:
+        is_allowed = value is None and schema.get("nullable") is True
+        return () if is_allowed else check(validator, rule, value, schema)
+
+    return checked
 
 
 def _check_depth() -> None:

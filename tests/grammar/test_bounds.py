@@ -47,7 +47,7 @@ def start(program, tmp_path):
 
 def test_a_compile_that_runs_out_of_time_is_killed_and_shows_its_phase(tracing, tokenizer):
     pool.stop_idle()
-    compile_schema({"type": "null"}, tokenizer)
+    compile_schema({"type": "null"}, tokenizer, "outlines")
     (worker,) = workers()
     with sgl_otel.region("SLOW"), pytest.raises(GrammarError) as late:
         compile_schema(SLOW_FOR_OUTLINES, tokenizer, "outlines", timeout=2)
@@ -72,7 +72,7 @@ def test_a_compile_that_runs_out_of_memory_aborts_only_its_worker(by_byte):
 
 def test_auto_falls_back_to_llguidance_when_outlines_dies(tracing, tokenizer):
     pool.stop_idle()
-    schema = object_of(text={"type": "string", "maxLength": 50})
+    schema = object_of(text={"type": "string", "maxLength": 50}, id={"const": 2**53 + 1})
     with sgl_otel.region("FALLBACK"):
         grammar = compile_schema(schema, tokenizer, timeout=60, max_memory=40 << 20)
     assert (grammar.engine, grammar.reason) == (
@@ -111,38 +111,40 @@ def test_a_worker_killed_from_outside_is_reported_or_replaced(tokenizer):
     threading.Thread(target=lambda: busy_worker().kill()).start()
     with pytest.raises(GrammarError, match=r"crashed in grammar\.\w+: exit status -9"):
         compile_schema(SLOW_FOR_OUTLINES, tokenizer, "outlines", timeout=60)
-    compile_schema({"const": 1}, tokenizer)
+    compile_schema({"const": 1}, tokenizer, "outlines")
     (idle,) = workers()
     idle.kill()
     while workers():
         time.sleep(0.01)
-    assert compile_schema({"const": 2}, tokenizer).engine == "outlines"
+    assert compile_schema({"const": 2}, tokenizer, "outlines").engine == "outlines"
 
 
 def test_a_worker_that_dies_just_as_it_is_taken_is_replaced(tokenizer, monkeypatch):
     pool.stop_idle()
-    compile_schema({"const": 1}, tokenizer)
+    compile_schema({"const": 1}, tokenizer, "outlines")
     (idle,) = workers()
     monkeypatch.setattr(pool.CompileWorker, "is_fresh", lambda _: idle.kill() or True)
-    assert compile_schema({"const": 2}, tokenizer).engine == "outlines"
+    assert compile_schema({"const": 2}, tokenizer, "outlines").engine == "outlines"
 
 
 def test_it_works_without_a_main_guard_in_a_daemon_and_after_a_fork(tmp_path):
     program = """
 import multiprocessing
-print("started", compile_schema({"const": 1}, tokenizer).engine, flush=True)
+print("started", compile_schema({"const": 1}, tokenizer, "outlines").engine, flush=True)
 def child():
-    print("daemon", compile_schema({"const": 2}, tokenizer).engine, flush=True)
+    print("daemon", compile_schema({"const": 2}, tokenizer, "outlines").engine, flush=True)
 process = multiprocessing.get_context("fork").Process(target=child, daemon=True)
 process.start()
 process.join()
-print("parent", compile_schema({"const": 3}, tokenizer).engine)
+print("parent", compile_schema({"const": 3}, tokenizer, "outlines").engine)
 """
     printed, _ = start(program, tmp_path).communicate()
     assert printed.splitlines() == ["started outlines", "daemon outlines", "parent outlines"]
 
 
-@pytest.mark.parametrize("then", ["pass", "print(compile_schema({'const': 2}, tokenizer).engine)"])
+@pytest.mark.parametrize(
+    "then", ["pass", "print(compile_schema({'const': 2}, tokenizer, 'outlines').engine)"]
+)
 def test_descriptors_that_the_program_closed_and_reused_are_left_alone(then, tmp_path):
     program = f"""
 import atexit, gc, socket
@@ -153,7 +155,7 @@ def still_open():
         assert (far.recv(9), near.recv(9)) == (b"a", b"b")
     print("untouched")
 atexit.register(still_open)
-compile_schema({{"const": 1}}, tokenizer)
+compile_schema({{"const": 1}}, tokenizer, "outlines")
 from sgl_otel.grammar.worker import pool
 os.closerange(3, 100)
 pairs = [socket.socketpair() for _ in range(10)]
@@ -171,7 +173,7 @@ import asyncio, io
 del sys.modules["__main__"].__file__
 real, sys.stdin, sys.stdout, sys.stderr = sys.stdout, None, io.StringIO(), io.StringIO()
 async def cell():
-    return compile_schema({"const": 1}, tokenizer).engine
+    return compile_schema({"const": 1}, tokenizer, "outlines").engine
 print(asyncio.run(cell()), file=real)
 """
     assert start(program, tmp_path).communicate()[0] == "outlines\n"

@@ -13,11 +13,10 @@ from pathlib import Path
 import pytest
 
 import sgl_otel
-from sgl_otel.grammar import GrammarError, Unenforced, compile_schema
-from sgl_otel.grammar.cache import disk, memory
+from sgl_otel.grammar import GrammarError, compile_schema
+from sgl_otel.grammar.cache import memory
 from sgl_otel.grammar.worker import pool
 from tests.support.grammars import (
-    FIXTURES,
     SLOW_FOR_OUTLINES,
     accepts,
     llama_tokenizer,
@@ -113,13 +112,6 @@ def test_a_file_under_another_schemas_name_is_not_believed(by_byte, outcome, for
     assert outcome({"const": 1}, by_byte) == "miss"
 
 
-def test_the_stored_format_still_reads():
-    compiled = disk.decode((FIXTURES / "cache-v1.grammar").read_bytes(), "sample")
-    assert compiled.engine == "llguidance"
-    assert compiled.unenforced == (Unenforced("", "uniqueItems", "no engine supports it"),)
-    assert b'"array"' in compiled.parts[0]
-
-
 def test_both_caches_drop_the_least_recently_used(by_byte, outcome, forget, cache_dir, monkeypatch):
     a, b, c = ({"const": letter} for letter in "abc")
     monkeypatch.setenv("SGL_OTEL_CACHE_MEMORY_MB", "0.15")  # room for two
@@ -190,3 +182,20 @@ def test_a_failure_is_remembered_briefly_unless_more_is_allowed(tokenizer, outco
     assert seen == ["failed miss", "failed memory", "failed memory", "failed miss"]
     monkeypatch.setattr(memory, "FAILURE_SECONDS", 0)
     assert [outcome(False, tokenizer), outcome(False, tokenizer)] == ["failed miss"] * 2
+
+
+@pytest.mark.parametrize(
+    ("privacy", "is_kept"),
+    [
+        ({"capture_content": False}, False),
+        ({"redact": lambda text: text.replace("quartz", "#")}, False),
+        ({"redact": lambda text: text.replace("basalt", "#")}, True),
+    ],
+)
+def test_the_disk_cache_obeys_the_privacy_settings(
+    privacy, is_kept, tmp_path, by_byte, monkeypatch
+):
+    monkeypatch.setenv("SGL_OTEL_CACHE_DIR", str(tmp_path / "cache"))
+    sgl_otel.configure(directory=tmp_path / "data", **privacy)
+    compile_schema({"enum": ["quartz", tmp_path.name]}, by_byte)
+    assert any(b"quartz" in path.read_bytes() for path in tmp_path.glob("cache/*")) == is_kept

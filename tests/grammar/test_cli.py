@@ -28,7 +28,8 @@ def check(tmp_path, monkeypatch, by_byte, capsys):
     monkeypatch.chdir(tmp_path / "schemas")
 
     def run(*arguments):
-        status = main(["grammar", "check", "--tokenizer", "../tokenizer", *arguments])
+        named = () if "--tokenizer" in arguments else ("--tokenizer", "../tokenizer")
+        status = main(["grammar", "check", *named, *arguments])
         return status, *capsys.readouterr()
 
     return run
@@ -37,7 +38,7 @@ def check(tmp_path, monkeypatch, by_byte, capsys):
 def test_a_clean_schema_passes_and_warms_the_cache(check, forget):
     status, printed, _ = check("fine.json")
     assert status == 0
-    assert all(word in printed for word in ("outlines", " ms", "cache miss", "1 ok"))
+    assert all(word in printed for word in ("llguidance", " ms", "cache miss", "1 ok"))
     forget()
     assert "cache disk" in check("fine.json")[1]
 

@@ -96,7 +96,8 @@ def test_random_walks_through_random_schemas_end_in_valid_json(engine, seeds, by
         ({"type": "number", "exclusiveMinimum": 0, "maximum": 0.5}, "0.25", "0"),
         ({"type": "number", "minimum": -0.5, "exclusiveMaximum": 0}, "-0.25", "-0"),
         ({**INTEGER, "minimum": -(2**63), "maximum": 2**63 - 1}, "-77", str(2**63)),
-        ({"type": "number", "minimum": 0, "maximum": 1.7e308}, "1.5", "-1"),
+        ({**STRING, "pattern": "^a.b$"}, '"a.b"', r'"a\rb"'),
+        ({**STRING, "pattern": r"^\p{L}.[.]$"}, '"a-."', '"a\u2028."'),
         ({"const": 2**53 + 1}, str(2**53 + 1), str(2**53)),
         ({**STRING, "format": "date"}, '"2000-02-29"', '"1900-02-29"'),
         ({**STRING, "pattern": r"^[\w&&x]{$"}, '"&{"', '"-{"'),
@@ -205,7 +206,7 @@ def test_only_the_keyword_that_cannot_be_kept_is_given_up(by_byte):
     ],
 )
 def test_what_is_held_only_in_part_is_listed(schema, listed, good, by_byte):
-    grammar = compile_schema(schema, by_byte)
+    grammar = compile_schema(schema, by_byte, "llguidance")
     assert list(map(str, grammar.unenforced)) == listed
     assert accepts(grammar, by_byte, good)
 

@@ -15,8 +15,8 @@ PRIVATE = object_of(hunter2={"type": "array", "uniqueItems": True, "maxItems": 9
 @pytest.mark.slow
 def test_a_compile_with_outlines_shows_its_phases_and_sizes(tracing, tokenizer):
     with sgl_otel.region("QA"), sgl_otel.generation("answer") as generation:
-        compile_schema(SIMPLE, tokenizer)
-        compile_schema(json.dumps(SIMPLE, indent=2), tokenizer)
+        compile_schema(SIMPLE, tokenizer, "outlines")
+        compile_schema(json.dumps(SIMPLE, indent=2), tokenizer, "outlines")
     first, *phases, again = spans(tracing, "grammar.")
     names = ["grammar.vocabulary", "grammar.analysis", "grammar.regex", "grammar.index"]
     assert [(span.name, span.parent_id) for span in phases] == [(n, first.span_id) for n in names]
@@ -30,7 +30,7 @@ def test_a_compile_with_outlines_shows_its_phases_and_sizes(tracing, tokenizer):
             "QA",
         )
         assert said["schema.hash"] == first.attributes["sgl.grammar.schema.hash"]
-        assert said["engine.reason"] == "outlines is exact and cheap here"
+        assert said["engine.reason"] == "requested"
         assert list(said["unenforced"]) == []
         assert said["index.size"] > 100_000 > said["regex.size"] > 0
         assert said["hotspots"][0].startswith("/properties")
@@ -43,7 +43,8 @@ def test_a_compile_with_llguidance_says_why_and_what_is_not_enforced(tracing, by
     compiled, *phases = spans(tracing, "grammar.")
     assert phases[-1].name == "grammar.parser"
     assert compiled.attributes["sgl.grammar.engine"] == "llguidance"
-    assert "/properties/hunter2/uniqueItems" in compiled.attributes["sgl.grammar.engine.reason"]
+    assert compiled.attributes["sgl.grammar.engine.reason"] == "the faster engine"
+    assert list(compiled.attributes["sgl.grammar.narrowed"]) == ["undeclared keys at the root"]
     assert list(compiled.attributes["sgl.grammar.unenforced"]) == [
         "/properties/hunter2/uniqueItems"
     ]

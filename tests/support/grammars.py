@@ -73,7 +73,11 @@ def accepts(grammar, tokenizer, text):
 
 
 def accepts_value(grammar, tokenizer, value):
-    return accepts(grammar, tokenizer, json.dumps(value, ensure_ascii=False))
+    """In Python's spelling, but that DEL is escaped like the other control characters."""
+    text = json.dumps(value, ensure_ascii=False)
+    return accepts(grammar, tokenizer, text) or accepts(
+        grammar, tokenizer, text.replace("\x7f", "\\u007f")
+    )
 
 
 def faults(schema, text):

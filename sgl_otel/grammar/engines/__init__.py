@@ -12,6 +12,7 @@ class CompileOptions:
     """Everything besides the schema and the tokens that decides what a compile produces."""
 
     engine: str
+    closes_objects: bool
     compact: bool
     leading_space: bool
     eos: int

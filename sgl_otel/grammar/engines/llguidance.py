@@ -36,7 +36,8 @@ def write_grammar(schema: dict[str, Any], options: CompileOptions, *, unicode_es
     }
     if not unicode_escapes:
         spelling["json_allowed_escapes"] = 'nrbtf\\"'
-    # With forcing, a mask holds one tokenisation of forced text though `advance` takes any.
+    # With forcing, a mask holds one tokenisation of forced text though `advance` takes any. Only
+    # a Lark grammar can turn that off.
     return (
         '%llguidance {"no_forcing": true}\n'
         + ('start: " "? value\n' if options.leading_space else "start: value\n")

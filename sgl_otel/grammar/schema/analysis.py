@@ -131,6 +131,11 @@ class _Reader:
         return {key: rule for key, rule in source.items() if _OWNERS.get(key, key) in known}
 
     def fill(self, node: Node, resolver: Any) -> None:
+        if node.source.get("nullable") is True:  # OpenAPI 3.0's way to allow null
+            rest = {key: rule for key, rule in node.source.items() if key != "nullable"}
+            null = Node(node.pointer, frozenset({"null"}))
+            node.rules["anyOf"] = [self.node(rest, node.pointer, resolver), null]
+            return
         source = self.active(node.source)
         if not _PLAIN.issuperset(source):
             source = _without_no_ops(_modernised(source))

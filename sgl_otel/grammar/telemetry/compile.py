@@ -12,7 +12,7 @@ from sgl_otel.spans.validity import redact_steps
 
 _MOST_LISTED = 200
 # These quote property names, so they are redacted and withheld as the schema is.
-_FROM_SCHEMA = (names.ENGINE_REASON, names.HOTSPOTS)
+_FROM_SCHEMA = (names.ENGINE_REASON, names.HOTSPOTS, names.NARROWED)
 
 
 class CompileTrace:
@@ -55,6 +55,7 @@ class CompileTrace:
                 names.ENGINE: compiled.engine,
                 names.ENGINE_REASON: compiled.reason,
                 names.HOTSPOTS: compiled.hotspots,
+                names.NARROWED: compiled.narrowed[:_MOST_LISTED],
                 names.REGEX_SIZE: compiled.regex_size,
                 names.INDEX_SIZE: index_size,
             }

@@ -9,12 +9,14 @@ from __future__ import annotations
 import json
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 
 from sgl_otel._core.names import grammar as names
 from sgl_otel.grammar.engines import CompileOptions, Progress, llguidance
 from sgl_otel.grammar.engines.lowering import regular
+from sgl_otel.grammar.engines.lowering.closing import objects_to_close
 from sgl_otel.grammar.engines.lowering.contextfree import ContextFreeLowering
 from sgl_otel.grammar.engines.lowering.escapes import plan_escapes
 from sgl_otel.grammar.engines.lowering.relaxation import relax
@@ -68,32 +70,46 @@ def build(
     root = analyse(schema)
     nodes = reachable(root)
     _check_alphabet(schema, nodes, tokens)
-    reason = "requested"
-    if options.engine != "llguidance":
-        try:
-            if options.engine == "auto":
-                regular.check_keywords(nodes)
-            return _with_outlines(root, tokens, options, progress)
-        except regular.NotRegular as obstacle:
-            reason = str(obstacle)
+    if options.engine == "outlines":
+        return _with_outlines(root, tokens, options, progress)
+    compiled = _with_llguidance(nodes, options, refine_until, progress, trial=trial)
+    if options.engine == "auto" and compiled.unenforced:
+        with suppress(regular.NotRegular):
+            regular.check_keywords(nodes)
+            reason = f"llguidance does not enforce {compiled.unenforced[0]}"
+            return _with_outlines(root, tokens, options, progress, reason)
+    return compiled
+
+
+def _with_llguidance(
+    nodes: list[Node],
+    options: CompileOptions,
+    refine_until: float,
+    progress: Progress,
+    *,
+    trial: bool,
+) -> Compiled:
+    root, reason = nodes[0], "the faster engine" if options.engine == "auto" else "requested"
     cost = Cost(root, unrolled=False)
     hotspots = cost.hotspots()
-    unicode_escapes, exposed = plan_escapes(nodes)
+    closed = objects_to_close(nodes) if options.closes_objects else {}
+    unicode_escapes, exposed = plan_escapes(nodes, closed)
     write = partial(llguidance.write_grammar, options=options, unicode_escapes=unicode_escapes)
     build_seconds = None
     if simple := not trial and _is_simple(nodes, cost):
-        lowering = ContextFreeLowering(root, llguidance.accepts_pattern)
+        lowering = ContextFreeLowering(root, llguidance.accepts_pattern, closed)
         grammar = write(lowering.schema)
     if not simple or len(grammar) > _SIMPLE_BYTES:
         progress(names.PARSER_SPAN, _decision("llguidance", reason, hotspots))
         # The host must build its own parser. Building one here shows that to be safe, and its cost.
-        lowering, build_seconds = relax(root, write, refine_until)
+        lowering, build_seconds = relax(root, closed, write, refine_until)
         grammar = write(lowering.schema)
     unenforced = {(each.pointer, each.keyword): each for each in (*lowering.unenforced, *exposed)}
     return Compiled(
         "llguidance",
         reason,
         tuple(unenforced.values()),
+        tuple(lowering.narrowed),
         hotspots,
         build_seconds=build_seconds,
         parts=(grammar.encode(),),
@@ -118,7 +134,11 @@ def _is_simple(nodes: list[Node], cost: Cost) -> bool:
 
 
 def _with_outlines(
-    root: Node, tokens: Tokens, options: CompileOptions, progress: Progress
+    root: Node,
+    tokens: Tokens,
+    options: CompileOptions,
+    progress: Progress,
+    reason: str = "requested",
 ) -> Compiled:
     auto = options.engine == "auto"
     if not auto:
@@ -138,9 +158,6 @@ def _with_outlines(
             raise regular.NotRegular("outlines can express no valid value")
         message = 'outlines can express no value of this schema. Use engine="auto".'
         raise GrammarError(message, kind="unsatisfiable")
-    reason = "outlines is exact and cheap here" if auto else "requested"
-    if lowering.narrowed:
-        reason += f"; narrowed: {', '.join(list(lowering.narrowed)[:5])}"
     progress(names.ANALYSIS_SPAN, _decision("outlines", reason, cost.hotspots()))
     from sgl_otel.grammar.engines import outlines  # SGLang's server pins a release that is too old
 
@@ -148,8 +165,8 @@ def _with_outlines(
     if auto and len(regex) > _LONGEST_REGEX:
         raise regular.NotRegular(f"too costly for outlines: a regex of {len(regex):,} characters")
     parts = outlines.build_indexes(regex, tokens.pieces, options, progress)
-    unenforced = tuple(lowering.unenforced)
-    return Compiled("outlines", reason, unenforced, cost.hotspots(), len(regex), parts=parts)
+    listed = tuple(lowering.unenforced), tuple(lowering.narrowed)
+    return Compiled("outlines", reason, *listed, cost.hotspots(), len(regex), parts=parts)
 
 
 def _decision(engine: str, reason: str, hotspots: tuple[str, ...]) -> dict[str, object]:

@@ -37,6 +37,7 @@ class Compiled:
     engine: str
     reason: str
     unenforced: tuple[Unenforced, ...] = ()
+    narrowed: tuple[str, ...] = ()
     hotspots: tuple[str, ...] = ()
     regex_size: int | None = None
     # How long llguidance's parser took in the worker, or None if it was not tried there.
@@ -51,7 +52,8 @@ class Compiled:
     @classmethod
     def from_header(cls, header: dict[str, Any], parts: list[bytes]) -> Compiled:
         unenforced = tuple(Unenforced(**each) for each in header["unenforced"])
-        rebuilt: dict[str, Any] = {"unenforced": unenforced, "hotspots": tuple(header["hotspots"])}
+        rebuilt: dict[str, Any] = {key: tuple(header[key]) for key in ("narrowed", "hotspots")}
+        rebuilt["unenforced"] = unenforced
         return cls(**header | rebuilt, parts=tuple(parts))
 
 

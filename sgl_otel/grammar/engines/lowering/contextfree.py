@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Set
+from collections.abc import Callable, Mapping, Set
 from fractions import Fraction
 from functools import lru_cache
 from typing import Any
 
-from sgl_otel.grammar.engines.lowering.numbers import held_bound, is_held_exactly
+from sgl_otel.grammar.engines.lowering.numbers import (
+    held_bound,
+    held_multiple,
+    held_values,
+    is_held_exactly,
+)
 from sgl_otel.grammar.engines.lowering.patterns import (
     FORMAT_PATTERNS,
     HOSTNAME,
@@ -18,8 +23,10 @@ from sgl_otel.grammar.engines.lowering.patterns import (
 from sgl_otel.grammar.schema.satisfiability import separate
 from sgl_otel.grammar.worker.protocol import Unenforced
 from sgl_otel.schema.nodes import ANY_TYPE, BOUNDS, CHOICES, DEPENDENCIES, Node
+from sgl_otel.schema.parse import place
 
 Site = tuple[Node, str]
+Closed = Mapping[Node, list[str]]
 
 _FORMATS = {"duration", "email", "ipv4", "ipv6", "uri", "uuid"}
 _COUNTS = ("minLength", "maxLength", "minItems", "maxItems")
@@ -28,25 +35,30 @@ _MOST_DEPENDENCIES = 4
 _MOST_ALTERNATIVES = 16
 # llguidance reads JSON to 128 levels, and rewriting adds some.
 _INLINE_DEPTH = 20
+_TOO_LONG = "llguidance cannot hold a number this long, so its neighbours are allowed too"
 _UNSUPPORTED = "no engine supports it"
 
 
 class ContextFreeLowering:
     """Writes `schema`, leaving out the `dropped` keywords and treating `empty` nodes as false.
 
-    `sites` are the keywords that it kept and that llguidance may yet refuse.
+    `sites` are the keywords that it kept and that llguidance may yet refuse. `narrowed` names
+    the places where valid values are left out.
     """
 
     def __init__(
         self,
         root: Node,
         accepts_pattern: Callable[[str], bool],
+        closed: Closed,
         dropped: Set[Site] = frozenset(),
         empty: Set[Node] = frozenset(),
     ) -> None:
         self.sites: list[Site] = []
         self.unenforced: list[Unenforced] = []
+        self.narrowed: dict[str, None] = {}
         self.definitions: list[Node] = []
+        self._closed = closed
         self._accepts_pattern, self._dropped, self._empty = accepts_pattern, dropped, empty
         self._numbers: dict[Node, int] = {}
         self._depth = 0
@@ -89,13 +101,21 @@ class ContextFreeLowering:
                 else:
                     schema[key] = value
         self._depth -= 1
+        if node in self._closed:
+            self._narrow(node, "undeclared keys")
+            if node.in_place():
+                keys = _only({"properties": dict.fromkeys(self._closed[node], True)})
+                schema["allOf"] = [*schema.get("allOf", ()), keys]
+            else:
+                schema["additionalProperties"] = False
         return schema
 
     def _keyword(self, node: Node, keyword: str, rule: Any) -> dict[str, Any]:
         if keyword == "enum":
-            if not all(map(is_held_exactly, rule)):
-                self._report(node, keyword, "llguidance rounds numbers this long")
-            return {keyword: rule}
+            if is_held_exactly(rule):
+                return {keyword: rule}
+            self._report(node, keyword, _TOO_LONG)
+            return held_values(rule)
         if keyword == "required":
             return {keyword: rule}
         if keyword == "properties":
@@ -115,12 +135,12 @@ class ContextFreeLowering:
         if keyword in _COUNTS:
             return {keyword: rule}
         if keyword in BOUNDS:
-            return held_bound(keyword, rule, "fraction" in node.types)
+            return self._bound(node, keyword)
         if keyword == "multipleOf":
             if Fraction(str(rule)) != Fraction(rule):
                 reason = "held in decimal, but validators that use floats reject some multiples"
                 self._report(node, keyword, reason)
-            return {keyword: rule}
+            return self._number(node, held_multiple(rule, "fraction" in node.types))
         if keyword == "$ref":
             return {"allOf": [self._reference(rule)]}
         if keyword in ("allOf", "anyOf"):
@@ -143,6 +163,22 @@ class ContextFreeLowering:
     def _report(self, node: Node, keyword: str, reason: str) -> dict[str, Any]:
         self.unenforced.append(Unenforced(node.pointer, node.spelling(keyword), reason))
         return {}
+
+    def _narrow(self, node: Node, what: str) -> None:
+        self.narrowed[f"{what} at {place(node.pointer)}"] = None
+
+    def _bound(self, node: Node, keyword: str) -> dict[str, Any]:
+        bound = held_bound(keyword, node.rules, "fraction" in node.types)
+        if bound.is_widened:
+            self._report(node, keyword, _TOO_LONG)
+        if bound.is_narrowed:
+            self._narrow(node, f"numbers within rounding of the {keyword}")
+        return self._number(node, bound.schema)
+
+    def _number(self, node: Node, written: dict[str, Any]) -> dict[str, Any]:
+        if written and "fraction" in node.types:
+            self._narrow(node, "exponents")
+        return written
 
     def _one_of(self, node: Node, branches: list[Node]) -> dict[str, Any]:
         forbidden = separated(node)

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from sgl_otel.grammar.engines import llguidance
-from sgl_otel.grammar.engines.lowering.contextfree import is_closed, separated
+from sgl_otel.grammar.engines.lowering.contextfree import Closed, is_closed, separated
 from sgl_otel.grammar.engines.lowering.patterns import ESCAPE_ONLY, needs_unicode_escape
 from sgl_otel.grammar.worker.protocol import Unenforced
 from sgl_otel.schema.nodes import DEPENDENCIES, Node
@@ -20,9 +20,10 @@ _KEY_RULES = ("properties", "patternProperties", "minProperties", *DEPENDENCIES)
 _KEY_RULES_AND_ONE_OF = frozenset({*_KEY_RULES, "oneOf"})
 
 
-def plan_escapes(nodes: Sequence[Node]) -> tuple[bool, list[Unenforced]]:
+def plan_escapes(nodes: Sequence[Node], closed: Closed) -> tuple[bool, list[Unenforced]]:
     """Whether to allow `\\u` escapes, and the keywords that they can then get round."""
-    exposed = [(node, keyword) for node in nodes for keyword in _exposed_keywords(node)]
+    open_nodes = (node for node in nodes if node not in closed)
+    exposed = [(node, keyword) for node in open_nodes for keyword in _exposed_keywords(node)]
     if not exposed:
         return True, []
     if any(_needs_escapes(node) for node in nodes if node.rules):

@@ -33,6 +33,12 @@ _BOUNDS = ("gt", "ge", "lt", "le")
 _LARGE = 1e15
 _INTEGER = "-?(?:0|[1-9][0-9]*)"
 _HEX = "[0-9a-fA-F]"
+# As Pydantic writes one. `format: duration` has no sign or fraction, and more digits overflow.
+_SECONDS = r"#(?:\.[0-9]{1,6})?S"
+_CLOCK = f"T(?:#H(?:#M)?(?:{_SECONDS})?|#M(?:{_SECONDS})?|{_SECONDS})"
+_TIMEDELTA = f"-?P(?:(?:#Y(?:#M)?(?:#D)?|#M(?:#D)?|#[DW])(?:{_CLOCK})?|{_CLOCK})".replace(
+    "#", "[0-9]{1,6}"
+)
 
 
 @lru_cache(maxsize=256)
@@ -159,7 +165,7 @@ class _Generator(GenerateJsonSchema):
             pattern = NAIVE_TIME if core["type"] == "time" else NAIVE_DATE_TIME
             written = {"type": "string", "pattern": pattern}
         if core["type"] == "timedelta" and written.get("type") == "string":
-            written = _with_pattern(written, "(?:[0-9]{0,6}[A-Z])*")  # more digits overflow
+            written = _with_pattern({"type": "string"}, _TIMEDELTA)
         for keyword in (*_BOUNDS, "now_op"):
             if keyword in core:
                 written = _with_gap(written, keyword, "no grammar compares times")

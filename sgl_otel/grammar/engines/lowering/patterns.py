@@ -26,6 +26,7 @@ Reading = Literal["narrow", "wide", "ascii"]
 # Leaving one control character out of the class avoids that.
 _SPARED_CONTROL = r"\x01"
 _MAY_HOLD_CONTROLS = re.compile(r"(?P<property>\\[pP]\{[^}]*\})|\\.|\[\^")
+_DOT = re.compile(r"\\.|\[(?:\\.|[^\\\]])*\]|\.")
 
 # The members of \d, \w and \s: those common to all regex dialects, and those in any of them.
 _SURELY = {"DIGIT": "0-9", "WORD": "0-9A-Za-z_", "SPACE": r"\x09-\x0D\x20"}
@@ -64,10 +65,13 @@ def translate(pattern: str, reading: Reading = "narrow") -> tuple[list[str], boo
     """Patterns that a string must all match, and whether they say all that the original does."""
     if (parsed := _parse(pattern)) is None:
         # It has \p{...}, which llguidance reads as it is, or else refuses.
-        return [_MAY_HOLD_CONTROLS.sub(_without_a_control, pattern)], True
+        dot = _dot(reading, "(?s" in pattern)
+        pattern = _MAY_HOLD_CONTROLS.sub(_without_a_control, pattern)
+        return [_DOT.sub(lambda found: dot if found[0] == "." else found[0], pattern)], True
     printer = _Printer(reading)
     flags = parsed.state.flags
-    prefix = "(?i)" * bool(flags & re.IGNORECASE) + "(?s)" * bool(flags & re.DOTALL)
+    prefix = "(?i)" * bool(flags & re.IGNORECASE)
+    printer.dot_takes_all = bool(flags & re.DOTALL)
     items, lookaheads = list(parsed), []
     if items and (items[0][0].name, str(items[0][1])) == ("AT", "AT_BEGINNING"):
         while len(items) > 1 and items[1][0].name == "ASSERT" and items[1][1][0] == 1:
@@ -106,6 +110,7 @@ class _Printer:
         self.reading = reading
         self.complete = True
         self.needs_escape = False
+        self.dot_takes_all = False
 
     def sequence(self, items: Any) -> str:
         return "".join(self.item(operator.name, argument) for operator, argument in items)
@@ -117,7 +122,7 @@ class _Printer:
         if operator == "NOT_LITERAL":
             return self.character_class([(parser.LITERAL, argument)], negated=True)
         if operator == "ANY":
-            return "."
+            return _dot(self.reading, self.dot_takes_all)
         if operator == "IN":
             negated = argument[0][0].name == "NEGATE"
             return self.character_class(argument[negated:], negated=negated)
@@ -155,6 +160,13 @@ class _Printer:
         widened = self.reading == ("narrow" if excluded else "wide")
         members = (_POSSIBLY if widened else _SURELY)[name]
         return f"[^{members}]" if inverse else members
+
+
+def _dot(reading: Reading, takes_all: bool) -> str:
+    """In ECMAScript `.` matches none of four line ends, and in other dialects only no `\\n`."""
+    if takes_all:
+        return "(?s:.)"
+    return "." if reading == "wide" else r"[^\n\r\x{2028}\x{2029}]"
 
 
 def _holds(operator: str, argument: Any, character: str) -> bool:

@@ -14,7 +14,7 @@ from sgl_otel.grammar.schema.satisfiability import separate
 from sgl_otel.grammar.worker.protocol import Unenforced
 from sgl_otel.schema.bounded import time_left
 from sgl_otel.schema.nodes import CHOICES, Node, conjuncts, identity, type_of
-from sgl_otel.schema.parse import join
+from sgl_otel.schema.parse import join, place
 
 _SUPPORTED = {
     *("$ref", "allOf", *CHOICES, "enum", "minLength", "maxLength"),
@@ -65,7 +65,7 @@ class RegularLowering:
         self.unenforced[Unenforced(node.pointer, keyword, "outlines does not support it")] = None
 
     def _narrow(self, what: str, pointer: str) -> None:
-        said = f"{what} at {pointer or 'the root'}"
+        said = f"{what} at {place(pointer)}"
         if self._exact:
             raise NotRegular(f"outlines cannot express {said}")
         self.narrowed[said] = None
@@ -124,6 +124,8 @@ class RegularLowering:
         if finite:
             common = set.intersection(*(set(map(identity, values)) for values in finite))
             kept = [v for v in finite[0] if identity(v) in common and type_of(v) in types]
+            if not all(map(_fits_64_bits, kept)):
+                self._report(next(node for node in nodes if "enum" in node.rules), "enum")
             return _any_of([_constant(value) for value in kept])
         scalars = types & {"null", "boolean"} | (
             {"number"} if "fraction" in types else types & {"integer"}
@@ -173,7 +175,9 @@ class RegularLowering:
             values = self._value(additional, pointer)
             return {"type": "object", "additionalProperties": values} if values else _constant({})
         if additional and not closed:
-            self._narrow("undeclared properties", pointer)
+            self._narrow("undeclared keys", pointer)
+        elif not closed:
+            self.narrowed[f"undeclared keys at {place(pointer)}"] = None
         properties = {}
         for key in dict.fromkeys(declared + required):
             members = list(filter(None, (node.member(key) for node in nodes)))
@@ -201,7 +205,14 @@ def _constant(value: Any) -> Schema:
         return _object_of(members, list(members))
     if isinstance(value, list) and value:
         return {"type": "array", "prefixItems": list(map(_constant, value))}
-    return {"const": value}
+    return {"const": value} if _fits_64_bits(value) else {"type": "integer"}
+
+
+def _fits_64_bits(value: Any) -> bool:
+    """outlines reads a longer integer as a float."""
+    if isinstance(value, dict | list):
+        return all(map(_fits_64_bits, value.values() if isinstance(value, dict) else value))
+    return not isinstance(value, int) or -(2**63) <= value < 2**64
 
 
 def _any_of(branches: list[Schema | None]) -> Schema | None:

@@ -11,7 +11,7 @@ from sgl_otel.grammar.compiler import DEFAULT_TIMEOUT, checked_limits, compile_u
 from sgl_otel.grammar.telemetry import compile as telemetry
 from sgl_otel.spans.span import OFF, Span
 
-# On real schemas its masks are faster than outlines', and it compiles a hundred times sooner.
+# Not `auto`: a server's customers get the undeclared keys that their schemas allow.
 ENGINE = "llguidance"
 _ANY_JSON = "$$ANY$$"
 _TOOL_CALLS = '{"type": "array", "minItems": 1, "items": {'
