@@ -4,8 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from sgl_otel._core.logprobs import TokenScores, unpack
 from sgl_otel.diagnose.checkpoint import Checkpoint
 from sgl_otel.diagnose.record import Choice, Record
+from sgl_otel.diagnose.templates import sandbox
+from sgl_otel.diagnose.templates.template import Template
 
 if TYPE_CHECKING:
     from sgl_otel.query.calls import Call
@@ -23,6 +26,13 @@ class Inquiry:
     """Tells the user of slow work, on stderr."""
     cache: dict[Any, Any] = field(default_factory=dict)
     """For what a stage loads or computes once. Start a key with the stage's name."""
+    run_template: sandbox.Runner = sandbox.run
+
+    def template(self, source: str, tokens: dict[str, str]) -> Template:
+        key = ("template", source, *tokens.values())
+        if key not in self.cache:
+            self.cache[key] = Template(source, tokens, self.run_template)
+        return self.cache[key]  # type: ignore[no-any-return]
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,15 +45,62 @@ class Case:
     reference: Checkpoint | None = None
     """`--model`, or else the served checkpoint if it is on this machine."""
     inquiry: Inquiry = field(default_factory=Inquiry)
-    missing: str = "the server ran without SGL_OTEL_SERVER_PROMPTS=1"
-    """Why the record's `text` or `tokens` are None, if they are. For an `unknown` to quote."""
+    missing: str = "start the server with SGL_OTEL_SERVER_PROMPTS=1"
+    """What would supply the record's `text` and `tokens`, for an `unknown` to quote."""
     call: "Call | None" = None
     """None inside a server, as is `trace`."""
     trace: "Trace | None" = None
-    tokenizer: Any = None
-    """Inside a server, its own tokenizer from transformers."""
 
     @property
     def choice(self) -> Choice:
         choices = self.record.choices
         return choices[self.index] if self.index < len(choices) else Choice()
+
+    @property
+    def named_reference(self) -> Checkpoint | None:
+        """The reference, if it is one that can show a fault in the served files."""
+        return self.reference if self.reference and not self.reference.is_served else None
+
+    @property
+    def template(self) -> Template | None:
+        """The served one, if it is Jinja and was recorded."""
+        files = self.record.files
+        if files is None or not files.template:
+            return None
+        return self.inquiry.template(files.template, files.template_tokens)
+
+    @property
+    def reference_template(self) -> Template | None:
+        has_tools = bool(self.record.text and self.record.text.tools)
+        if self.reference is None or not (source := self.reference.template(has_tools)):
+            return None
+        return self.inquiry.template(source, self.reference.template_tokens)
+
+    @property
+    def time(self) -> float:
+        return self.call.span.start_ns / 1e9 if self.call else 0
+
+    @property
+    def was_truncated(self) -> bool:
+        record = self.record
+        return record.truncated or (record.received_tokens or 0) > (record.prompt_tokens or 1 << 62)
+
+    def fills_context(self, output_tokens: int) -> bool:
+        """Whether the prompt and so many tokens leave no room. Engines keep a few spare."""
+        length = self.record.server and self.record.server.context_length
+        return bool(length and (self.record.prompt_tokens or 0) + output_tokens >= length - 8)
+
+    def token(self, token_id: int) -> str:
+        """The token as findings name it: its text, if that is known, and its id."""
+        text = self.record.tokens.special.get(token_id) if self.record.tokens else None
+        if text is None and self.reference and self.reference.tokenizer:
+            text = self.reference.tokenizer.decode([token_id], skip_special_tokens=False)
+        return f"{text!r} ({token_id})" if text else f"id {token_id}"
+
+
+def scores_of(choice: Choice) -> list[tuple[int, int, TokenScores]]:
+    """The position, id and raw logprobs of each output token that has them."""
+    if choice.tokens is None or not choice.tokens.logprobs:
+        return []
+    pairs = zip(choice.tokens.ids, unpack(choice.tokens.logprobs), strict=False)
+    return [(at, token, scores) for at, (token, scores) in enumerate(pairs) if scores]

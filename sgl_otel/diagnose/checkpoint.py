@@ -2,6 +2,7 @@
 
 import json
 from functools import cached_property
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -31,9 +32,54 @@ class Checkpoint:
         return self._json("tokenizer_config.json")
 
     @cached_property
+    def template_tokens(self) -> dict[str, str]:
+        """The variables that transformers gives a template, such as `bos_token`."""
+        settings = {**self._json("special_tokens_map.json"), **self.tokenizer_config}
+        texts = {
+            name: token.get("content") if isinstance(token, dict) else token
+            for name, token in settings.items()
+            if name.endswith("_token")
+        }
+        return {name: text for name, text in texts.items() if isinstance(text, str)}
+
+    def template(self, has_tools: bool) -> str | None:
+        found = self._templates
+        return (found.get("tool_use") if has_tools else None) or found.get("default")
+
+    @cached_property
+    def _templates(self) -> dict[str, str]:
+        files = {"default": "chat_template", "tool_use": "additional_chat_templates/tool_use"}
+        paths = {name: self.folder / f"{stem}.jinja" for name, stem in files.items()}
+        if paths["default"].is_file():
+            return {name: path.read_text("utf-8") for name, path in paths.items() if path.is_file()}
+        key = "chat_template"
+        given = self.tokenizer_config.get(key) or self._json(f"{key}.json").get(key) or []
+        if isinstance(given, str):
+            return {"default": given}
+        return {each["name"]: each["template"] for each in given}
+
+    @cached_property
+    def end_ids(self) -> set[int]:
+        """Every token that one of its files names as an end of the answer."""
+        ids: set[int] = set()
+        for config in (self.generation_config, self.config, self.config.get("text_config") or {}):
+            named = config.get("eos_token_id")
+            ids.update(named if isinstance(named, list) else [] if named is None else [named])
+        eos = self.template_tokens.get("eos_token")
+        if eos and self.tokenizer and (token := self.tokenizer.token_to_id(eos)) is not None:
+            ids.add(token)
+        return ids
+
+    @cached_property
+    def tokenizer_json(self) -> dict[str, Any]:
+        return self._json("tokenizer.json")
+
+    @cached_property
     def tokenizer(self) -> Any:
         """A `tokenizers.Tokenizer`, or None if the checkpoint has no `tokenizer.json`."""
         if not (path := self.folder / "tokenizer.json").is_file():
+            return None
+        if self.is_served and find_spec("tokenizers") is None:  # Nobody asked for a reference.
             return None
         tokenizers = require("tokenizers", "why")
         try:

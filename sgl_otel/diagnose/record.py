@@ -53,6 +53,8 @@ class Files(_Part):
     """What the server had loaded, so that a difference from the reference can be named. Derived."""
 
     template: str | None = None
+    template_tokens: dict[str, str] = {}
+    """The tokenizer's variables for it, such as `bos_token`."""
     config: dict[str, Any] = {}
     """After the server's overrides."""
     generation_config: dict[str, Any] = {}
@@ -97,8 +99,6 @@ class ChoiceTokens(_Part):
     """With the token that ended it."""
     logprobs: bytes = b""
     """An entry for each id, which `_core.logprobs.unpack` reads."""
-    fingerprint: bytes = b""
-    """In the safetensors format."""
 
 
 class Choice(_Part):
@@ -113,6 +113,8 @@ class Choice(_Part):
     stopped_by: Literal["token", "string", "regex"] | None = None
     stop_id: int | None = None
     """With `stopped_by="token"`, which one."""
+    stop_is_word: bool = False
+    """Derived: that token is ordinary text, and no control token."""
     output_tokens: int | None = None
     reasoning_tokens: int | None = None
     retractions: int = 0
@@ -152,14 +154,14 @@ class RequestTokens(_Part):
     """As the model got them: after BOS and truncation."""
     logit_bias: dict[int, float] = {}
     special: dict[int, str] = {}
-    """Derived: the text of each added token among the prompt, the outputs and the end tokens."""
+    """Derived: the text of each added token that the prompt, an output or the template has."""
 
 
-class Checked(_Part):
-    """A verdict of the server's own checks."""
+class ServerFinding(_Part):
+    """The first fault that the server's own checks found."""
 
-    kind: str | None = None
-    """Of the fault. None if the stage passed."""
+    stage: str
+    kind: str
     choice: int = 0
     message: int | None = None
     token: int | None = None
@@ -210,9 +212,10 @@ class Record(_Part):
     choices: list[Choice] = []
 
     template_digest: str | None = None
-    """Derived, as is `checked`."""
-    checked: dict[str, Checked] = {}
-    """By stage. A stage that the server could not judge is not here."""
+    """Derived, as are the next two."""
+    checked: bool = False
+    """Whether the server's own checks ran."""
+    finding: ServerFinding | None = None
 
     text: RequestText | None = None
     tokens: RequestTokens | None = None

@@ -2,18 +2,36 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
-from functools import lru_cache
+from collections.abc import Callable, Sequence
+from importlib import import_module
 from typing import Any
 
 from msgspec.structs import replace
 
 from sgl_otel._core.guard import contained
-from sgl_otel.diagnose import storage
-from sgl_otel.diagnose.record import ChoiceText, Delivered, Files, Record, RequestText, Server
+from sgl_otel._core.names import diagnose as names
+from sgl_otel.diagnose import stages, storage
+from sgl_otel.diagnose.case import Case, Inquiry
+from sgl_otel.diagnose.record import (
+    ChoiceText,
+    Delivered,
+    Files,
+    Record,
+    RequestText,
+    Server,
+    ServerFinding,
+)
+from sgl_otel.diagnose.stages.stop import CALLERS_STOP, HUNG_UP
+from sgl_otel.diagnose.templates import jinja
 from sgl_otel.spans.span import RecordingSpan
 
 _PIPELINE = ("normalizer", "pre_tokenizer", "post_processor", "decoder")
+_CHECKS = [
+    (name, import_module(f"{stages.__name__}.{name}").check) for name in stages.NEED_NO_MODEL
+]
+_NOT_MARKED = (CALLERS_STOP, HUNG_UP, "refused", "failed")
+"""`why` names these too, but the first two are ordinary traffic, and the others have a status."""
+_MAX_TEMPLATES = 16
 
 
 class ServedModel:
@@ -27,14 +45,18 @@ class ServedModel:
         generation_config: dict[str, Any],
     ) -> None:
         """`tokenizer` is the engine's own, with transformers' methods, or None."""
-        self._tokenizer = tokenizer
         added: dict[str, int] = getattr(tokenizer, "get_added_vocab", dict)()
         self._special = {token: text for text, token in added.items()}
         backend: Any = getattr(tokenizer, "backend_tokenizer", None)
         source = backend.to_str() if hasattr(backend, "to_str") else None
         parts = json.loads(source) if source else {}
         pipeline = {key: _without_tables(parts[key]) for key in _PIPELINE if key in parts}
-        self._files = Files(config=config, generation_config=generation_config, tokenizer=pipeline)
+        variables = getattr(tokenizer, "special_tokens_map", {})
+        tokens = {name: text for name, text in variables.items() if isinstance(text, str)}
+        self._files = Files(None, tokens, config, generation_config, pipeline)
+        self._decode = _decoder(tokenizer, backend, pipeline)
+        self._inquiry = Inquiry(run_template=jinja.run)  # The engine runs these templates anyway.
+        self._by_template: dict[str | None, tuple[Files, str | None, set[int]]] = {}
         self.server = replace(
             server,
             model_type=config.get("model_type"),
@@ -56,19 +78,33 @@ class ServedModel:
     ) -> None:
         """Call it off the request's path, before the request's span ends.
 
-        `template` is the Jinja source that rendered this request, if one did. With content, each
-        record's `text.prompt` is afterwards the prompt as the model got it.
+        `template` is the Jinja source that rendered this request, if one did. Each record's
+        `text.prompt` is afterwards the prompt as the model got it.
         """
-        files = replace(self._files, template=template)
+        files, digest, markers = self._for_template(template)
         for record in records:
-            record.server, record.files = self.server, files
-            record.template_digest = template and _template_digest(template)
-            self._derive(record, with_content)
+            record.server, record.files, record.template_digest = self.server, files, digest
+            self._derive(record, markers)
+            self._check(record)
+        found = next((each.finding for each in records if each.finding), None)
+        if found and found.kind not in _NOT_MARKED:
+            span.set({names.CAUSE_STAGE: found.stage, names.CAUSE_KIND: found.kind})
         storage.write(span, records, with_content=with_content)
 
-    def _derive(self, record: Record, with_content: bool) -> None:
+    def _for_template(self, source: str | None) -> tuple[Files, str | None, set[int]]:
+        if source not in self._by_template:
+            if len(self._by_template) >= _MAX_TEMPLATES:  # A request may bring its own.
+                self._by_template.clear()
+                self._inquiry.cache.clear()
+            used = f"{source} {' '.join(self._files.template_tokens.values())}"
+            markers = {token for token, text in self._special.items() if text in used}
+            files = replace(self._files, template=source)
+            self._by_template[source] = files, source and _digest(source), markers
+        return self._by_template[source]
+
+    def _derive(self, record: Record, markers: set[int]) -> None:
         text = record.text = record.text or RequestText()
-        seen = set(record.end_ids)
+        seen = markers.union(record.end_ids)
         for choice in record.choices:
             choice.text = choice.text or ChoiceText()
             if reply := choice.text.reply:
@@ -77,18 +113,48 @@ class ServedModel:
             if choice.tokens:
                 seen.update(choice.tokens.ids)
                 choice.text.spelled = self._spell(choice.tokens.ids)
+            if choice.stop_id is not None and self._special:
+                choice.stop_is_word = choice.stop_id not in self._special
         if record.tokens:
             seen.update(record.tokens.prompt)
-            record.tokens.special = {id_: self._special[id_] for id_ in seen & self._special.keys()}
-            if with_content:
+            special = sorted(seen & self._special.keys())
+            record.tokens.special = {token: self._special[token] for token in special}
+            if record.tokens.prompt:
                 text.prompt = self._spell(record.tokens.prompt)
+
+    @contained
+    def _check(self, record: Record) -> None:
+        cases = [Case(record, at, None, self._inquiry) for at in range(len(record.choices) or 1)]
+        for stage, check in _CHECKS:
+            for case in cases[:1] if stage in stages.BEFORE_OUTPUT else cases:
+                if (found := check(case)) and found.kind and not record.finding:
+                    where = case.index, found.message, found.token
+                    record.finding = ServerFinding(stage, found.kind, *where)
+            if record.finding:
+                break
+        record.checked = True
 
     def _spell(self, ids: list[int]) -> str | None:
         try:
-            decode = self._tokenizer.decode
-            return str(decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False))
+            return self._decode(ids)
         except Exception:  # The server has no tokenizer, or the client's ids are not tokens.
             return None
+
+
+def _decoder(tokenizer: Any, backend: Any, pipeline: dict[str, Any]) -> Callable[[list[int]], str]:
+    """A byte-level vocabulary spells one text, whatever decoder the served files name."""
+    decoder = pipeline.get("decoder")
+    is_byte_level = "ByteLevel" in str(pipeline.get("pre_tokenizer"))
+    if is_byte_level and not (isinstance(decoder, dict) and decoder.get("type") == "ByteLevel"):
+        from tokenizers.decoders import ByteLevel
+
+        return lambda ids: str(
+            ByteLevel().decode([backend.id_to_token(each) or "" for each in ids])
+        )
+    if pipeline:
+        return lambda ids: str(backend.decode(ids, skip_special_tokens=False))
+    options = {"skip_special_tokens": False, "clean_up_tokenization_spaces": False}
+    return lambda ids: str(tokenizer.decode(ids, **options))
 
 
 def _settings(config: dict[str, Any]) -> dict[str, Any]:
@@ -104,6 +170,3 @@ def _without_tables(part: Any) -> Any:
 
 def _digest(text: str) -> str:
     return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:16]
-
-
-_template_digest = lru_cache(maxsize=16)(_digest)

@@ -25,6 +25,7 @@ from sgl_otel.diagnose.record import (
 )
 from sgl_otel.spans.span import RecordingSpan
 from sgl_otel.spans.text import values
+from sgl_otel.spans.text.secrets import strike, strike_field
 
 if TYPE_CHECKING:
     from sgl_otel.query.records import Span
@@ -60,18 +61,19 @@ def write(span: RecordingSpan, records: Sequence[Record], *, with_content: bool)
     header = _Header(VERSION, [_without_content(each) for each in records])
     if with_content and span.wants_content and records:
         body = span.body
-        header.redacted = body.redacts
         contents: dict[str, Any] = {
             names.RECORD_TEXT: [(r.text, [c.text for c in r.choices]) for r in records],
             names.RECORD_FILES: records[0].files,
         }
-        if body.redacts:
-            contents = {key: _redacted(value, body.redact) for key, value in contents.items()}
+        texts = {key: _encode(value) for key, value in contents.items()}
+        if body.redacts or _holds_secret(texts[names.RECORD_TEXT]):
+            header.redacted = True
+            for key, value in contents.items():
+                texts[key] = _encode(_cleaned(value, lambda text: body.redact(strike(text))))
         else:
             tokens = [(r.tokens, [c.tokens for c in r.choices]) for r in records]
-            contents[names.RECORD_TOKENS] = tokens
-        for key, value in contents.items():
-            text = _encode(value)
+            texts[names.RECORD_TOKENS] = _encode(tokens)
+        for key, text in texts.items():
             header.lengths[key] = len(text)
             body.add_content(names.RECORD_EVENT, key, text, span.start_ns)
     span.set({names.RECORD: _encode(header)})
@@ -125,14 +127,21 @@ def _without_content(record: Record) -> Record:
     return replace(record, choices=choices, text=None, tokens=None, files=None)
 
 
-def _redacted(value: Any, redact: Callable[[str], str]) -> Any:
+def _holds_secret(text: str) -> bool:
+    """The ids would spell a credential that is struck from the text."""
+    return strike(text) != text
+
+
+def _cleaned(value: Any, clean: Callable[[str], str]) -> Any:
     """Each string alone, so that no callback can break the record's structure."""
     if isinstance(value, Struct):
         fields = msgspec.structs.asdict(value)
-        return replace(value, **{name: _redacted(item, redact) for name, item in fields.items()})
+        return replace(value, **{name: _cleaned(item, clean) for name, item in fields.items()})
     if isinstance(value, list | tuple):
-        return [_redacted(item, redact) for item in value]
-    return values.plain(value, redact) if isinstance(value, str | Mapping) else value
+        return [_cleaned(item, clean) for item in value]
+    if isinstance(value, Mapping):
+        return values.plain(strike_field("", values.plain(value)), clean)
+    return clean(value) if isinstance(value, str) else value
 
 
 def _encode(value: Any) -> str:

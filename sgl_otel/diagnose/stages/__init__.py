@@ -12,3 +12,7 @@ ORDER = (
 )
 BEFORE_OUTPUT = ORDER[:4]
 """These are checked once for a prompt. The others are checked for each choice."""
+NEED_NO_MODEL = (*BEFORE_OUTPUT, "grammar", "stop", "detokenizer", "parser")
+"""A server runs these itself."""
+SEEN_BY_CLIENTS = ("parameters", "grammar", "stop", "parser", "prompt")
+"""A client's trace holds some evidence of these."""

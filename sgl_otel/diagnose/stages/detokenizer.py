@@ -1,0 +1,73 @@
+"""Is the engine's text what the output's ids spell?"""
+
+from sgl_otel.diagnose.case import Case
+from sgl_otel.diagnose.findings import Finding, fault, ok, unknown
+from sgl_otel.diagnose.record import ChoiceText
+from sgl_otel.diagnose.wording import as_json, contrast, counted
+
+
+def check(case: Case) -> Finding | None:
+    record, text, tokens = case.record, case.choice.text, case.choice.tokens
+    if not record.choices:
+        return None
+    if text is None or tokens is None:
+        return unknown(f"the output's ids were not seen: {case.missing}")
+    if text.raw is None or text.spelled is None:
+        return unknown("the server does not detokenize")
+    spelled, by = text.spelled, "the served vocabulary"
+    if (reference := case.named_reference) and reference.tokenizer:
+        spelled, by = reference.tokenizer.decode(tokens.ids, False), "the reference"
+    if not _agrees(case, text, spelled):
+        shown = contrast(("text", _bare(case, text.raw)), ("ids spell", _bare(case, spelled)))
+        summary = f"The output's text is not what its ids spell in {by}."
+        return fault("text differs from the ids", summary, *shown, *_differing_decoder(case))
+    special = record.tokens.special if record.tokens else {}
+    end = special.get(case.choice.stop_id if case.choice.stop_id is not None else -1)
+    keeps = record.parameters.get("include_stop_str_in_output") or (
+        record.parameters.get("skip_special_tokens") is False
+    )
+    if end and not keeps and text.reply and text.reply.content.endswith(end):
+        return fault("end token in the text", f"The reply ends in the end token's text, {end!r}.")
+    return ok(f"the text is what {counted(len(tokens.ids), 'id')} spell in {by}")
+
+
+def _agrees(case: Case, text: ChoiceText, spelled: str) -> bool:
+    choice, raw = case.choice, text.raw or ""
+    if raw == spelled:
+        return True
+    # A character that the end cut in half may be held back, and SentencePiece drops a first space.
+    raw, spelled = (_bare(case, each).removeprefix(" ").rstrip("\ufffd") for each in (raw, spelled))
+    if raw == spelled:
+        return True
+    if spelled.startswith(raw):
+        rest = spelled[len(raw) :]
+        if choice.stopped_by == "string" and text.stop_string:
+            stop = _bare(case, text.stop_string)
+            return rest.startswith(stop) or raw.endswith(stop)
+        return choice.stopped_by == "regex" or choice.stop_is_word or _was_cut_short(case)
+    return False
+
+
+def _was_cut_short(case: Case) -> bool:
+    """Text is held back in case a stop string follows, and a speculative step can overshoot."""
+    choice = case.choice
+    overshot = choice.tokens is not None and choice.stop_id in choice.tokens.ids[:-1]
+    return overshot or choice.finish_reason not in ("stop", "length")
+
+
+def _bare(case: Case, text: str) -> str:
+    """Engines skip control tokens or not by the request, and may put spaces around them."""
+    record, tokens = case.record, case.choice.tokens
+    for token, added in record.tokens.special.items() if record.tokens else ():
+        if added.strip() and tokens and token in tokens.ids:
+            text = "".join(part.strip(" ") for part in text.split(added))
+    return text.rstrip(" ") if case.choice.stop_id is not None else text
+
+
+def _differing_decoder(case: Case) -> list[str]:
+    files, reference = case.record.files, case.named_reference
+    if files is None or reference is None or "decoder" not in files.tokenizer:
+        return []
+    ours, theirs = files.tokenizer["decoder"], reference.tokenizer_json.get("decoder")
+    shown = f"the served tokenizer has decoder {as_json(ours)}; the reference has {as_json(theirs)}"
+    return [shown] * (ours != theirs)

@@ -1,0 +1,212 @@
+"""Does a constrained output meet its constraint, without having been bent by it?"""
+
+import json
+import math
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from sgl_otel._core.names import grammar as names
+from sgl_otel.diagnose import markup
+from sgl_otel.diagnose.case import Case, scores_of
+from sgl_otel.diagnose.findings import Finding, fault, ok, unknown
+from sgl_otel.diagnose.record import ChoiceText, RequestText
+from sgl_otel.diagnose.wording import counted, listed, quote
+from sgl_otel.schema.validate import check_outputs
+
+_BLANK_CHARACTERS, _BLANK_TOKENS = 64, 6
+_SURE, _UNTHINKABLE = math.log(0.5), math.log(1e-4)
+_STARTS_VALUE = re.compile(r'"\s*:\s*"?$')
+_SECONDS = 1.0
+
+
+def check(case: Case) -> Finding | None:
+    record, choice = case.record, case.choice
+    request, text = record.text or RequestText(), choice.text
+    schema = markup.parsed(request.requested_schema)
+    if schema is None and record.grammar == "json_schema":
+        schema = markup.parsed(request.grammar)
+    elif schema is None and record.grammar == "json_object":
+        schema = {"type": "object"}
+    if record.server is None:
+        return _as_the_client_found(case) if record.grammar else None
+    if not record.choices or (record.grammar is None and schema is None):
+        return _masked_without_grammar(case)
+    if text is None:
+        if choice.valid is False and choice.finish_reason == "stop":
+            return fault("schema broken", "The output does not meet its JSON schema.")
+        return unknown(f"the output was not seen: {case.missing}")
+    if found := _endless_blanks(case, text):
+        return found
+    if choice.finish_reason != "stop" or choice.stopped_by in ("string", "regex"):
+        return unknown("the output was cut before it could be judged")
+    if choice.stop_is_word:
+        return unknown("the output was ended before it could be judged")
+    if record.grammar in ("regex", "choice"):
+        return _against_pattern(case, request.grammar, text)
+    if schema is None:
+        return unknown(f"a grammar of the kind {record.grammar} is not replayed here")
+    only_calls = text.reply and text.reply.tool_calls and not text.reply.content.strip()
+    if only_calls and request.requested_schema is not None:
+        return None  # The model called a tool instead.
+    return _against_schema(case, schema, request, text)
+
+
+def _as_the_client_found(case: Case) -> Finding:
+    """The client validated it on arrival, with a Pydantic class if the program gave one."""
+    choice, found = case.choice, case.call.span.attributes if case.call else {}
+    if choice.text and (blanks := _endless_blanks(case, choice.text)):
+        return blanks
+    if choice.finish_reason != "stop":
+        return unknown("the output was cut before it could be judged")
+    if choice.valid is None:
+        return unknown(f"it was not validated: {found.get(names.OUTPUT_UNCHECKED, 'no answer')}")
+    if choice.valid:
+        return ok("the output meets its schema")
+    if found.get(names.INVALID_CAUSE) == "not_json":
+        content = choice.text.reply.content if choice.text and choice.text.reply else None
+        shown = "" if content is None else f": {quote(content)}"
+        return fault("schema broken", f"The output is not the JSON that was asked for{shown}.")
+    where = f" at {found[names.INVALID_POINTER]}" if found.get(names.INVALID_POINTER) else ""
+    message = found.get(names.INVALID_MESSAGE) or found.get(names.INVALID_KEYWORD)
+    return fault("schema broken", f"The output breaks its schema{where}: {message}")
+
+
+def _answers(case: Case, text: ChoiceText) -> Iterator[str]:
+    """The output at each later stage. If one is right, the grammar was, and a later stage erred."""
+    if text.reply and text.reply.content:
+        yield text.reply.content
+    for whole in (text.raw, _without_end(case, text.spelled)):
+        if whole is not None:
+            yield markup.after_reasoning(whole)
+            yield whole
+
+
+def _without_end(case: Case, spelled: str | None) -> str | None:
+    special = case.record.tokens.special if case.record.tokens else {}
+    end = special.get(case.choice.stop_id) if case.choice.stop_id is not None else None
+    return spelled and spelled.removesuffix(end or "")
+
+
+def _against_schema(case: Case, schema: Any, request: RequestText, text: ChoiceText) -> Finding:
+    answers = list(dict.fromkeys(_answers(case, text)))
+    if not answers:
+        return unknown("the output's text was not recorded")
+    if not case.choice.valid or request.requested_schema is not None:
+        first = check_outputs(schema, [(answers[0], "stop")])
+        if first.unchecked:
+            return unknown(f"the schema could not be checked: {first.unchecked}")
+        others = (check_outputs(schema, [(each, "stop")]) for each in answers[1:])
+        if (violation := first.violation) and all(each.violation for each in others):
+            where = f" at {violation.pointer}" if violation.pointer else ""
+            summary = f"The output breaks its schema{where}: {violation.message[-200:]}"
+            if violation.cause == "not_json":
+                summary = f"The output is not JSON ({violation.message}): {quote(answers[0])}."
+            return fault("schema broken", summary, *_not_enforced(case, violation.keyword))
+    return (
+        _reordered(schema, markup.parsed(request.grammar))
+        or _forced(case, schema)
+        or ok("the output meets its schema")
+    )
+
+
+def _not_enforced(case: Case, keyword: str | None) -> list[str]:
+    if case.record.grammar is None:
+        return ["the engine applied no grammar to it"]
+    hint = f"`sgl-otel grammar check` tells whether the engine enforces {keyword}"
+    return [hint] if keyword else []
+
+
+def _against_pattern(case: Case, pattern: Any, text: ChoiceText) -> Finding:
+    import regex
+
+    if case.record.grammar == "choice" and isinstance(pattern, list):
+        pattern = "|".join(regex.escape(str(each)) for each in pattern)
+    answers = list(_answers(case, text))
+    try:
+        if any(regex.fullmatch(pattern, each, timeout=_SECONDS) for each in answers):
+            return ok("the output matches its pattern", notes=_dictated(case))
+    except (regex.error, TimeoutError, TypeError, RecursionError):
+        return unknown("the pattern cannot be run here")
+    if not answers or text.spelled is None:
+        return unknown("the output's control tokens were not recorded")
+    summary = f"The output {quote(answers[0])} does not match its pattern {quote(pattern)}."
+    return fault("pattern broken", summary)
+
+
+def _endless_blanks(case: Case, text: ChoiceText) -> Finding | None:
+    said = text.raw if text.raw is not None else text.reply.content if text.reply else ""
+    blanks = len(said) - len(said.rstrip())
+    last = case.choice.tokens.ids[-_BLANK_TOKENS:] if case.choice.tokens else []
+    repeats = len(last) == _BLANK_TOKENS and len(set(last)) <= 2 and blanks >= _BLANK_TOKENS
+    if case.choice.finish_reason != "length" or not (repeats or blanks >= _BLANK_CHARACTERS):
+        return None
+    summary = (
+        f"The grammar let it write {counted(blanks, 'blank')} in a row, up to its token limit."
+    )
+    return fault(
+        "endless whitespace", summary, f"they follow {quote(said.rstrip(), from_end=True)}"
+    )
+
+
+def _reordered(sent: Any, compiled: Any) -> Finding | None:
+    """A model writes fields in the grammar's order, so reasoning can land after its answer."""
+    if not isinstance(sent, dict) or not isinstance(compiled, dict):
+        return None
+    ours, theirs = sent.get("properties"), compiled.get("properties")
+    ours, theirs = (list(each) if isinstance(each, dict) else [] for each in (ours, theirs))
+    if ours != theirs and sorted(ours) == sorted(theirs):
+        summary = f"The schema's fields were compiled in another order: {listed(theirs)}."
+        return fault("fields reordered", summary, f"the caller sent {listed(ours)}")
+    found = (_reordered(item, compiled.get(key)) for key, item in sent.items())
+    return next(filter(None, found), None)
+
+
+def _overruled(case: Case) -> Iterator[tuple[int, str]]:
+    """Where the grammar forbade a token that the model was sure of, for one that it ruled out."""
+    for at, chosen, scores in scores_of(case.choice):
+        best = scores.top_logprobs[0]
+        if scores.masked and scores.masked[0] and best > _SURE and scores.logprob < _UNTHINKABLE:
+            yield (
+                at,
+                (
+                    f"At output token {at} the model wanted {case.token(scores.top_ids[0])}, at "
+                    f"{math.exp(best):.0%}, and the grammar forced {case.token(chosen)}, at "
+                    f"{math.exp(scores.logprob):.0e}."
+                ),
+            )
+
+
+def _dictated(case: Case) -> tuple[str, ...]:
+    """A pattern is the caller's own wording, so to force it is no fault."""
+    return tuple(sentence for _, sentence in _overruled(case))[:1]
+
+
+def _forced(case: Case, schema: Any) -> Finding | None:
+    """Keys and punctuation are the schema's to dictate. A value is the model's."""
+    tokens, tokenizer = case.choice.tokens, case.reference.tokenizer if case.reference else None
+    if tokens is None or tokenizer is None:
+        return None
+    if re.search(r'"const"|"pattern"|"enum": \[[^,\]]*\]', json.dumps(schema)):
+        return None
+    for at, sentence in _overruled(case):
+        before, token = tokenizer.decode(tokens.ids[:at]), tokenizer.decode(tokens.ids[at : at + 1])
+        if _STARTS_VALUE.search(before) and token.strip()[:1].isalnum():
+            return fault(
+                "value forced", sentence, f"after {quote(before, from_end=True)}", token=at
+            )
+    return None
+
+
+def _masked_without_grammar(case: Case) -> Finding | None:
+    """A batch's masks can land on the wrong rows."""
+    record = case.record
+    masks = ("min_tokens", "ignore_eos", "bad_words", "allowed_token_ids", "logits_processors")
+    if any(record.parameters.get(name) for name in masks):
+        return None
+    for at, _, scores in scores_of(case.choice):
+        if scores.masked and scores.masked[0] and math.isfinite(scores.top_logprobs[0]):
+            best = case.token(scores.top_ids[0])
+            summary = f"The request had no grammar, but a mask forbade {best} at output token {at}."
+            return fault("masked without a grammar", summary, token=at)
+    return None

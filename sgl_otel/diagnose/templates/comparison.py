@@ -1,0 +1,108 @@
+"""Renders a request as the engines would, and finds the line on which two templates differ."""
+
+from collections.abc import Iterator
+from difflib import SequenceMatcher
+from typing import Any
+
+from sgl_otel.diagnose import markup
+from sgl_otel.diagnose.record import Message, Record, RequestText
+from sgl_otel.diagnose.templates.presence import calls_of, texts_of
+from sgl_otel.diagnose.templates.template import Template, TemplateFailure, with_text_parts
+from sgl_otel.diagnose.wording import contrast
+
+_MAX_TRIED = 12
+_PLAIN_ROLES = ("system", "user", "assistant")
+
+
+def render_request(template: Template, record: Record, time: float) -> str:
+    """Raises TemplateFailure. It is the engine's text to the letter only if `is_plain`."""
+    text = record.text or RequestText()
+    messages = [_as_engines_pass_it(each) for each in text.messages or ()]
+    continues = bool(record.parameters.get("continue_final_message"))
+    variables = {
+        **text.template_arguments,
+        "tools": text.tools or None,
+        "add_generation_prompt": record.parameters.get("add_generation_prompt", not continues),
+    }
+    variables.pop("messages", None)
+    variables.pop("time", None)
+    said = next((each["content"].strip() for each in messages if each["role"] == "user"), "")
+    try:
+        rendered = template.render(messages, time, **variables)
+    except TemplateFailure as failure:
+        try:
+            return template.render(with_text_parts(messages), time, **variables)
+        except TemplateFailure:
+            raise failure from None
+    if said not in rendered and "['type']" in template.source.replace(".type", "['type']"):
+        return template.render(with_text_parts(messages), time, **variables)
+    return rendered
+
+
+def is_plain(record: Record) -> bool:
+    """Whether every engine hands this request to the template as it came."""
+    text = record.text
+    return bool(
+        text
+        and text.messages
+        and not (text.tools or record.media or record.grammar)
+        and text.messages[-1].get("role") == "user"
+        and all(
+            each.keys() == {"role", "content"}
+            and each["role"] in _PLAIN_ROLES
+            and isinstance(each["content"], str)
+            for each in text.messages
+        )
+    )
+
+
+def differing_line(
+    served: Template, reference: Template, record: Record, time: float
+) -> tuple[str | None, tuple[str, ...]]:
+    """The served line that makes the difference, and lines that show it beside the reference's.
+
+    Of several edits, it is the first whose undoing changes this request's prompt.
+    """
+    ours, theirs = served.source.splitlines(True), reference.source.splitlines(True)
+    edits = [
+        edit[1:]
+        for edit in SequenceMatcher(None, ours, theirs, autojunk=False).get_opcodes()
+        if edit[0] != "equal"
+    ]
+    if not edits:
+        return None, ()
+
+    def matters() -> Iterator[tuple[int, int, int, int]]:
+        before = _attempt(served, record, time)
+        for a, b, c, d in edits[:_MAX_TRIED]:
+            undone = served.edited("".join([*ours[:a], *theirs[c:d], *ours[b:]]))
+            if _attempt(undone, record, time) not in (before, None):
+                yield a, b, c, d
+
+    a, b, c, d = next(matters(), edits[0]) if len(edits) > 1 else edits[0]
+    old, new = "".join(theirs[c:d]).strip(), "".join(ours[a:b]).strip()
+    shown = contrast((f"served template, line {a + 1}", new), (f"reference, line {c + 1}", old))
+    return (ours[a] if a < b else theirs[c]).strip(), shown
+
+
+def _attempt(template: Template, record: Record, time: float) -> str | None:
+    try:
+        return render_request(template, record, time)
+    except TemplateFailure:
+        return None
+
+
+def _as_engines_pass_it(message: Message) -> Message:
+    passed: dict[str, Any] = {key: item for key, item in message.items() if item is not None}
+    passed["role"] = message.get("role")
+    passed["content"] = "\n".join(texts_of(message.get("content")))
+    if reasoning := message.get("reasoning_content") or message.get("reasoning"):
+        passed |= dict.fromkeys(("reasoning_content", "reasoning", "thinking"), reasoning)
+    if calls := calls_of(message):
+        passed["tool_calls"] = [
+            {**outer, "function": {**call, "arguments": markup.parsed(call.get("arguments") or {})}}
+            for outer, call in zip(message["tool_calls"], calls, strict=False)
+        ]
+    else:
+        passed.pop("tool_calls", None)
+    return passed
