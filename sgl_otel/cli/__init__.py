@@ -13,6 +13,7 @@ from sgl_otel._core.version import __version__
 from sgl_otel.cli.render.terminal import safe
 
 COMMANDS = {
+    "why": "name the stage at which a call went wrong",
     "demo": "trace a real model from prompt to tensor",
     "run": "trace a Python program without editing it",
     "search": "find regions in the journal, Jaeger or Tempo",
