@@ -18,7 +18,9 @@ def one_lines(diagnosis: Diagnosis, notes: Sequence[str]) -> list[Text]:
     cause = diagnosis.cause
     if cause:
         stage, finding = cause
-        lines = [Text.assemble((f"cause: {stage}.", _STYLES["fault"]), " ", one_line(finding.summary))]
+        lines = [
+            Text.assemble((f"cause: {stage}.", _STYLES["fault"]), " ", one_line(finding.summary))
+        ]
         lines += [Text(f"  {one_line(each)}") for each in finding.details]
     else:
         count = sum(each.verdict == "unknown" for each in diagnosis.stages.values())
