@@ -59,6 +59,8 @@ class Decoder:
         if self.decompress is not None:
             data, is_corrupt = _decompressed(self.decompress, data)
         if stream := self._stream or self._open_stream(data):
+            if events_read is None:
+                data = stream.assembler.condense(data)
             events, _ = stream.split(data, is_last=True)
         else:
             self.document, self.body = data, parse_json(data)
@@ -92,7 +94,7 @@ class _Stream:
     def __init__(self, request: Request, split: framing.Split) -> None:
         self._request = request
         self._split = split
-        self._assembler: Assembler = request.protocol.assembler(request)
+        self.assembler: Assembler = request.protocol.assembler(request)
         self._has_begun = self._has_ended = self._is_malformed = False
         self._added = 0
         """Events other than pings, which a client does not pass to its caller."""
@@ -107,7 +109,7 @@ class _Stream:
 
     def add(self, events: list[Any]) -> None:
         self._added += len(events)
-        add = self._assembler.add
+        add = self.assembler.add
         for event in events:
             if type(event) is dict:
                 try:
@@ -128,11 +130,11 @@ class _Stream:
 
     def result(self, events: list[Any]) -> tuple[Any, Reply]:
         self.add(events)
-        body = self._assembler.body() or None
+        body = self.assembler.body() or None
         reply = self._request.read_reply(body)
         return body, msgspec.structs.replace(
             reply,
-            is_done=reply.is_done or self._has_ended or self._assembler.is_done,
+            is_done=reply.is_done or self._has_ended or self.assembler.is_done,
             is_malformed=reply.is_malformed or self._is_malformed,
         )
 

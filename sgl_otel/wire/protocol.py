@@ -32,6 +32,10 @@ class Assembler:
     is_done = False
     """The protocol's last event has arrived."""
 
+    def condense(self, data: bytes) -> bytes:
+        """Fewer events that add up to the same. Parsing each is most of what a stream costs."""
+        return data
+
     def add(self, event: Fields) -> None:
         """It may keep and change the event."""
         raise NotImplementedError

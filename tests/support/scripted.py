@@ -24,6 +24,7 @@ class Request:
     path: str
     headers: dict
     body: dict
+    data: bytes = b""
 
 
 @dataclass(frozen=True)
@@ -130,8 +131,9 @@ class _Handler(BaseHTTPRequestHandler):
             self._send(200, {"model_path": "scripted-model", "data": []})
 
     def do_POST(self):
-        body = json.loads(self.rfile.read(int(self.headers["Content-Length"] or 0)) or "{}")
-        request = Request(self.path, {k.lower(): v for k, v in self.headers.items()}, body)
+        data = self.rfile.read(int(self.headers["Content-Length"] or 0))
+        headers = {name.lower(): value for name, value in self.headers.items()}
+        request = Request(self.path, headers, json.loads(data or "{}"), data)
         server = self.server
         server.requests.append(request)
         reply = server.replies.popleft() if server.replies else server.otherwise(request)

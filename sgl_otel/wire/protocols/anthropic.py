@@ -43,10 +43,17 @@ class _Messages(Protocol):
     def events(self, body: Any, request: Request, is_whole: bool) -> Iterator[Fields]:
         if "content" in body:
             ending = {key: body[key] for key in _IN_LAST_DELTA if key in body}
-            started = {**without(body, "error"), **dict.fromkeys(ending), "content": []}
+            started = {
+                **without(body, "error", "incomplete_content"),
+                **dict.fromkeys(ending),
+                "content": [],
+            }
             yield {"type": "message_start", "message": started}
             for index, block in enumerate(body["content"]):
                 yield from _block_events(index, block)
+            for item in body.get("incomplete_content") or ():
+                *begun, stop = _block_events(len(body["content"]), _unfinished_block(item))
+                yield from (*begun, {**stop, "incomplete": True})
             if ending.get("stop_reason"):
                 yield {"type": "message_delta", "delta": ending, "usage": body.get("usage") or {}}
         if body.get("error"):
@@ -144,11 +151,16 @@ def _whole(growing: Fields) -> Any:
     return block
 
 
+def _unfinished_block(item: Fields) -> Fields:
+    block = {"id" if key == "tool_use_id" else key: value for key, value in item.items()}
+    return {**block, "type": item["type"].removeprefix("incomplete_")}
+
+
 def _block_events(index: int, block: Fields) -> Iterator[Fields]:
     kind, start, pieces = block.get("type"), block, []
     if kind in _CALL_TYPES:
         start = {**without(block, "partial_json"), "input": {}}
-        arguments = block.get("partial_json") or as_text(block.get("input") or {})
+        arguments = block.get("partial_json", as_text(block.get("input") or {}))
         pieces = [{"type": "input_json_delta", "partial_json": arguments}]
     elif kind in ("text", "thinking"):
         start = {**block, kind: ""}

@@ -5,14 +5,13 @@ from typing import Any
 
 from sgl_otel._core.names import clients, genai
 from sgl_otel.wire import deltas
-from sgl_otel.wire.documents import Fields, as_text, at, parse_json, without
+from sgl_otel.wire.documents import Fields, as_text, at, without
 from sgl_otel.wire.messages import ASSISTANT, read_message, read_parts
 from sgl_otel.wire.protocol import Assembler, Protocol, Request, RequestBody, has_any
+from sgl_otel.wire.protocols.chat_chunks import Chunks
 from sgl_otel.wire.reply import Failure, Reply, Usage, count, error_in, failed_choice, make_choice
 
-_HEAD = ("id", "object", "created", "model", "system_fingerprint", "service_tier")
-_FIRST_STANDS = ("id", "created", "model")
-_GROWING = ("text", "logprobs", "token_ids")
+_PLAIN_COUNTS = frozenset({"prompt_tokens", "completion_tokens", "total_tokens"})
 _CACHE_READS = (
     *("cached_tokens", "cache_read_input_tokens", "cache_read_tokens"),
     *("prompt_cache_hit_tokens", "num_cached_tokens"),
@@ -43,15 +42,17 @@ class _Chat(Protocol):
         return Reply(body.get("id"), body.get("model"), tuple(choices), _usage(body), error)
 
     def assembler(self, request: Request) -> Assembler:
-        return _Chunks()
+        return Chunks()
 
     def events(self, body: Any, request: Request, is_whole: bool) -> Iterator[Fields]:
-        head = {key: body[key] for key in _HEAD if key in body}
+        head = {
+            key: value for key, value in without(body, "error").items() if type(value) in (str, int)
+        }
         if head.get("object") == "chat.completion":
             head["object"] = "chat.completion.chunk"
         pieces = [piece for choice in body.get("choices") or () for piece in _pieces(choice)]
         events = [{**head, "choices": [piece]} for piece in pieces]
-        rest = without(body, *_HEAD, "choices", "error")
+        rest = without(body, *head, "choices", "error")
         # A program that did not ask for the usage does not expect a chunk with no choice.
         if events and not (
             rest.get("usage") and at(request.body, "stream_options", "include_usage")
@@ -80,6 +81,8 @@ def read_usage(usage: Any) -> Usage:
         return Usage()
     sent = count(usage, "prompt_tokens", "input_tokens")
     made = count(usage, "completion_tokens", "output_tokens")
+    if _PLAIN_COUNTS.issuperset(usage):
+        return Usage(sent, made)
     of_sent = usage.get("prompt_tokens_details") or usage.get("input_tokens_details")
     of_made = usage.get("completion_tokens_details") or usage.get("output_tokens_details")
     cached = _detail(of_sent, usage, *_CACHE_READS)
@@ -119,126 +122,6 @@ def _minimax_error(body: Fields) -> Failure | None:
     if "base_resp" in body and (code := at(body, "base_resp", "status_code")):
         return Failure(as_text(at(body, "base_resp", "status_msg")), as_text(code))
     return None
-
-
-class _Chunks(Assembler):
-    def __init__(self) -> None:
-        self._head: Fields = {}
-        self._choices: dict[int, _Choice] = {}
-        self._last_head: Fields | None = None
-        self._last_choice: Fields | None = None
-        self._last_message: Fields = {}
-
-    def add(self, event: Fields) -> None:
-        choices = event.pop("choices", None)
-        event.pop("obfuscation", None)  # Padding, which hides the length of each token.
-        if event != self._last_head:
-            self._add_head(event)
-        for position, found in enumerate(choices or ()):
-            delta = found.pop("delta", None)
-            # Nearly every chunk differs from the one before it only in its one piece of text.
-            if found == self._last_choice and delta and len(delta) == 1:
-                pieces, text = self._last_message.get("content"), delta.get("content")
-                if type(pieces) is deltas.Pieces and type(text) is str:
-                    pieces.append(text)
-                    continue
-            index = position if found.get("index") is None else int(found["index"])
-            choice = self._choices.get(index) or self._choices.setdefault(index, _Choice(index))
-            choice.add(found, delta)
-            can_repeat = "index" in found and not any(map(found.get, _GROWING))
-            self._last_choice, self._last_message = found if can_repeat else None, choice.message
-
-    def body(self) -> Fields:
-        body = dict(self._head)
-        if body.get("object") == "chat.completion.chunk":
-            body["object"] = "chat.completion"
-        if self._choices:
-            body["choices"] = [self._choices[index].whole() for index in sorted(self._choices)]
-        return body
-
-    def _add_head(self, event: Fields) -> None:
-        self._last_head, head = event, self._head
-        if event.get("object") == "error" or event.get("type") == "error":
-            event = {"error": event.get("error") or event}
-        for key, value in event.items():
-            if not head.get(key) or (
-                value and key not in _FIRST_STANDS and _is_like(value, head[key])
-            ):
-                head[key] = value
-
-
-class _Choice:
-    def __init__(self, index: int) -> None:
-        self.message: Fields = {}
-        self._index = index
-        self._fields: Fields = {}
-        self._calls: list[Fields] = []
-        self._calls_by_index: dict[object, Fields] = {}
-
-    def add(self, found: Fields, delta: Fields | None) -> None:
-        # Some servers send a `text` beside each delta, or in place of an empty one's content.
-        if delta is not None and (text := found.get("text")):
-            found = without(found, "text")
-            delta = delta if delta and any(delta.values()) else {"content": text}
-        for key, value in found.items():
-            if key in _GROWING:
-                deltas.extend(self._fields, {key: value})
-            elif value or not self._fields.get(key):
-                self._fields[key] = value
-        if not delta:  # PHP writes an empty object as [].
-            return
-        if calls := delta.pop("tool_calls", None):
-            for position, piece in enumerate(calls):
-                self._add_call(piece, position)
-        deltas.extend(self.message, delta)
-
-    def whole(self) -> Fields:
-        whole = {"finish_reason": None, **deltas.joined(self._fields), "index": self._index}
-        message = deltas.joined(self.message)
-        if self._calls:
-            message["tool_calls"] = deltas.joined(self._calls)
-        # Some servers send a `message` beside each delta, which repeats the deltas so far.
-        if any(value for key, value in message.items() if key != "role"):
-            return {**without(whole, "text"), "message": message}
-        return whole if whole.get("message") or "text" in whole else {**whole, "message": message}
-
-    def _add_call(self, piece: Fields, position: int) -> None:
-        index = position if piece.get("index") is None else piece["index"]
-        call = self._continued_call(piece, self._calls_by_index.get(index))
-        if call is None:
-            call = self._calls_by_index[index] = {}
-            self._calls.append(call)
-        elif call.get("id"):
-            piece.pop("id", None)
-        deltas.extend(call, piece)
-
-    def _continued_call(self, piece: Fields, call: Fields | None) -> Fields | None:
-        """Some servers stream every call at index 0, or with no index. None for a new call."""
-        if call is None:
-            return None
-        call_id, function = piece.get("id"), _function(piece)
-        name = function.get("name")
-        if call_id and call.get("id") and call_id != call["id"]:
-            earlier = next((each for each in self._calls if each.get("id") == call_id), None)
-            return earlier or (None if name else call)
-        # Where calls have no ids either, a name after complete arguments begins the next one.
-        is_another = function.get("arguments") or name != _function(call).get("name")
-        return None if name and not call_id and is_another and _has_ended(call) else call
-
-
-def _is_like(value: object, earlier: object) -> bool:
-    return type(value) is type(earlier)
-
-
-def _function(call: Fields) -> Fields:
-    return call.get("function") or call.get("custom") or {}
-
-
-def _has_ended(call: Fields) -> bool:
-    arguments = _function(call).get("arguments")
-    if type(arguments) is not deltas.Pieces:
-        return type(arguments) is dict
-    return arguments[-1].rstrip().endswith("}") and parse_json("".join(arguments)) is not None
 
 
 def _pieces(choice: Fields) -> Iterator[Fields]:

@@ -1,0 +1,1 @@
+"""A reverse proxy that records the model calls of any program. It needs aiohttp."""
