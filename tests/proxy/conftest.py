@@ -42,7 +42,8 @@ def _running(to, folder, setup="", **variables):
     with subprocess.Popen(command, env=variables, stderr=subprocess.PIPE, text=True) as process:
         try:
             said = process.stderr.readline()
-            assert (url := re.match(r"Passing (http://127\.0\.0\.1:\d+) to", said)), said
+            url = re.match(r"Passing (http://127\.0\.0\.1:\d+) to", said)
+            assert url, said
             yield Proxy(url[1], folder / "data", process)
         finally:
             process.kill()
