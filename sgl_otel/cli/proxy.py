@@ -80,7 +80,7 @@ async def _serve(to: str, host: str, port: int) -> None:
             print_notes(notes)
             await stopped.wait()
     except OSError as error:
-        reason = os.strerror(error.errno) if (error.errno or 0) > 0 else error.strerror or error
+        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
         raise SettingError(f"cannot listen on {host} port {port}: {reason}") from None
 
 

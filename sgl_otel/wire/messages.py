@@ -35,6 +35,9 @@ _MEDIA_TYPES = frozenset(
     | {"document", "file", "input_file", "inline_data", "file_data", "uri", "blob"}
 )
 _SERVER_TYPES = ("_call", "_tool_result", "executable_code", "code_execution_result")
+_BESIDE_A_PART = frozenset(
+    {"thought", "thought_signature", "video_metadata", "media_resolution", "part_metadata"}
+)
 _BOOKKEEPING = ("id", "type", "status", "call_id", "tool_call_id", "tool_use_id", "cache_control")
 _READ_FIELDS = frozenset(
     {"role", "content", "parts", "name", "tool_name", "tool_calls", "function_call", "images"}
@@ -140,11 +143,12 @@ def _keyed_part(block: Mapping[str, Any]) -> Part:
     """Gemini and Bedrock have no `type`: the key says what a block is."""
     if isinstance(text := block.get("text"), str):
         return Part(REASONING if block.get("thought") else TEXT, text, source=block)
-    keys = [key for key in block if not str(key).startswith("thought")]
+    keys = [key for key in block if block[key] is not None]
+    keys = [key for key in keys if snake_case(str(key)) not in _BESIDE_A_PART]
     if not keys:
         return Part(REASONING, source=block)
     kind, inner = snake_case(str(keys[0])), block[keys[0]]
-    if not isinstance(inner, Mapping):
+    if len(keys) > 1 or not isinstance(inner, Mapping):
         return Part(TEXT, as_text(block), source=block)
     call_id, name = first(inner, "toolUseId", "id"), inner.get("name")
     if kind in ("function_call", "tool_use"):

@@ -123,12 +123,16 @@ class Request(NamedTuple):
     @property
     def model(self) -> str | None:
         """Bedrock and Google name it in the path."""
-        if isinstance(model := self.body.get("model"), str):
-            return model
-        if "/model/" in self.path:
+        if self._is_bedrock:
             return unquote(self.path.partition("/model/")[2].rpartition("/")[0])
+        if isinstance(model := self.body.get("model"), str):
+            return model.removeprefix("models/") if ":" in self.path else model
         name, colon, _ = self.path.rpartition("/")[2].rpartition(":")
         return unquote(name) if colon else None
+
+    @property
+    def _is_bedrock(self) -> bool:
+        return "/model/" in self.path and self.path.endswith(("/converse", "/invoke", "-stream"))
 
     @property
     def is_streamed(self) -> bool:
@@ -137,7 +141,7 @@ class Request(NamedTuple):
         return self.protocol.streams_json_lines or self.path.endswith(_STREAMED_ROUTES)
 
     def provider(self, host: str | None) -> str:
-        if "/model/" in self.path and self.path.endswith(("/invoke", "-stream")):
+        if self._is_bedrock:
             return "aws.bedrock"
         if "/publishers/" in self.path or "/locations/" in self.path:
             return "gcp.vertex_ai"

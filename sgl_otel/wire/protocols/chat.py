@@ -25,7 +25,9 @@ class _Chat(Protocol):
     has_end_marker = True
 
     def accepts(self, path: str, body: RequestBody) -> bool:
-        return "messages" in body or ("model" in body and path.endswith("completions"))
+        if path.endswith("completions"):
+            return has_any(body, "messages", "model")
+        return "messages" in body and "anthropic_version" not in body  # On a cloud's route.
 
     def read(self, body: Any, request: Request) -> Reply:
         choices, error = [], error_in(body) or _minimax_error(body)
