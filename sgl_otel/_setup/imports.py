@@ -17,6 +17,7 @@ INTEGRATIONS = {
     "httpx2": f"{_PACKAGE}.clients.httpx:HTTPX2",
     "requests": f"{_PACKAGE}.clients.requests:INTEGRATION",
     "aiohttp": f"{_PACKAGE}.clients.aiohttp:INTEGRATION",
+    "botocore.httpsession": f"{_PACKAGE}.clients.botocore:INTEGRATION",
     "openai": f"{_PACKAGE}.clients.sdks:OPENAI",
     "anthropic": f"{_PACKAGE}.clients.sdks:ANTHROPIC",
     "transformers.generation.utils": f"{_PACKAGE}.transformers:INTEGRATION",

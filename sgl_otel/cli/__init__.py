@@ -16,6 +16,7 @@ COMMANDS = {
     "why": "name the stage at which a call went wrong",
     "demo": "trace a real model from prompt to tensor",
     "run": "trace a Python program without editing it",
+    "proxy": "record any program's calls, through its base URL",
     "search": "find regions in the journal, Jaeger or Tempo",
     "show": "draw one trace, or one call",
     "tail": "follow regions as they end",

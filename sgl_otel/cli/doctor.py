@@ -36,12 +36,8 @@ from sgl_otel.spans import runtime
 
 _VARIABLES = ("OTEL_", "SGL_OTEL", "SGLANG_GRAPH_DEBUG")
 _UNSEEN_CLIENTS = {
-    **dict.fromkeys(
-        ("google-genai", "google-generativeai", "google-cloud-aiplatform"), "uses Gemini's own API"
-    ),
-    "langchain-aws": "uses Bedrock's own API",
+    **dict.fromkeys(("google-generativeai", "google-cloud-aiplatform"), "uses gRPC by default"),
     "cohere": "uses Cohere's own API",
-    "ollama": "uses Ollama's own API (its /v1, called through openai, is recorded)",
     "replicate": "uses Replicate's own API",
     **dict.fromkeys(("xai-sdk", "tritonclient"), "uses gRPC"),
     **dict.fromkeys(("llama-cpp-python", "mlx-lm"), "runs the model in this process"),

@@ -119,12 +119,12 @@ def test_the_backlog_and_the_reason_for_it_are_reported(doctor, tmp_path, closed
 
 
 def test_an_installed_client_that_is_not_recorded_is_named(doctor, tmp_path, monkeypatch):
-    (folder := tmp_path / "google_genai-1.2.dist-info").mkdir()
-    (folder / "METADATA").write_text("Name: google-genai\nVersion: 1.2")
+    (folder := tmp_path / "replicate-1.2.dist-info").mkdir()
+    (folder / "METADATA").write_text("Name: replicate\nVersion: 1.2")
     monkeypatch.syspath_prepend(tmp_path)
     status, checks = doctor()
     assert (status, "cohere" in checks) == (0, False)
-    assert "sgl_otel.generation()" in checks["google-genai"][1]
+    assert "sgl_otel.generation()" in checks["replicate"][1]
 
 
 def test_losses_of_earlier_runs_are_reported(doctor):
