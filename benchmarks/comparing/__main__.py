@@ -53,7 +53,7 @@ def cases(name, options, scratch):
             if (fault := plant(model, model.layers[layer], draw)) is not None:
                 with fault:
                     model.record(b, "eager")
-                yield kind, dtype, layer, a, b
+                yield kind, dtype, -1 if "logits" in kind else layer, a, b
         if dtype != "fp32":
             model.module.float()
             yield "16 bits and fp32", dtype, None, a, model.record(b)

@@ -43,6 +43,20 @@ def wrong_softmax_scale(model, attend, keys, values, mask, choice):
 
 
 @in_attention
+def sharper_softmax(model, attend, keys, values, mask, choice):
+    return attend(keys * 1.2, values, mask)
+
+
+@in_attention
+def values_not_written(model, attend, keys, values, mask, choice):
+    """Those of decode steps 2 to 4."""
+    if model.step >= 2:
+        first = values.shape[2] - model.step + 1
+        values[:, :, first : first + 3] = 0
+    return attend(keys, values, mask)
+
+
+@in_attention
 def padding_attended(model, attend, keys, values, mask, choice):
     is_padding = model.batch.attention_mask[:, None, None, : mask.shape[-1]] == 0
     return attend(keys, values, mask.masked_fill(is_padding, 0))
@@ -115,6 +129,13 @@ def quantised(levels, weight):
     return (weight / step).round() * step
 
 
+def last_logits_zeroed(model, layer, draw):
+    def zero(_, __, logits):
+        logits[..., -64:] = 0
+
+    return model.module.lm_head.register_forward_hook(zero)
+
+
 def wrong_epsilon(model, layer, draw):
     norm = layer.get_submodule(model.names.norm)
     return mock.patch.object(norm, "eps" if hasattr(norm, "eps") else "variance_epsilon", 1e-6)
@@ -123,6 +144,9 @@ def wrong_epsilon(model, layer, draw):
 FAULTS = {
     "two heads swapped": swapped_heads,
     "softmax scale off by √2": wrong_softmax_scale,
+    "softmax scale off by 1.2": sharper_softmax,
+    "V not written for 3 decode steps": values_not_written,
+    "the last 64 logits zeroed": last_logits_zeroed,
     "wrong RoPE base": wrong_rope_base,
     "padding attended to, in one request": padding_attended,
     "a window of 16 tokens": window_too_short,

@@ -50,6 +50,7 @@ def _lines(comparison: Comparison, in_full: bool) -> Iterator[Text]:
         different = comparison.first_difference
         identical = f"the first tap that is not bit-identical is {different}"
         rows = f"{comparison.rows} rows were paired by {comparison.paired_by}"
+        rows += f" {comparison.coverage}" if first else ""
         facts = (rows, steps, identical if different else "every tap is bit-identical")
         yield _line("; ".join(filter(None, facts)))
     if comparison.first_difference or in_full:
@@ -170,6 +171,8 @@ def _remarks(comparison: Comparison) -> Iterator[Text]:
         )
     if has_divergence and comparison.statistics_only:
         yield _line("only statistics were compared, so the cause may be earlier", "yellow")
+    if has_divergence:
+        yield from (_line(fault, "red") for fault in comparison.faults)
     by_reason: dict[str, list[str]] = defaultdict(list)
     for entry in comparison.not_compared:
         key, _, reason = entry.rpartition(": ")

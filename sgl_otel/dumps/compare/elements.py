@@ -9,7 +9,8 @@ import numpy as np
 from sgl_otel.dumps.dtypes import Array, widen
 from sgl_otel.dumps.statistics import Statistics
 
-_SENTINEL = float(np.finfo(np.float16).max)
+_HALF_MAX = float(np.finfo(np.float16).max)
+_SMALLEST_MASK = 50
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ def compare_values(a: Array, b: Array, tolerance: Tolerance) -> Mismatch | None:
             wrong = (a != b).reshape(x.shape)  # float64 cannot tell large integers apart
         else:
             atol = tolerance.atol
-            floor = tolerance.rtol * _typical(size) if atol is None else atol
+            floor = tolerance.rtol * _typical(x, size) if atol is None else atol
             wrong = ~(error <= floor + tolerance.rtol * size) & (x != y)
         wrong &= ~(np.isnan(x) & np.isnan(y))
         if not (rows := np.flatnonzero(wrong.any(axis=1))).size:
@@ -93,10 +94,27 @@ def compare_statistics(a: Statistics, b: Statistics, tolerance: Tolerance) -> Mi
     return None
 
 
-def _typical(size: Array) -> Array:
-    # Masks spell minus infinity as the dtype's lowest value, which would excuse any error beside
-    # it. So magnitudes from float16's highest upwards stay out of the mean.
-    counted = np.where(size < _SENTINEL, size, 0)
+def masks(values: Array) -> Array:
+    """The elements of some rows that only fill a place, and would hide any error beside them.
+
+    Masks spell minus infinity as a dtype's lowest value, or as any number far from the others.
+    """
+    size = np.abs(values)
+    if size.max(initial=0) < _SMALLEST_MASK:
+        return np.zeros(values.shape, bool)
+    infinite = (values <= -1e30) | (values == -_HALF_MAX)
+    size = np.where(infinite | ~np.isfinite(size), 0, size)
+    extreme = np.take_along_axis(values, size.argmax(axis=1)[:, None], axis=1)
+    with np.errstate(all="ignore"):
+        filled = ~infinite & (values / extreme > 0.9)
+    rest = np.where(filled, 0, size).max(axis=1, keepdims=True)
+    # A lone large value is an activation.
+    is_mask = (filled.sum(axis=1, keepdims=True) > 1) & (rest > 0) & (np.abs(extreme) > 10 * rest)
+    return np.asarray(infinite | (filled & is_mask))
+
+
+def _typical(values: Array, size: Array) -> Array:
+    counted = np.where(masks(values) | (size >= _HALF_MAX), 0, size)
     return np.asarray(counted.mean(axis=1 if size.shape[1] > 1 else None, keepdims=True))
 
 

@@ -9,8 +9,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from sgl_otel._core.names.graph import MODE_REPLAY
+from sgl_otel.dumps.compare.choices import is_implausible, output_scores
 from sgl_otel.dumps.compare.requests import first_mismatch, match_sequences
-from sgl_otel.dumps.compare.results import Parting
+from sgl_otel.dumps.compare.results import TokenDivergence
 from sgl_otel.dumps.errors import DumpError
 from sgl_otel.dumps.header import PLAIN
 from sgl_otel.dumps.series import DumpFile
@@ -42,8 +43,11 @@ class Pairing:
     pairs: list[Pair]
     only_a: list[str]
     only_b: list[str]
-    partings: list[Parting] = field(default_factory=list)
+    partings: list[TokenDivergence] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    tokens: int = 0
+    total_tokens: int = 0
+    """All that B's paired requests hold, cached ones and those after a parting included."""
 
 
 def pair(a: list[DumpFile], b: list[DumpFile], *, in_order: bool) -> Pairing:
@@ -75,8 +79,10 @@ def _by_token(a: list[Ranks], b: list[Ranks]) -> Pairing:
         for position, slot in right.slots.items():
             if (stop is None or position < stop) and (other := left.slots.get(position)):
                 rows[slot.step, other.step].append((other.row, slot.row))
+                pairing.tokens += 1
+        pairing.total_tokens += right.end
         if stop is not None:
-            pairing.partings.append(_parting(a, left, b, right, stop))
+            pairing.partings.append(_token_divergence(a, left, b, right, stop))
         extra_a.update(_unpaired_steps(left, right, stop))
         extra_b.update(_unpaired_steps(right, left, stop))
     for (step_b, step_a), paired in sorted(rows.items()):
@@ -109,9 +115,9 @@ def _unpaired_steps(own: TokenSequence, other: TokenSequence, stop: int | None) 
             yield slot.step
 
 
-def _parting(
+def _token_divergence(
     a: list[Ranks], left: TokenSequence, b: list[Ranks], right: TokenSequence, position: int
-) -> Parting:
+) -> TokenDivergence:
     x, y = left.ids[position], right.ids[position]
     texts = token_texts(b[0][0].info, (x, y)) or token_texts(a[0][0].info, (x, y))
 
@@ -123,8 +129,13 @@ def _parting(
         return float(logits[own] - logits[other])
 
     in_prompt = position < min(left.first_output, right.first_output)
-    margins = (None, None) if in_prompt else (margin(a, left, x, y), margin(b, right, y, x))
-    return Parting(right.request, position, in_prompt, x, y, texts.get(x), texts.get(y), *margins)
+    found = TokenDivergence(right.request, position, in_prompt, x, y, texts.get(x), texts.get(y))
+    if in_prompt:
+        return found
+    made = {"A": output_scores(a, left), "B": output_scores(b, right)}
+    sides = (own for own, other in ("BA", "AB") if is_implausible(made[own], made[other], position))
+    margin_a, margin_b = margin(a, left, x, y), margin(b, right, y, x)
+    return replace(found, margin_a=margin_a, margin_b=margin_b, implausible=next(sides, None))
 
 
 def _by_step(a: list[DumpFile], b: list[DumpFile], in_order: bool) -> Pairing:

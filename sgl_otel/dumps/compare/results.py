@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+_FEWEST_TOKENS = 4
+
 
 @dataclass(frozen=True)
 class Divergence:
@@ -63,7 +65,7 @@ class TapError:
 
 
 @dataclass(frozen=True)
-class Parting:
+class TokenDivergence:
     """The first position at which a request has different tokens in the two runs."""
 
     request: str | None
@@ -73,9 +75,11 @@ class Parting:
     token_b: int
     text_a: str | None
     text_b: str | None
-    margin_a: float | None
+    margin_a: float | None = None
     """By how much A's logits preferred A's token to B's, if logits were tapped."""
-    margin_b: float | None
+    margin_b: float | None = None
+    implausible: str | None = None
+    """The side, A or B, whose token is explained neither by a tie nor by another seed."""
 
     def __str__(self) -> str:
         sides = (
@@ -89,6 +93,27 @@ class Parting:
         )
         what = "the prompts differ" if self.in_prompt else "the sampled tokens part"
         return f"{what} at position {self.position}, where comparing stops: {tokens}"
+
+
+@dataclass(frozen=True)
+class Coverage:
+    """How much was compared, and against what."""
+
+    against: str = "A"
+    tokens: int = 0
+    total_tokens: int = 0
+    """All that B's requests hold, cached ones included. Both are 0 if steps were paired whole."""
+    layers: int = 0
+    total_layers: int | None = None
+    logits: bool = False
+
+    def __str__(self) -> str:
+        tokens = f"{self.tokens} of {self.total_tokens} tokens"
+        layers = f"{self.layers} of {self.total_layers}" if self.total_layers else self.layers
+        parts = [tokens] * bool(self.total_tokens)
+        parts += [f"{layers} layers"] * bool(self.layers or self.total_layers)
+        parts.append("the logits" if self.logits else "no logits")
+        return f"({', '.join(parts)}) against {self.against}"
 
 
 @dataclass(frozen=True)
@@ -114,7 +139,7 @@ class Comparison:
     """Or "token"."""
     rows: int = 0
     """Pairs of rows compared."""
-    partings: tuple[Parting, ...] = ()
+    partings: tuple[TokenDivergence, ...] = ()
     not_compared: tuple[str, ...] = ()
     """Taps that could not be lined up, each with the reason."""
     dropped: int = 0
@@ -122,6 +147,13 @@ class Comparison:
     statistics_only: bool = False
     notes: tuple[str, ...] = ()
     """What limits the verdict."""
+    coverage: Coverage = Coverage()
+    shared_nan: tuple[str, ...] = ()
+    """Taps in which both sides hold NaN or an overflow."""
+    faults: tuple[str, ...] = ()
+    """What `verify` found wrong outside the taps, such as a lost layer."""
+    doubts: tuple[str, ...] = ()
+    """What else rules out an all-clear."""
 
     @property
     def first_divergence(self) -> Divergence | None:
@@ -135,14 +167,18 @@ class Comparison:
     @property
     def ok(self) -> bool:
         """Whether both sides recorded the same inputs and taps, and all agree within noise."""
-        return bool(self.taps) and not self.divergences and not any(self._gaps())
+        return bool(self.taps) and not self.divergences and not [*self._faults(), *self._gaps()]
 
     def __str__(self) -> str:
         if self.first_divergence is not None:
             caveat = "; only statistics were compared, so the cause may be earlier"
             return f"first divergence: {self.first_divergence}" + caveat * self.statistics_only
         what = "the statistics of " if self.statistics_only else ""
-        verdict = f"no divergence in {what}{self.taps} tensors of {self.steps} steps"
+        verdict = (
+            f"no divergence in {what}{self.taps} tensors of {self.steps} steps {self.coverage}"
+        )
+        if wrong := " and ".join(self._faults()):
+            verdict = f"{wrong}; otherwise {verdict}"
         if gaps := " and ".join(self._gaps()):
             gaps = f", but {gaps}" if self.taps else f": {gaps}"
         remarks = [str(parting) for parting in self.partings[:1]]
@@ -150,7 +186,16 @@ class Comparison:
             remarks.append("no values were compared")
         return "; ".join([(verdict if self.taps else "nothing was compared") + gaps, *remarks])
 
+    def _faults(self) -> Iterator[str]:
+        """What is wrong although no tap diverges."""
+        if self.shared_nan:
+            yield f"both sides hold NaN or Inf, first in {self.shared_nan[0]}"
+        if side := next(filter(None, (each.implausible for each in self.partings)), None):
+            yield f"{side} took a token that its own logits hardly allow"
+        yield from self.faults
+
     def _gaps(self) -> Iterator[str]:
+        yield from self.doubts
         if self.dropped:
             yield f"{self.dropped} steps were dropped"
         if self.steps_only_in_a or self.steps_only_in_b:
@@ -161,3 +206,5 @@ class Comparison:
             yield "some taps are frozen"
         if any(parting.in_prompt for parting in self.partings):
             yield "the runs had different inputs"
+        elif 0 < self.coverage.tokens < min(_FEWEST_TOKENS, self.coverage.total_tokens / 2):
+            yield "that is too few of the tokens to tell"

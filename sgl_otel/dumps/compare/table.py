@@ -17,7 +17,14 @@ from sgl_otel.dumps.compare.elements import (
     compare_values,
 )
 from sgl_otel.dumps.compare.matching import Match, Matching, match_taps, module_of
-from sgl_otel.dumps.compare.measure import Meter, RowErrors, measure_statistics, measure_whole
+from sgl_otel.dumps.compare.measure import (
+    LogitErrors,
+    Meter,
+    RowErrors,
+    is_nan_in_both,
+    measure_statistics,
+    measure_whole,
+)
 from sgl_otel.dumps.compare.pairing import Pair
 from sgl_otel.dumps.compare.results import Divergence
 from sgl_otel.dumps.compare.values import NotComparable, OpenStep, Values, paired_values
@@ -25,12 +32,12 @@ from sgl_otel.dumps.dtypes import DTYPES, Array
 from sgl_otel.dumps.header import PLAIN
 from sgl_otel.dumps.records import Tap
 from sgl_otel.dumps.statistics import Statistics
-from sgl_otel.dumps.tokens import request_spans
+from sgl_otel.dumps.tokens import is_logits, request_spans
 
 _Id = tuple[str, str | None]
 
 
-class Tally:
+class ErrorTable:
     """Each paired row is a column of every `RowErrors`. A pair without rows has one column."""
 
     def __init__(self, pairs: list[Pair], rtol: float | None, atol: float | None) -> None:
@@ -59,7 +66,15 @@ class Tally:
             self._add(number, a, b)
         self._meter.flush()
 
-    def describe(self, errors: RowErrors, wrong: Array, evidence: str) -> Divergence:
+    def rows_of_a(self) -> list[tuple[int, int]]:
+        """For each column, its step and row in A."""
+        rows = [(0, -1)] * len(self.steps)
+        for pair, columns in zip(self.pairs, self._columns, strict=True):
+            for column, row in zip(columns, pair.rows_a, strict=False):
+                rows[column] = pair.a[0].info.step, row
+        return rows
+
+    def divergence(self, errors: RowErrors, wrong: Array, evidence: str) -> Divergence:
         """Read the first wrong rows again, for the values that differ."""
         step = self.steps[wrong].min()
         numbers = np.unique(self.pair_of[wrong & (self.steps == step)])
@@ -179,6 +194,8 @@ class Tally:
                 is_guessed,
                 *np.full((3, len(self.steps)), np.nan, np.float32),
             )
+            if is_logits(errors.tap):
+                errors.logits = LogitErrors(*np.full((6, len(self.steps)), np.nan, np.float32))
             if self.by_element:
                 fitted = max(dtype.tolerance for dtype in dtypes)
                 errors.tolerance = Tolerance(
@@ -192,6 +209,9 @@ class Tally:
     def _add_values(self, errors: RowErrors, columns: Array, values: Values) -> None:
         if values.rows is None:
             errors.set_whole(columns[-1], measure_whole(values.a, values.b))
+            if values.a.shape == values.b.shape:
+                flat = values.a.reshape(1, -1), values.b.reshape(1, -1)
+                errors.has_shared_nan |= bool(is_nan_in_both(*flat).any())
         else:
             columns = columns if len(values.rows) == len(columns) else columns[values.rows]
             self._meter.add(errors, columns, values.a, values.b)
@@ -204,6 +224,7 @@ class Tally:
         self.tensors += 1
         self.statistics += 1
         errors.set_whole(column, measure_statistics(a, b))
+        errors.has_shared_nan |= bool(a.nan and b.nan)
         if errors.outside is not None:
             errors.outside[column] = compare_statistics(a, b, errors.tolerance) is not None
 

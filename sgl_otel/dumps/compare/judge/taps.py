@@ -1,28 +1,28 @@
-"""Tells rounding noise from a fault, given each tap's error in each row.
+"""Finds the first tap whose error is more than noise, given each tap's error in each row.
 
-Noise grows slowly from tap to tap, and a fault makes the error jump. So a tap's median error is
-held against the largest of all earlier taps: over the whole run, and over windows of 16, 4 and 1
+A tap's median error is held against its noise: over the whole run, and over windows of 16, 4 and 1
 rows, for faults that touch only some. docs/comparing.md states the rules.
 """
 
 from __future__ import annotations
 
 import math
-import re
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
+from sgl_otel.dumps.compare.judge import windows
+from sgl_otel.dumps.compare.judge.logits import find_wrong_logits
+from sgl_otel.dumps.compare.judge.noise import Expected, Noise, RunConditions
+from sgl_otel.dumps.compare.judge.routing import Routing, is_attention
+from sgl_otel.dumps.compare.judge.windows import median
 from sgl_otel.dumps.compare.measure import RowErrors
-from sgl_otel.dumps.dtypes import DTYPES, Array
-from sgl_otel.dumps.tokens import is_logits
+from sgl_otel.dumps.dtypes import Array
 
 _Found = tuple[Array, str]
 """A mask of the rows that are wrong, and the evidence."""
-
-_WINDOWS = (16, 4, 1)
 
 # The largest jumps in healthy runs of real models were about 2/3 of the limits that these give.
 _JUMP = 2.3
@@ -33,46 +33,27 @@ _FEW_ROWS = 10
 """A median of n rows may jump by this much more, divided by n."""
 _SCALED_ROWS = 16
 """It takes this many rows to tell a scale as small as the noise from noise."""
+_ROUTED_ROWS = 12
+"""Rounding does not send most of this many rows to other experts in one layer."""
 _GROSS = 0.25
 """A row's error that noise does not reach, however noisy the run is."""
-
-_SIXTEEN_BITS = (DTYPES["F16"].rounding, DTYPES["BF16"].rounding)
-_UNTAPPED_LAYERS = 12
-"""Noise stops growing after about this many."""
-_ATTENTION = re.compile(r"(attn|attention)(\.(o_proj|c_proj|dense))?(\.output|$)")
-_SOFTMAX_NOISE = 2e-4
-"""Softmax multiplies rounding by the size of the scores. Pythia's give this much in fp32."""
+_UNRELATED, _RELATED = 0.3, 0.1
+"""Median errors above which two tensors are different quantities, and below which they are one."""
 
 
 @dataclass(frozen=True)
-class Conditions:
-    """What is known about the two runs, beyond their errors."""
-
-    steps: Array
-    """For each row, the number of its step in B."""
-    rounding: float = 0.0
-    """That of the models' own dtype, which a tap may be wider than."""
-    layers: int | None = None
-    same_dtype: bool = True
-    same_shapes: bool = True
-    """Whether the steps had the same shapes, so that the same kernels ran."""
-    has_experts: bool = False
-    known_noise: Mapping[str, float] = field(default_factory=dict)
-    """By A's key, the error that rounding was measured to cause in this model."""
-
-
-@dataclass(frozen=True)
-class Finding:
+class TapFault:
     tap: int
+    """An index into the taps."""
     rows: Array
     """A mask over the run's rows."""
     noise: float
     evidence: str
 
 
-def find_faults(taps: Sequence[RowErrors], conditions: Conditions) -> list[Finding]:
+def find_faults(taps: Sequence[RowErrors], conditions: RunConditions) -> list[TapFault]:
     """The earliest comes first: by step, then in execution order."""
-    findings: list[Finding] = []
+    findings: list[TapFault] = []
     included = np.ones(len(conditions.steps), bool)
     while included.any():
         judged = _Judge(taps, conditions, included).verdicts()
@@ -85,7 +66,7 @@ def find_faults(taps: Sequence[RowErrors], conditions: Conditions) -> list[Findi
 
 
 def noise_levels(
-    taps: Sequence[RowErrors], conditions: Conditions, stop: int | None
+    taps: Sequence[RowErrors], conditions: RunConditions, stop: int | None
 ) -> list[float]:
     """The median error that noise explains at each tap. It is held from the tap `stop` on."""
     judge = _Judge(taps, conditions, np.ones(len(conditions.steps), bool))
@@ -97,30 +78,61 @@ def noise_levels(
     return levels
 
 
-def consequences(taps: Sequence[RowErrors], cause: Finding) -> Iterator[Finding]:
+def unrelated_taps(taps: Sequence[RowErrors]) -> set[RowErrors]:
+    """Taps of one name that hold different quantities in two engines, such as with and without
+    the residual. They are far off in most layers, and yet the next tap agrees."""
+    errors = {tap: median(tap.relative) for tap in taps}
+    by_name: dict[str, list[RowErrors]] = defaultdict(list)
+    for tap in taps:
+        if tap.is_guessed:
+            by_name[tap.tap.name].append(tap)
+    far = {
+        name: same
+        for name, same in by_name.items()
+        if sum(_UNRELATED < errors[tap] < math.inf for tap in same) >= 0.75 * len(same)
+    }
+    unrelated: set[RowErrors] = set()
+    for same in far.values():
+        first = taps.index(next(tap for tap in same if errors[tap] > _UNRELATED))
+        after = next((t for t in taps[first:] if t.tap.name not in far and t.rounding), None)
+        if after is not None:
+            noise = None if after.noise is None else max(median(after.noise), after.rounding)
+            if errors[after] < (_RELATED if noise is None else max(_JUMP * noise, 0.01)):
+                unrelated.update(same)
+    return unrelated
+
+
+def consequences(taps: Sequence[RowErrors], cause: TapFault) -> Iterator[TapFault]:
     """The later taps that are still above the noise in the rows that went wrong."""
     for at in range(cause.tap + 1, len(taps)):
         errors, noise = taps[at].relative, max(cause.noise, taps[at].rounding)
         rows = cause.rows & (errors > _JUMP * noise)
         if 2 * rows.sum() > (cause.rows & ~np.isnan(errors)).sum():
-            yield Finding(at, rows, noise, f"it follows {taps[cause.tap].tap.key}")
+            yield TapFault(at, rows, noise, f"it follows {taps[cause.tap].tap.key}")
 
 
 class _Judge:
-    """One pass over the taps in execution order, keeping the largest errors so far."""
+    """One pass over the taps in execution order."""
 
-    def __init__(self, taps: Sequence[RowErrors], conditions: Conditions, included: Array) -> None:
+    def __init__(
+        self, taps: Sequence[RowErrors], conditions: RunConditions, included: Array
+    ) -> None:
         self._taps, self._conditions, self._included = taps, conditions, included
-        self._floor = _Floor(taps, conditions)
-        self._noise = self._last_error = 0.0
+        self._noise = Noise(taps, conditions)
+        self._routing = Routing(len(included))
+        self._last_error = 0.0
         self._gain: float | None = None
-        self._window_noise = {size: _medians(np.zeros(len(included)), size) for size in _WINDOWS}
         self._differs = np.zeros(len(included), bool)
         self._noisy_layers: Counter[object] = Counter()
         self._previous: dict[object, RowErrors] = {}
         """For each name, its tap in the layer before."""
 
-    def verdicts(self) -> Iterator[tuple[float, Finding | None]]:
+    @property
+    def _is_routed(self) -> bool:
+        """Whether noise may have sent some row to other experts by now."""
+        return self._conditions.has_experts and bool(self._differs.any())
+
+    def verdicts(self) -> Iterator[tuple[float, TapFault | None]]:
         """Each tap's noise level, and what is wrong with it."""
         for at, tap in enumerate(self._taps):
             errors = np.where(self._included, tap.relative, np.nan)
@@ -133,9 +145,9 @@ class _Judge:
                     found = rows, "integers differ, and nothing before them does"
             elif not np.isnan(errors).all():
                 level, found = self._judge(at, tap, errors)
-            for size, noise in self._window_noise.items():
-                np.fmax(noise, _medians(errors, size), out=noise)
-            yield level, found and Finding(at, found[0], level, found[1])
+            self._noise.add(tap, errors)
+            self._routing.add(tap, errors, level)
+            yield level, found and TapFault(at, found[0], level, found[1])
 
     def _judge(self, at: int, tap: RowErrors, errors: Array) -> tuple[float, _Found | None]:
         name = (tap.tap.name, tap.section)
@@ -144,32 +156,43 @@ class _Judge:
         is_exact = previous is not None and not self._differs.any()
         is_exact &= self._conditions.same_shapes and not self._conditions.has_experts
         differs = errors > 0
-        rounding, floor = self._floor.advance(at, is_identical=not differs.any() or is_exact)
-        level, found, gain = max(self._noise, floor), None, 0.0
+        expected = self._noise.expect(at, is_identical=not differs.any() or is_exact)
+        found, gain = None, 0.0
         if differs.any():
-            is_early = self._noisy_layers[name] < _EARLY_LAYERS
+            jump = _EARLY_JUMP if self._noisy_layers[name] < _EARLY_LAYERS else _JUMP
             gains = np.where(np.isnan(errors), np.nan, tap.gain)
             gain = abs(median(gains))
-            found = self._jump(tap, errors, level, previous, _EARLY_JUMP if is_early else _JUMP)
-            found = found or self._scaled(tap, errors, gains, rounding, level)
+            found = self._jump(tap, errors, expected, previous, jump)
+            found = found or self._scaled(tap, errors, gains, expected)
+            if tap.logits and not found:
+                is_routed = self._is_routed
+                found = find_wrong_logits(tap.logits, self._included, expected, is_routed=is_routed)
             if is_exact and not found:
-                found = self._first_difference(errors, rounding)
+                found = self._first_difference(errors, expected.rounding)
             self._noisy_layers[name] += 1
             self._differs |= differs
         self._last_error = median(errors)
-        self._noise = max(self._noise, self._last_error)
         self._gain = max(self._gain or 0, gain)
         self._previous[name] = tap
-        return level, found
+        return expected.level, found
 
     def _jump(
-        self, tap: RowErrors, errors: Array, level: float, previous: RowErrors | None, jump: float
+        self,
+        tap: RowErrors,
+        errors: Array,
+        expected: Expected,
+        previous: RowErrors | None,
+        jump: float,
     ) -> _Found | None:
         count, middle = int(np.count_nonzero(~np.isnan(errors))), median(errors)
         inherited = np.where(np.isnan(errors), np.nan, _inherited(tap, previous))
-        level = max(level, median(inherited))
+        level = max(expected.level, median(inherited))
+        # A median of rows that may all have been routed otherwise says nothing of rounding.
+        steady = np.where(self._routing.steady(tap) | (not self._is_routed), errors, np.nan)
         rows, evidence = np.zeros(len(errors), bool), ""
-        if middle > _limit(level, jump, count):
+        leak = self._routing.leak if self._is_routed and is_attention(tap) else 0
+        limit = max(float(_limit(level, jump, count)), leak)
+        if middle > limit and (count >= _ROUTED_ROWS or median(steady) > limit):
             rows = self._from_onset(errors, math.sqrt(level * min(middle, 1)))
             evidence = f"the median error is {middle:.2g}, {middle / level:.3g} times the noise"
         else:
@@ -179,19 +202,25 @@ class _Judge:
         # Tokens with massive activations, or on the verge of them, amplify noise far more.
         sizes = np.where(np.isnan(errors), np.nan, tap.norm / (median(tap.norm) or 1))
         allowance = np.interp(sizes, (1.5, 3), (1, 3))
-        is_routed = self._conditions.has_experts and self._differs.any()
-        for size in _WINDOWS:
-            if size >= count or (size > 1 and evidence) or (is_routed and size < _WINDOWS[0]):
+        for size in windows.SIZES:
+            if size >= count or (size > 1 and evidence):
                 continue
-            medians = _medians(errors, size)
-            noise = np.fmax(np.fmax(self._window_noise[size], _medians(inherited, size)), level)
+            judged = errors if size >= _ROUTED_ROWS else steady
+            medians = windows.medians(judged, size)
+            noise = np.fmax(expected.windows[size], windows.medians(inherited, size))
+            noise = np.fmax(noise, level)
             # The more windows there are, the further the worst of them strays.
-            counts = _counts(errors, size) / max(math.log(count, 256), 1)
-            limits = _limit(noise, jump, counts) * _medians(allowance, size)
+            counts = windows.counts(judged, size) / max(math.log(count, 256), 1)
+            limits = _limit(noise, jump, counts) * windows.medians(allowance, size)
+            if self._is_routed and size < _ROUTED_ROWS:
+                limits = np.maximum(limits, _GROSS)
+            elif self._is_routed:
+                limits = np.maximum(limits, leak)
+                limits[windows.counts(judged, size) < _ROUTED_ROWS] = np.inf
             if (wrong := medians > limits).any():
                 typical, usual = median(medians[wrong]), median(noise[wrong])
-                near = _spread(wrong, size, len(errors))
-                rows |= near & (errors > math.sqrt(usual * min(typical, 1)))
+                near = windows.rows_near(wrong, size, len(errors))
+                rows |= near & (judged > math.sqrt(usual * min(typical, 1)))
                 evidence = evidence or (
                     f"the error is {typical:.2g} in {rows.sum()} of {count} rows, "
                     f"{typical / usual:.3g} times their noise"
@@ -199,23 +228,24 @@ class _Judge:
         return (rows, evidence) if rows.any() else None
 
     def _scaled(
-        self, tap: RowErrors, errors: Array, gains: Array, rounding: float, level: float
+        self, tap: RowErrors, errors: Array, gains: Array, expected: Expected
     ) -> _Found | None:
         """Rounding errs both ways, so a wrong scale shows even where it is below the noise."""
         count = np.count_nonzero(~np.isnan(errors))
         if self._gain is None or count < 4 or (tap.tap.layer is None and self._differs.any()):
             return None  # logits share an offset, whose noise looks like a scale
         least, share = (1.5, 0.4) if self._conditions.same_dtype else (4, 0.7)
-        incoming = max(self._last_error, self._floor.known(tap))
+        incoming = max(self._last_error, 0 if tap.noise is None else median(tap.noise))
         # Rounding in an attention sink's score scales a whole row, and a few rows can do so alike.
-        by_chance = level * _SCALED_ROWS / count
-        limit = max(least * rounding, 3 * self._gain, 0.6 * incoming, by_chance)
-        for size in (len(errors), _WINDOWS[0]):
-            gain = _medians(gains, size)
-            wrong = np.abs(gain) > np.maximum(limit, share * _medians(errors, size))
-            if (wrong := wrong & (_counts(errors, size) >= min(size, count))).any():
+        by_chance = expected.level * _SCALED_ROWS / count
+        limit = max(least * expected.rounding, 3 * self._gain, 0.6 * incoming, by_chance)
+        for size in (len(errors), windows.SIZES[0]):
+            gain = windows.medians(gains, size)
+            wrong = np.abs(gain) > np.maximum(limit, share * windows.medians(errors, size))
+            if (wrong := wrong & (windows.counts(errors, size) >= min(size, count))).any():
                 typical = median(gain[wrong])
-                near = np.where(_spread(wrong, size, len(errors)), gains / typical, np.nan)
+                near = windows.rows_near(wrong, size, len(errors))
+                near = np.where(near, gains / typical, np.nan)
                 rows = self._from_onset(np.maximum(near, 1e-3), 0.5)
                 # One factor scales every row alike, and noise does not.
                 if rows.any() and median(np.abs(near[rows] - 1)) < 0.2:
@@ -240,39 +270,6 @@ class _Judge:
         return np.asarray((values > threshold) & (self._conditions.steps >= steps[since.argmax()]))
 
 
-class _Floor:
-    """The noise to expect at each tap, before any has been seen."""
-
-    def __init__(self, taps: Sequence[RowErrors], conditions: Conditions) -> None:
-        self._taps, self._conditions = taps, conditions
-        self._rounding = conditions.rounding
-        self._layer, self._untapped = -1, 0
-        layered = (at for at, tap in enumerate(taps) if tap.tap.layer is not None)
-        self._last_layered = max(layered, default=-1)
-
-    def known(self, tap: RowErrors) -> float:
-        return max(self._conditions.known_noise.get(key, 0) for key in tap.sources)
-
-    def advance(self, at: int, is_identical: bool) -> tuple[float, float]:
-        """The rounding of one kernel, and that of the layers before it that were not tapped."""
-        tap = self._taps[at]
-        rounding = max(tap.rounding, self._rounding)
-        if tap.rounding in _SIXTEEN_BITS:
-            self._rounding = rounding
-        layer = tap.tap.layer
-        if at > self._last_layered and not tap.tap.is_embedding:
-            layer = self._conditions.layers or (_UNTAPPED_LAYERS if is_logits(tap.tap) else None)
-        if layer is not None:
-            self._untapped = min(max(self._untapped, layer - self._layer - 1), _UNTAPPED_LAYERS)
-            self._layer = max(self._layer, layer)
-        if is_identical:
-            self._untapped = 0
-        floor = max(rounding * math.sqrt(1 + 4 * self._untapped), self.known(tap))
-        if rounding == DTYPES["F32"].rounding and _ATTENTION.search(tap.tap.name):
-            floor = max(floor, _SOFTMAX_NOISE)
-        return rounding, floor
-
-
 def _limit(noise: float | Array, jump: float, rows: float | Array) -> Array:
     margin = noise * _FEW_ROWS / np.maximum(rows, 0.1)
     return np.asarray(noise * jump + np.minimum(margin, np.maximum(margin / 2, _GROSS)))
@@ -285,30 +282,3 @@ def _inherited(tap: RowErrors, previous: RowErrors | None) -> Array:
     with np.errstate(all="ignore"):
         shrinks = previous.norm > 1.3 * tap.scale
         return np.nan_to_num(np.where(shrinks, 2 * previous.distance / tap.scale, 0), posinf=0)
-
-
-def _windows(values: Array, size: int) -> Array:
-    """The last window ends with the last row, since many faults start late."""
-    return np.concatenate([np.full(-len(values) % size, np.nan), values]).reshape(-1, size)
-
-
-def _spread(chosen: Array, size: int, length: int) -> Array:
-    """The rows of the chosen windows, and of their neighbours, into which a fault may reach."""
-    if size > 1:
-        chosen = np.convolve(chosen, [1, 1, 1])[1:-1] > 0
-    return np.repeat(chosen, size)[-length:]
-
-
-def _counts(values: Array, size: int) -> Array:
-    return np.asarray(np.count_nonzero(~np.isnan(_windows(values, size)), axis=1))
-
-
-def _medians(values: Array, size: int) -> Array:
-    """The lower median of each window, NaN left out."""
-    ordered = np.sort(_windows(values, size), axis=1)
-    middle = np.maximum(_counts(values, size) - 1, 0) // 2
-    return np.asarray(ordered[np.arange(len(ordered)), middle])
-
-
-def median(values: Array) -> float:
-    return float(_medians(values, len(values))[0])
