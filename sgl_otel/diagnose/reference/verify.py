@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import inspect
-import os
 import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
-from sgl_otel._core.errors import require
+from sgl_otel.diagnose.numerics.dumped import check_samples
+from sgl_otel.diagnose.record import Record
+from sgl_otel.diagnose.reference import routers
+from sgl_otel.diagnose.reference.arithmetic import computing_in
+from sgl_otel.diagnose.reference.loading import check_tokens, first_line, load_model
+from sgl_otel.diagnose.reference.queries import Precision, ReferenceFailed
 from sgl_otel.dumps import Comparison, DumpError
-from sgl_otel.dumps.compare import compare_runs
+from sgl_otel.dumps.compare import Rounded, compare_runs
 from sgl_otel.dumps.compare.matching import match_taps
+from sgl_otel.dumps.dtypes import DTYPES
 from sgl_otel.dumps.header import decode_model
 from sgl_otel.dumps.locations import Location
 from sgl_otel.dumps.records import ModelInfo, Tap
@@ -29,7 +34,7 @@ from sgl_otel.graph.taps.watch import watch
 
 LLAMA_FAMILY = ("llama", "mistral", "qwen2", "qwen3")
 REFERENCE = "transformers"
-_CHUNK = 128
+_CHUNK = 256
 """Tokens in one step of the reference, which bounds its memory."""
 _UNLIMITED = Options(wait=True, arena_bytes=4 << 30, disk_bytes=1 << 50)
 
@@ -43,9 +48,13 @@ def verify(
     trust_remote_code: bool = False,
     device: str = "cpu",
     root: Location | None = None,
+    records: Sequence[Record] = (),
     progress: Progress = lambda _: None,
 ) -> Comparison:
-    """A is transformers, in the served dtype, and B is the server."""
+    """A is transformers, in a wider dtype than the server's, and B is the server.
+
+    `records` give the parameters by which the sampled tokens are judged.
+    """
     files = dump_files(served, root)
     requests, info = _requests(files), decode_model(files[0].info)
     taps: dict[str, Tap] = {}
@@ -58,24 +67,34 @@ def verify(
         raise DumpError("the dumps do not name their checkpoint: give it with --model")
     progress(f"Loading {name}")
     revision = None if checkpoint else info.revision
-    model, notes = _load(name, revision, info, trust_remote_code, device)
+    model = load_model(name, revision, trust_remote_code=trust_remote_code)
+    dtype = info.dtype or _dtype_of(taps)
+    precision = Precision.declared(dtype, info.quantization, info.kv_cache_dtype, {})
+    exact = Precision("float64" if precision.dtype == "float32" else "float32")
     with tempfile.TemporaryDirectory(prefix="sgl-otel-verify-") as folder:
-        reference = _Reference(model, requests, folder, progress)
+        reference = _Reference(model, requests, folder, device, progress)
         reference.select(taps, info)
-        plain = reference.run(info.dtype or "its own dtype")
+        wide, choices = reference.run(exact, exact.dtype)
+        narrow, other_choices = reference.run(precision, f"{precision.dtype}, to measure its noise")
+        margins = {
+            (number, layer): margin
+            for number, both in enumerate(zip(choices, other_choices, strict=True))
+            for layer, margin in routers.margins(*both).items()
+        }
         progress("Comparing")
-        found = compare_runs(plain, served, root=root)
-        if found.first_divergence and found.first_divergence.reason == "values":
-            # Some models amplify rounding, in any engine. A wider run shows by how much.
-            wide = torch.float64 if model.dtype == torch.float32 else torch.float32
-            try:
-                with _computing_in(model, wide):
-                    exact = reference.run(f"{str(wide).removeprefix('torch.')}, to rule out noise")
-            except RuntimeError as error:
-                notes.append(f"the model's own noise was not measured: {_first_line(error)}")
-            else:
-                noise = {e.key: e.median for e in compare_runs(exact, plain).errors}
-                found = compare_runs(plain, served, root=root, known_noise=noise)
+        found = compare_runs(wide, served, root=root, rounded=Rounded(narrow, margins))
+    layers = getattr(model.config.get_text_config(), "num_hidden_layers", None)
+    notes = [f"the noise includes {precision}"] if precision.is_quantized else []
+    if model.config.model_type not in LLAMA_FAMILY:
+        notes.append(
+            f"{model.config.model_type} is outside the Llama family: taps were matched by name"
+        )
+    faults = list(_lost_layers(info, layers))
+    for finding in check_samples(join_ranks(files), requests, records):
+        if finding.verdict == "fault":
+            faults.append(f"the sampler is at fault: {finding.summary.removesuffix('.')}")
+        else:
+            notes.append(f"sampler: {finding.summary}")
     own = [reason for reason in found.not_compared if not reason.endswith("only A has it")]
     return replace(
         found,
@@ -86,7 +105,26 @@ def verify(
         frozen=(),
         not_compared=(*own, *(f"{key}: only B has it" for key in found.only_in_b)),
         notes=(*notes, *found.notes),
+        coverage=replace(found.coverage, against=f"{name} in {REFERENCE}", total_layers=layers),
+        faults=tuple(faults),
+        doubts=tuple(_too_few_taps(found, layers)),
     )
+
+
+def _lost_layers(served: ModelInfo, layers: int | None) -> Iterator[str]:
+    if served.layers and layers and served.layers != layers:
+        yield f"the server ran {served.layers} layers, and the checkpoint has {layers}"
+
+
+def _too_few_taps(found: Comparison, layers: int | None) -> Iterator[str]:
+    last = max((error.layer for error in found.errors if error.layer is not None), default=-1)
+    if layers and last < layers - 1 and not found.coverage.logits:
+        yield "neither the last layer nor the logits were compared"
+
+
+def _dtype_of(taps: dict[str, Tap]) -> str | None:
+    layered = (DTYPES[tap.dtype] for tap in taps.values() if tap.layer is not None)
+    return next((dtype.name for dtype in layered if dtype.rounding), None)
 
 
 def _requests(files: list[DumpFile]) -> list[TokenSequence]:
@@ -98,6 +136,14 @@ def _requests(files: list[DumpFile]) -> list[TokenSequence]:
             "the request again, to a server without a redact callback on which "
             "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT is unset"
         )
+    names = {sequence.request for sequence in known}
+    for request in (each for file in files for each in file.info.requests if each.id in names):
+        if request.adapter or request.has_media:
+            what = f"the adapter {request.adapter}" if request.adapter else "an image or a sound"
+            raise DumpError(
+                f"request {request.id} ran with {what}, which the reference lacks: verify a "
+                "request of plain text to the base model, or use `dump diff` with a good server"
+            )
     for sequence in known:
         if (
             missing := next((p for p in range(sequence.end) if p not in sequence.ids), None)
@@ -110,52 +156,20 @@ def _requests(files: list[DumpFile]) -> list[TokenSequence]:
     return known
 
 
-def _load(
-    name: str, revision: str | None, served: ModelInfo, trust_remote_code: bool, device: str
-) -> tuple[Any, list[str]]:
-    transformers = require("transformers", "all")
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    options = {"revision": revision, "trust_remote_code": trust_remote_code}
-    name, notes = os.path.expanduser(name), []
-    try:
-        config = transformers.AutoConfig.from_pretrained(name, **options)
-        text = config.get_text_config()
-        if served.layers and served.layers < getattr(text, "num_hidden_layers", 0):
-            notes.append(f"only the first {served.layers} layers were run, as on the server")
-            if getattr(text, "layer_types", None):
-                text.layer_types = text.layer_types[: served.layers]
-            text.num_hidden_layers = served.layers
-        model = transformers.AutoModelForCausalLM.from_pretrained(
-            name, config=config, dtype=served.dtype or "auto", **options
-        ).to(device)
-    except Exception as error:  # each checkpoint format and device has errors of its own
-        advice = "give --model the checkpoint's name or folder on this machine"
-        if "trust_remote_code" in str(error):
-            advice = "it has code of its own, which runs only with --trust-remote-code"
-        raise DumpError(f"cannot load {name} ({_first_line(error)}): {advice}") from None
-    if config.model_type not in LLAMA_FAMILY:
-        notes.append(f"{config.model_type} is outside the Llama family: taps were matched by name")
-    return model.eval(), notes
-
-
 @dataclass
 class _Reference:
     model: Any
     requests: list[TokenSequence]
     folder: str
+    device: str
     progress: Progress
     options: Options = _UNLIMITED
 
     def select(self, served: dict[str, Tap], info: ModelInfo) -> None:
         """Tap every module for one token, and keep the taps that the server's have a use for."""
-        size = self.model.get_input_embeddings().num_embeddings
-        if (highest := max(max(each.ids.values()) for each in self.requests)) >= size:
-            raise DumpError(
-                f"the request has token {highest}, and {self.model.name_or_path} has only {size}: "
-                "give --model the checkpoint that was served"
-            )
-        with self._recording() as location:
+        for request in self.requests:
+            check_tokens(self.model, max(request.ids.values()), request.end)
+        with self._recording(Precision("float32")) as location:
             self._forward("", [0], 0, None, 0)
         (file,) = dump_files(location)
         with file.open() as reader:
@@ -173,21 +187,30 @@ class _Reference:
             layers=tuple((layer, layer) for layer in layers),
         )
 
-    def run(self, label: str) -> str:
-        """Feed each request its recorded tokens, and return the run's folder."""
-        done, total = 0, sum(request.end for request in self.requests)
-        with self._recording() as location:
+    def run(self, precision: Precision, label: str) -> tuple[str, list[routers.Choices]]:
+        """Feed each request its recorded tokens. Returns the folder, and each step's routing."""
+        done, total, choices = 0, sum(request.end for request in self.requests), []
+        with self._recording(precision) as location:
             for number, request in enumerate(self.requests):
-                cache = None
-                for start in range(0, request.end, _CHUNK):
+                cache, size = None, _CHUNK if self._has_plain_cache else request.end
+                for start in range(0, request.end, size):
                     self.progress(f"Running transformers in {label}: {done} of {total} tokens")
-                    positions = range(start, min(start + _CHUNK, request.end))
+                    positions = range(start, min(start + size, request.end))
                     ids = [request.ids[position] for position in positions]
                     # The server has no logits for the prompt, but for its last token.
-                    keep = 0 if positions.stop > request.first_output else 1
-                    cache = self._forward(str(number), ids, start, cache, keep)
+                    keep = 0 if positions.stop >= request.first_output else 1
+                    with routers.noting_choices(self.model) as made:
+                        cache = self._forward(str(number), ids, start, cache, keep)
+                    choices.append(made)
                     done += len(ids)
-        return location
+        return location, choices
+
+    @property
+    def _has_plain_cache(self) -> bool:
+        """transformers does not always carry a recurrent state from one chunk to the next."""
+        kinds = getattr(self.model.config.get_text_config(), "layer_types", None) or ()
+        is_attention = set(kinds) <= {"full_attention", "sliding_attention"}
+        return is_attention and not getattr(self.model, "_is_stateful", False)
 
     def _forward(self, request: str, ids: list[int], start: int, cache: Any, keep: int) -> Any:
         parameters = inspect.signature(self.model.forward).parameters
@@ -195,38 +218,24 @@ class _Reference:
         options = {keyword: cache} | (
             {"logits_to_keep": keep} if "logits_to_keep" in parameters else {}
         )
-        tokens = torch.tensor([ids], device=self.model.device)
+        tokens = torch.tensor([ids], device=self.device)
         with step(
             request_ids=[request], token_ids=[ids], positions=[range(start, start + len(ids))]
         ):
-            output = self.model(tokens, use_cache=True, **options)
+            output = self.model(tokens, use_cache=self._has_plain_cache, **options)
         return output.get(keyword, output.get("past_key_values"))
 
     @contextmanager
-    def _recording(self) -> Iterator[str]:
+    def _recording(self, precision: Precision) -> Iterator[str]:
         owner = Recorder(replace(self.options, directory=self.folder))
         try:
-            with torch.no_grad(), watch(self.model, "**"), recording_to(owner):
+            with (
+                computing_in(self.model, precision, self.device),
+                watch(self.model, "**"),
+                recording_to(owner),
+            ):
                 yield owner.writer.store.location
+        except RuntimeError as error:
+            raise ReferenceFailed(f"transformers could not run it ({first_line(error)})") from None
         finally:
             owner.close()
-
-
-@contextmanager
-def _computing_in(model: torch.nn.Module, dtype: torch.dtype) -> Iterator[None]:
-    """Widen each module's weights only while it runs, so that memory does not double."""
-    stored = {p: p.data for p in model.parameters() if p.is_floating_point()}
-
-    def convert(module: torch.nn.Module, is_wide: bool) -> None:
-        for parameter in filter(stored.__contains__, module.parameters(recurse=False)):
-            parameter.data = stored[parameter].to(dtype) if is_wide else stored[parameter]
-
-    with ExitStack() as hooks:
-        for module in model.modules():
-            hooks.enter_context(module.register_forward_pre_hook(lambda m, _: convert(m, True)))
-            hooks.enter_context(module.register_forward_hook(lambda m, *_: convert(m, False)))
-        yield
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0]

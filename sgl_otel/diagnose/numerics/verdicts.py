@@ -1,0 +1,179 @@
+"""Judges one answer's logprobs and fingerprint against the reference's, and words the result."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from sgl_otel.diagnose.case import Case
+from sgl_otel.diagnose.findings import Finding, fault, ok, unknown
+from sgl_otel.diagnose.numerics.numbers import Numbers
+from sgl_otel.diagnose.reference.queries import ReferenceScores
+from sgl_otel.dumps.compare.judge.logits import Departure, find_departure, typical
+from sgl_otel.dumps.compare.judge.taps import find_faults, unrelated_taps
+from sgl_otel.dumps.compare.judge.windows import median
+from sgl_otel.dumps.dtypes import Array
+
+_FEWEST_TOKENS = 4
+_NEEDS_FINGERPRINT = (
+    "a fingerprint would name the layer: run with SGLANG_GRAPH_DEBUG=1 "
+    "SGLANG_GRAPH_DEBUG_MODE=flight"
+)
+
+
+@dataclass(frozen=True)
+class _Located:
+    """Where a fingerprint departs."""
+
+    key: str
+    layer: int | None
+    token: int
+    """The first output token that it touched."""
+    evidence: str
+
+
+def not_finite(case: Case, numbers: Numbers) -> Finding | None:
+    """This needs no reference."""
+    entries = enumerate(numbers.scores)
+    token = next((at for at, each in entries if each and not math.isfinite(each.logsumexp)), None)
+    dtype = f"the model ran in {numbers.precision.dtype}"
+    if fingerprint := numbers.fingerprint:
+        values, present = fingerprint.values[numbers.rows], fingerprint.present[numbers.rows]
+        for row, column in np.argwhere(~np.isfinite(values).all(axis=2) & present)[:1]:
+            tap, token = (
+                fingerprint.taps[column],
+                max(int(numbers.tokens[row]), 0) if token is None else token,
+            )
+            summary = f"{_place(tap.layer, tap.key)} is the first with NaN or Inf."
+            return fault("not finite", summary, dtype, layer=tap.layer, token=token)
+    if token is None:
+        return None
+    summary = f"The logits of output token {token} hold NaN or Inf."
+    return fault("not finite", summary, dtype, token=token)
+
+
+def judge(case: Case, numbers: Numbers, answer: ReferenceScores, against: str) -> Finding:
+    errors, noise = numbers.logprob_errors(answer)
+    departure = find_departure(errors, noise, is_routed=answer.has_experts)
+    located, agreement = _judge_fingerprint(numbers, answer, departure is None)
+    if located or departure:
+        details = [located.evidence] if located else []
+        if departure:
+            details += _departure(case, numbers, answer, departure, against)
+        if not located:
+            details.append(agreement or _NEEDS_FINGERPRINT)
+        return _fault(case, numbers, located, departure, details, against)
+    known = ~np.isnan(errors + noise)
+    if any(numbers.scores) and not known.any():
+        return unknown(f"the reference itself gives NaN under {numbers.precision}")
+    if answer.has_experts and (outlier := find_departure(errors, noise, is_routed=False)):
+        return unknown(
+            f"output token {_first(outlier.rows)} is off by {outlier.error:.2g} nats, but a "
+            "router's close call can do that to a few tokens"
+        )
+    count = int(known.sum())
+    if 2 * count < len(errors) and not agreement:
+        return unknown(f"only {count} of {len(errors)} tokens have logprobs")
+    if max(count, len(numbers.rows) if agreement else 0) < _FEWEST_TOKENS:
+        return unknown(f"the logprobs agree, but {count} tokens are too few to tell")
+    parts = [agreement] if agreement else []
+    if count:
+        ratio = typical(np.maximum(errors[known], 1e-6)) / typical(noise[known])
+        assumed = "" if against == "the reference" else f" as assumed, against {against}"
+        within = f"within {max(ratio, 0.1):.1f}× of {numbers.precision}{assumed}"
+        parts.insert(0, f"top-5 logprobs {within}, over {count} tokens")
+    notes = []
+    if numbers.precision.is_quantized:
+        notes.append(
+            f"{numbers.precision} changed the top logprobs by about {median(errors):.2g} nats; "
+            "a fault smaller than that is not seen"
+        )
+    return ok("; ".join(parts), notes=tuple(notes))
+
+
+def _judge_fingerprint(
+    numbers: Numbers, answer: ReferenceScores, logprobs_agree: bool
+) -> tuple[_Located | None, str | None]:
+    """Where it departs, or else how much of it agrees."""
+    if not (len(numbers.rows) and answer.exact.projections and numbers.fingerprint):
+        return None, None
+    taps, conditions = numbers.tap_errors(answer)
+    unrelated = unrelated_taps(taps)
+    if not (taps := [tap for tap in taps if tap not in unrelated]):
+        return None, None
+    found = next(iter(find_faults(taps, conditions)), None)
+    served = numbers.fingerprint.model.layers
+    if served and answer.layers and served != answer.layers:
+        first = min(served, answer.layers)
+        if found is None or (taps[found.tap].tap.layer is None and found.tap):
+            lost = f"the server ran {served} layers, and the reference has {answer.layers}"
+            return _Located(f"layers.{first}", first, 0, lost), None
+    if found and logprobs_agree and found.tap == len(taps) - 1 and any(numbers.scores):
+        # Engines differ in whether the final norm's output is scaled for the head already.
+        is_scaled = taps[-1].tap.layer is None and median(taps[-1].relative) > 0.3
+        found = None if is_scaled else found
+    if found is None:
+        layers = len({tap.tap.layer for tap in taps} - {None})
+        return None, (
+            f"the fingerprint agrees in {layers} of {answer.layers or layers} layers, "
+            f"at {len(numbers.rows)} tokens"
+        )
+    tap, tokens = taps[found.tap].tap, numbers.tokens[found.rows]
+    decoded = numbers.fingerprint.decoded[numbers.rows]
+    evidence_line = "in the fingerprint, " + found.evidence.replace("B's", "the served").replace(
+        "A's", "the reference's"
+    ).replace(" rows", " tokens")
+    if not (found.rows & ~decoded).any() and not decoded.all():
+        evidence_line += "; the prefill agrees"
+    return _Located(tap.key, tap.layer, max(int(tokens.min()), 0), evidence_line), None
+
+
+def _fault(
+    case: Case,
+    numbers: Numbers,
+    located: _Located | None,
+    departure: Departure | None,
+    details: list[str],
+    against: str,
+) -> Finding:
+    starts = [located.token] if located else []
+    token = min(starts + ([_first(departure.rows)] if departure else []))
+    start = f"from output token {token}, {case.token(numbers.output[token])}"
+    if located is None:
+        return fault(
+            "logits differ", f"The logits depart from {against} {start}.", *details, token=token
+        )
+    summary = f"{_place(located.layer, located.key)} departs from {against}, {start}."
+    return fault("logits differ", summary, *details, layer=located.layer, token=token)
+
+
+def _departure(
+    case: Case, numbers: Numbers, answer: ReferenceScores, departure: Departure, against: str
+) -> Iterator[str]:
+    yield (
+        f"the top-5 logprobs are off by {departure.error:.2g} nats in {departure.rows.sum()} of "
+        f"{len(numbers.output)} tokens, {departure.error / departure.noise:.3g} times "
+        f"{numbers.precision}"
+    )
+    for at in np.flatnonzero(departure.rows):
+        scores, best = numbers.scores[at], int(answer.exact.top_ids[at, 0])
+        if scores and scores.top_ids[0] != best:
+            yield (
+                f"at output token {at} the server's likeliest was {case.token(scores.top_ids[0])}, "
+                f"and {against} has {case.token(best)}"
+            )
+            break
+
+
+def _place(layer: int | None, key: str) -> str:
+    name = key.removeprefix(f"layers.{layer}").strip(".").removesuffix(".0").removesuffix(".output")
+    if layer is None:
+        return f"The output of {name}"
+    return f"Layer {layer}'s {name}" if name not in ("", "output") else f"Layer {layer}"
+
+
+def _first(rows: Array) -> int:
+    return int(rows.argmax())
