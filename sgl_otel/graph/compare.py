@@ -91,7 +91,8 @@ def compare(
     if not (eager.writer.store.saved and graph.writer.store.saved):
         raise DumpError("no step was saved: have forward return a tensor, or see the warning above")
     found = diff(eager.writer.store.location, graph.writer.store.location, rtol=rtol, atol=atol)
-    return replace(found, dropped=eager.writer.dropped + graph.writer.dropped)
+    dropped = eager.writer.dropped + graph.writer.dropped
+    return replace(found, dropped=dropped, coverage=replace(found.coverage, against=""))
 
 
 class _Key:

@@ -99,7 +99,8 @@ class TokenDivergence:
 class Coverage:
     """How much was compared, and against what."""
 
-    against: str = "A"
+    against: str = ""
+    """Empty if one program ran both sides."""
     tokens: int = 0
     total_tokens: int = 0
     """All that B's requests hold, cached ones included. Both are 0 if steps were paired whole."""
@@ -174,9 +175,8 @@ class Comparison:
             caveat = "; only statistics were compared, so the cause may be earlier"
             return f"first divergence: {self.first_divergence}" + caveat * self.statistics_only
         what = "the statistics of " if self.statistics_only else ""
-        verdict = (
-            f"no divergence in {what}{self.taps} tensors of {self.steps} steps {self.coverage}"
-        )
+        verdict = f"no divergence in {what}{self.taps} tensors of {self.steps} steps"
+        verdict += f" {self.coverage}" if self.coverage.against else ""
         if wrong := " and ".join(self._faults()):
             verdict = f"{wrong}; otherwise {verdict}"
         if gaps := " and ".join(self._gaps()):
