@@ -13,7 +13,7 @@ import pytest
 
 import sgl_otel
 from sgl_otel._core.settings import Settings
-from sgl_otel._setup import start
+from sgl_otel._setup import pinned
 from sgl_otel.spans import runtime
 
 if TYPE_CHECKING:
@@ -71,8 +71,5 @@ def recorded_prompts(
         capture_content=True,
         redact=before.settings.redact if before else None,
     )
-    start(settings, provider)
-    yield Recording(directory)
-    sgl_otel.shutdown()
-    if before is not None:
-        start(before.settings, before.provider)
+    with pinned(settings, provider):
+        yield Recording(directory)

@@ -4,7 +4,9 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from urllib.parse import urlsplit
 
+from sgl_otel._core import inherited
 from sgl_otel._core.endpoint import Endpoint, find_endpoint
 from sgl_otel._core.environment import FALSE, TRUE, env, env_flag, env_number
 from sgl_otel._core.errors import SettingError
@@ -27,7 +29,13 @@ class Settings:
     capture_content: bool = True
     redact: Callable[[str], str] | None = None
     sends_context: bool = True
+    region_hosts: tuple[str, ...] = ()
+    """Patterns of the public hosts that may be told a region's name."""
     journal_bytes: int = DEFAULT_JOURNAL_MB << 20
+
+    @property
+    def privacy(self) -> inherited.Privacy:
+        return inherited.Privacy(self.capture_content, self.redact)
 
     @classmethod
     def load(
@@ -61,8 +69,9 @@ class Settings:
             endpoint=find_endpoint(endpoint),
             trace_all=env_flag("SGL_OTEL_TRACE_ALL") if trace_all is None else trace_all,
             capture_content=captures_content() if capture_content is None else capture_content,
-            redact=redact,
+            redact=inherited.parents().redact if redact is None else redact,
             sends_context=(env("OTEL_PROPAGATORS") or "").lower() != "none",
+            region_hosts=_region_hosts(),
             journal_bytes=int(env_number("SGL_OTEL_JOURNAL_MB", DEFAULT_JOURNAL_MB) * 2**20),
         )
 
@@ -85,6 +94,16 @@ def _check(kind: type, expected: str, **arguments: object) -> None:
             raise SettingError(f"{name} must be {expected}, not {value!r}")
 
 
+def _region_hosts() -> tuple[str, ...]:
+    """People paste URLs and ports as well as bare names."""
+    entries = (env("SGL_OTEL_REGION_HOSTS") or "").replace(",", " ").split()
+    try:
+        urls = (urlsplit(entry if "://" in entry else f"//{entry}") for entry in entries)
+        return tuple(url.hostname or "" for url in urls)
+    except ValueError as error:
+        raise SettingError(f"SGL_OTEL_REGION_HOSTS is not a list of host names: {error}") from None
+
+
 def _sdk_disabled() -> bool:
     try:
         return env_flag("OTEL_SDK_DISABLED")
@@ -98,6 +117,6 @@ def captures_content() -> bool:
     if value.lower() in FALSE | {"no_content"}:
         return False
     if value.lower() in TRUE | {"span_only", "event_only", "span_and_event"}:
-        return True
+        return inherited.parents().capture_content
     # A typo in a privacy setting must not leave content visible.
     raise SettingError(f"{CAPTURE_CONTENT}={value!r} is not understood: use true or NO_CONTENT")

@@ -4,13 +4,14 @@ import atexit
 import os
 import threading
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from opentelemetry.trace import TracerProvider
 
-from sgl_otel._core import guard
+from sgl_otel._core import guard, inherited
 from sgl_otel._core.guard import containing
 from sgl_otel._core.settings import Settings
 from sgl_otel._setup import imports
@@ -20,7 +21,18 @@ from sgl_otel.spans import runtime
 if TYPE_CHECKING:
     from sgl_otel._setup.pipeline import Pipeline
 
-__all__ = ["INTEGRATIONS", "configure", "ensure_configured", "flush", "resume", "shutdown", "start"]
+__all__ = [
+    "INTEGRATIONS",
+    "configure",
+    "ensure_configured",
+    "flush",
+    "pinned",
+    "restrict",
+    "resume",
+    "shutdown",
+    "start",
+    "stop",
+]
 
 EXIT_SHIPPING_SECONDS = 2.0
 EXIT_HOOK_SECONDS = 10.0
@@ -30,6 +42,8 @@ _pipeline: "Pipeline | None" = None
 _was_configured = False
 _arguments: dict[str, Any] = {}
 """What the last `configure()` was given, for `resume`."""
+_pin: tuple[Settings, TracerProvider] | None = None
+"""A test's configuration, which the program under test cannot replace."""
 _lock = threading.RLock()
 
 
@@ -81,10 +95,11 @@ def configure(
     }
     settings = Settings.load(**arguments)
     start(settings, tracer_provider)
+    inherited.hand_down(runtime.current.settings.privacy if runtime.current else None)
     if not settings.capture_content:
         arguments["capture_content"] = False  # Even if the variable that said so goes away.
     _arguments = arguments
-    if endpoint and runtime.current is not None and runtime.current.tracer is not None:
+    if endpoint and _pin is None and runtime.current and runtime.current.tracer is not None:
         guard.warn_once("endpoint", "endpoint is not used: the application's provider delivers")
 
 
@@ -104,9 +119,49 @@ def ensure_configured() -> None:
             configure()
 
 
+def restrict(privacy: inherited.Privacy) -> None:
+    """In a worker, keep out from now on whatever the sender of a task keeps out."""
+    with _lock:
+        if (owner := runtime.current) is None:
+            return
+        settings = replace(
+            owner.settings,
+            capture_content=owner.settings.capture_content and privacy.capture_content,
+            redact=owner.settings.redact or privacy.redact,
+        )
+        if settings != owner.settings:
+            start(settings, owner.provider)
+            inherited.hand_down(settings.privacy)
+
+
+@contextmanager
+def pinned(settings: Settings, provider: TracerProvider) -> Iterator[None]:
+    """Trace a block with these settings. Of a `configure()` in it, only `redact` takes effect."""
+    global _pin
+    before, outer = runtime.current, _pin
+    try:
+        _pin = (settings, provider)
+        _start(settings, provider)
+        yield
+    finally:
+        _pin = outer
+        if before is None:
+            shutdown()
+        else:
+            _start(before.settings, before.provider)
+        inherited.hand_down(before.settings.privacy if before else None)
+
+
 def start(
     settings: Settings, provider: TracerProvider | None = None, integrations: bool = True
 ) -> None:
+    if _pin is None:
+        _start(settings, provider, integrations)
+    elif runtime.current is None or runtime.current.settings.redact is not settings.redact:
+        _start(replace(_pin[0], redact=settings.redact), _pin[1])
+
+
+def _start(settings: Settings, provider: TracerProvider | None, integrations: bool = True) -> None:
     global _pipeline, _was_configured
     with _lock:
         pipeline = None
@@ -114,12 +169,12 @@ def start(
             from sgl_otel._setup.pipeline import Pipeline
 
             pipeline = Pipeline(settings, provider)  # If it refuses a setting, the old one runs on.
-        shutdown()
+        stop()
         guard.forget_warnings()
         _pipeline, _was_configured = pipeline, True
         if pipeline is not None:
             pipeline.open()
-            atexit.register(shutdown)
+            atexit.register(stop)
     if integrations:
         imports.watch(enabled=settings.enabled)
     for hook in imports.handlers("on_start"):
@@ -140,12 +195,19 @@ def flush(timeout: float = 5.0) -> FlushResult:
 
 def shutdown() -> None:
     """Deliver what can be delivered quickly, turn tracing off and undo our patches."""
+    if _pin is None:
+        inherited.hand_down(None)
+        stop()
+
+
+def stop() -> None:
+    """`shutdown`, where a `start` may follow: child processes still inherit the same privacy."""
     global _pipeline
     with _lock:
         pipeline, _pipeline = _pipeline, None
         if pipeline is None:
             return
-        atexit.unregister(shutdown)
+        atexit.unregister(stop)
         shipping_seconds = 0.0  # After Ctrl-C or a timeout, turn off without a further wait.
         try:
             _run_flush_hooks(time.monotonic() + EXIT_HOOK_SECONDS)

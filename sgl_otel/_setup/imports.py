@@ -3,7 +3,8 @@
 import functools
 import pkgutil
 import sys
-from collections.abc import Callable
+from collections import ChainMap
+from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 from sgl_otel._core import patcher
@@ -33,6 +34,15 @@ INTEGRATIONS = {
 }
 """The module whose import triggers each integration."""
 
+_WHEN_ON = ChainMap(
+    INTEGRATIONS,
+    {
+        "gevent.monkey": f"{_PACKAGE}.neighbours:GEVENT",
+        "ddtrace.bootstrap.cloning": f"{_PACKAGE}.neighbours:DDTRACE",
+    },
+)
+"""`doctor` imports what INTEGRATIONS lists, and importing these two has effects of its own."""
+
 _WHEN_OFF = {"sglang": f"{_PACKAGE}.sglang_frontend:DISABLED"}
 """Programs call `s.begin_debug_region()` whether or not tracing is on."""
 
@@ -44,7 +54,7 @@ _WITH_PENDING_WORK = (
 )
 """In flush order: a program makes model calls, and a model call makes dumps."""
 
-_wanted: dict[str, str] = {}
+_wanted: Mapping[str, str] = {}
 _applied: list[str] = []
 _hooked: set[str] = set()
 
@@ -64,7 +74,7 @@ def watch(*, enabled: bool) -> None:
 
     while _applied:
         patcher.undo(_applied.pop())
-    _wanted = INTEGRATIONS if enabled else _WHEN_OFF
+    _wanted = _WHEN_ON if enabled else _WHEN_OFF
     for trigger in _wanted:
         if trigger in sys.modules:
             _apply(trigger)
@@ -74,11 +84,13 @@ def watch(*, enabled: bool) -> None:
 
 
 def release() -> None:
-    if _wanted is INTEGRATIONS:
+    if _wanted is _WHEN_ON:
         watch(enabled=False)
 
 
 def _apply(trigger: str, module: object = None) -> None:
+    if module is not None:
+        _hooked.discard(trigger)  # A hook runs once, and the module may be imported again.
     if trigger not in _wanted or sys.modules.get(trigger, trigger) is None:
         return
     try:

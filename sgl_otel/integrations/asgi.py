@@ -13,6 +13,7 @@ from sgl_otel._core.patcher import Integration, Wrap
 from sgl_otel.spans import contexts, runtime
 from sgl_otel.spans.base import REGION_KEY
 from sgl_otel.spans.regions import LazyRegion
+from sgl_otel.spans.text import secrets
 
 App = Callable[..., Awaitable[None]]
 Scope = dict[str, Any]
@@ -24,17 +25,28 @@ class _RequestRegion(LazyRegion):
         self.scope = scope
 
     def current_name(self) -> str:
-        return f"{self.scope.get('method', 'WEBSOCKET')} {_route(self.scope)}"
+        """With no route, the path tells requests apart. It is the user's text, like a prompt."""
+        owner = runtime.current
+        if _route(self.scope) or owner is None or not owner.settings.capture_content:
+            return self.public_name()
+        return f"{self.public_name()} {owner.redact(secrets.strike(str(self.scope.get('path'))))}"
+
+    def public_name(self) -> str:
+        return f"{self.scope.get('method', 'WEBSOCKET')} {_route(self.scope)}".rstrip()
 
 
 def _route(scope: Scope) -> str:
-    """The route's template, such as `/items/{id}`, or the path if the framework gives none."""
+    """The route's template, such as `/items/{id}`. Empty if the framework gives none."""
     # FastAPI keeps the prefixes of included routers apart from the route.
-    route = scope.get("fastapi", {}).get("effective_route_context") or scope.get("route")
+    route: Any = scope.get("fastapi", {}).get("effective_route_context") or scope.get("route")
     if not (hasattr(route, "endpoint") and getattr(route, "path", None)):
-        return str(scope.get("path"))
+        return ""
     root = scope.get("root_path", "")
-    return f"{root.removeprefix(scope.get('app_root_path', root))}{route.path}"  # type: ignore[union-attr]
+    mounts = root.removeprefix(scope.get("app_root_path", root))
+    # A mount can have parameters too, and only their values are in the scope.
+    if any(f"{{{name}" not in route.path for name in scope.get("path_params", ())):
+        mounts = "/*" if mounts else ""
+    return f"{mounts}{route.path}"
 
 
 async def _serve(app: App, scope: Scope, receive: Any, send: Any, *, is_server: bool) -> None:

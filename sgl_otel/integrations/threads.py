@@ -7,17 +7,20 @@ Only OpenTelemetry's context is carried, never the program's other context varia
 
 import threading
 from collections.abc import Callable
+from types import MethodType
 from typing import Any
 
 from opentelemetry.context import Context
 from opentelemetry.trace import NonRecordingSpan, SpanContext
 
 from sgl_otel._core.guard import contained
+from sgl_otel._core.inherited import Privacy
 from sgl_otel._core.otel_private import SPAN_KEY
 from sgl_otel._core.patcher import Integration, Wrap
-from sgl_otel.spans import contexts
+from sgl_otel._setup import restrict
+from sgl_otel.spans import contexts, runtime
 from sgl_otel.spans.base import OWN_SPAN_KEY, REGION_KEY, follow, span_in
-from sgl_otel.spans.regions import region_name
+from sgl_otel.spans.regions import public_region_name
 
 Original = Callable[..., Any]
 
@@ -34,7 +37,7 @@ _POOL_METHODS = (
 
 
 class _Task:
-    """A function with its submitter's context. Pickled, it keeps the region's name and ids."""
+    """A function with its submitter's context. Pickled, it keeps the region and its privacy."""
 
     def __init__(self, function: Original, context: Context) -> None:
         self._function = function
@@ -44,12 +47,22 @@ class _Task:
         with contexts.attached(self._context):
             return self._function(*args, **kwargs)
 
+    def __getattr__(self, name: str) -> Any:
+        """Another library's wrapper below ours may read the function's `__name__`."""
+        return getattr(self._function, name)
+
     def __reduce__(self) -> tuple[Original, tuple[Any, ...]]:
         identity = span_in(self._context).get_span_context()
-        return _unpickle_task, (self._function, region_name(self._context), identity)
+        privacy = runtime.current.settings.privacy.encode() if runtime.current else ""
+        region = public_region_name(self._context)
+        return _unpickle_task, (self._function, region, identity, privacy)
 
 
-def _unpickle_task(function: Original, region: str | None, identity: SpanContext) -> Original:
+def _unpickle_task(
+    function: Original, region: str | None, identity: SpanContext, privacy: str
+) -> Original:
+    if privacy:  # The worker may be older than its parent's `configure()`.
+        contained(restrict)(Privacy.decode(privacy))
     if region is None:
         return function
     return _Task(function, Context({REGION_KEY: region, SPAN_KEY: NonRecordingSpan(identity)}))
@@ -59,10 +72,10 @@ def _in_region(context: Context) -> bool:
     return OWN_SPAN_KEY in context or REGION_KEY in context
 
 
-def _start_thread(original: Original, thread: threading.Thread) -> Any:
+def _start_thread(original: Original, thread: threading.Thread, *args: Any, **kwargs: Any) -> Any:
     if OWN_SPAN_KEY in (context := contexts.get_current()):
         _inherit(thread, context)
-    return original(thread)
+    return original(thread, *args, **kwargs)
 
 
 @contained
@@ -72,20 +85,26 @@ def _inherit(thread: threading.Thread, context: Context) -> None:
     run, own_run, inherited = thread.run, vars(thread).get("run"), Context()
     follow(inherited, context, only_ours=True)
 
-    def run_in_region() -> None:
+    def run_in_region(_: object = None) -> None:
         vars(thread).pop("run", None)
         if own_run is not None:
             vars(thread)["run"] = own_run
         with contexts.attached(inherited):
             run()
 
-    vars(thread)["run"] = run_in_region  # On the instance, since subclasses override `run`.
+    # On the instance, since subclasses override `run`. A method, since Sentry's patch unbinds it.
+    vars(thread)["run"] = MethodType(run_in_region, thread)
 
 
 def _submit(original: Original, pool: Any, function: Original, /, *args: Any, **kwargs: Any) -> Any:
-    if not _in_region(context := contexts.get_current()):
+    # A subinterpreter would have to import this package, whose dependencies refuse that.
+    if not _in_region(context := contexts.get_current()) or _is_interpreter_pool(pool):
         return original(pool, function, *args, **kwargs)
     return _start_workers(original, pool, _Task(function, context), *args, **kwargs)
+
+
+def _is_interpreter_pool(pool: object) -> bool:
+    return any(each.__name__ == "InterpreterPoolExecutor" for each in type(pool).__mro__)
 
 
 def _submit_to_pool(original: Original, pool: Any, /, func: Any, *args: Any, **kwargs: Any) -> Any:

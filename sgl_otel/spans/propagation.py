@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Mapping
-from contextlib import suppress
+from fnmatch import fnmatchcase
 from functools import lru_cache
+from ipaddress import ip_address, ip_network
 from urllib.parse import quote, unquote
 
 from opentelemetry import baggage
@@ -13,15 +14,21 @@ from opentelemetry.trace import NonRecordingSpan, SpanContext, TraceFlags
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from sgl_otel._core import names
+from sgl_otel._core.guard import ignoring
 from sgl_otel._core.otel_private import SPAN_KEY
 from sgl_otel.spans import contexts, runtime
 from sgl_otel.spans.base import REGION_KEY, span_in
-from sgl_otel.spans.regions import region_name
+from sgl_otel.spans.regions import public_region_name
 from sgl_otel.spans.text import values
 
 HEADERS = ("traceparent", "tracestate", "baggage", names.REGION_HEADER)
 _TRACEPARENT = re.compile("00-([0-9a-f]{32})-([0-9a-f]{16})-(0[0-3])")
 _FLAGS = {f"{flags:02x}": TraceFlags(flags) for flags in range(4)}
+_PRIVATE_NETWORKS = (
+    *("127.0.0.0/8", "10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "100.64.0.0/10"),
+    *("169.254.0.0/16", "0.0.0.0/32", "::/127", "fc00::/7", "fe80::/10"),
+)
+_PRIVATE_NAME = re.compile(r"[a-z][\w-]*|.+\.(?:localhost|local|internal|svc|lan|home\.arpa)")
 
 
 def inject(context: Context | None = None) -> dict[str, str]:
@@ -35,15 +42,31 @@ def inject(context: Context | None = None) -> dict[str, str]:
     headers = {"traceparent": "00-%032x-%016x-%02x" % ids}  # noqa: UP031
     if identity.trace_state:
         headers["tracestate"] = identity.trace_state.to_header()
-    if name := region_name(context):
+    if name := public_region_name(context):
         headers["baggage"] = _baggage(name)
     return headers
 
 
-def outgoing_headers(context: Context) -> dict[str, str]:
-    """The headers for a request to a model server."""
+def outgoing_headers(context: Context, host: str | None) -> dict[str, str]:
+    """The headers for a request to a model server. Only the user's own are told the region."""
     owner = runtime.current
-    return inject(context) if owner is not None and owner.settings.sends_context else {}
+    if owner is None or not owner.settings.sends_context:
+        return {}
+    headers = inject(context)
+    if not _is_own_host(host or "", owner.settings.region_hosts):
+        headers.pop("baggage", None)
+    return headers
+
+
+@lru_cache(maxsize=256)
+def _is_own_host(host: str, listed: tuple[str, ...]) -> bool:
+    """Judged by its name alone, since a look-up would delay the call."""
+    host = host.lower().rstrip(".")
+    if _PRIVATE_NAME.fullmatch(host) or any(fnmatchcase(host, each) for each in listed):
+        return True
+    with ignoring(ValueError):
+        return any(ip_address(host) in ip_network(network) for network in _PRIVATE_NETWORKS)
+    return False
 
 
 @lru_cache(maxsize=256)
@@ -82,6 +105,6 @@ def _region_in(header: str) -> str:
 
 
 def _typed_name(header: str) -> str:
-    with suppress(UnicodeError):  # Servers read headers as Latin-1, and curl sends UTF-8.
+    with ignoring(UnicodeError):  # Servers read headers as Latin-1, and curl sends UTF-8.
         header = header.encode("latin-1").decode()
     return unquote(header.strip())

@@ -70,6 +70,12 @@ def region_name(context: Context | None = None) -> str | None:
     return name if isinstance(name, str) else None
 
 
+def public_region_name(context: Context) -> str | None:
+    """The region's name as it may be sent on: without the path of an incoming request."""
+    name, lazy = region_name(context), LazyRegion.of(context)
+    return lazy.public_name() if name and lazy is not None and name == lazy.opened_as else name
+
+
 def should_record(context: Context) -> bool:
     """Whether a model call made in this context is recorded."""
     owner = runtime.current
@@ -117,12 +123,17 @@ class LazyRegion(Span):
         self._start_ns = time_ns()
         self._lock = threading.RLock()
         self._region: Span | None = None
+        self.opened_as: str | None = None
 
     @staticmethod
     def of(context: Context) -> "LazyRegion | None":
         return cast("LazyRegion | None", context.get(_LAZY_KEY))
 
     def current_name(self) -> str:
+        raise NotImplementedError
+
+    def public_name(self) -> str:
+        """The name as another process may be told it."""
         raise NotImplementedError
 
     @property
@@ -136,7 +147,7 @@ class LazyRegion(Span):
                 return caller
             if self._region is None:
                 parent = Context({key: v for key, v in caller.items() if key != _LAZY_KEY})
-                name = self.current_name()
+                name = self.opened_as = values.clean_name(self.current_name())
                 self._region = start_region(name, parent=parent, start_ns=self._start_ns)
         if caller.get(SPAN_KEY) is not self._region.outer.get(SPAN_KEY):
             return caller  # It is inside another library's span, and stays there.

@@ -5,6 +5,7 @@ import sglang as sgl
 
 import sgl_otel
 from tests.support.docs import blocks
+from tests.support.receiver import Receiver
 
 
 @sgl.function
@@ -43,6 +44,33 @@ def test_the_applications_own_configuration_is_set_aside_and_comes_back(pytester
 
     [found] = sgl_otel.search(None, tmp_path)
     assert (found.name, found.generations[0].prompt) == ("WITHOUT", None)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda url: sgl_otel.configure(endpoint=url, capture_content=False),
+        lambda url: sgl_otel.configure(enabled=False),
+        lambda url: sgl_otel.shutdown(),
+    ],
+)
+def test_the_application_cannot_turn_it_off_or_export_it(recorded_prompts, change):
+    with Receiver() as receiver:
+        change(receiver.url)
+        with sgl_otel.generation(prompt="card 4111"):
+            pass
+
+        assert recorded_prompts.generation().prompt == "card 4111"
+    assert receiver.spans == []
+
+
+def test_the_applications_redact_applies_whenever_it_is_set(recorded_prompts):
+    for redact in (None, str.upper):
+        sgl_otel.configure(redact=redact)
+        with sgl_otel.generation(prompt="why"):
+            pass
+
+    assert [each.prompt for each in recorded_prompts.generations()] == ["why", "WHY"]
 
 
 @pytest.mark.slow

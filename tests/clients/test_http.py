@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import copy
 import gc
 import gzip
 import json
@@ -11,13 +12,12 @@ import threading
 
 import aiohttp
 import httpx
-import httpx2
 import pytest
 import requests
 import urllib3
 
 import sgl_otel
-from tests.support.http_libraries import ASYNC, LIBRARIES, NO_CERTIFICATES, post
+from tests.support.http_libraries import ASYNC, HTTPX, LIBRARIES, NO_CERTIFICATES, post
 from tests.support.jaeger import free_ports
 from tests.support.recorded import everything_in, generation, has, region, regions
 from tests.support.scripted import HANG_UP, Events, Failure, Raw, chat, chat_stream, delta, sse
@@ -96,7 +96,7 @@ def test_a_stream_is_not_read_ahead(server, url, library):
 @each_library
 def test_a_connection_that_breaks_raises_what_it_would_untraced(server, url, library):
     server.otherwise = lambda _: Events([delta("a"), 0.05, HANG_UP])
-    with pytest.raises(Exception, match=r"(?i)complete|premature") as untraced:
+    with pytest.raises(Exception, match=r"(?i)complete|premature|broken") as untraced:
         post(library, url, STREAM, lines=None)
     with sgl_otel.region("R"), pytest.raises(untraced.type):
         post(library, url, STREAM, lines=None)
@@ -202,7 +202,7 @@ def test_requests_can_go_on_with_a_second_iterator(url):
     assert pickle.loads(pickle.dumps(response)).status_code == 200
 
 
-@pytest.mark.parametrize("library", [requests, httpx, httpx2])
+@pytest.mark.parametrize("library", [requests, *HTTPX])
 def test_a_response_that_is_dropped_unread(url, library):
     with sgl_otel.region("R"):
         if library is requests:
@@ -216,7 +216,7 @@ def test_a_response_that_is_dropped_unread(url, library):
 
 
 def test_a_gateway_that_passes_raw_bytes_on(url):
-    with sgl_otel.region("R"), httpx2.stream("POST", url, json=STREAM, verify=False) as response:
+    with sgl_otel.region("R"), httpx.stream("POST", url, json=STREAM, verify=False) as response:
         assert b"[DONE]" in b"".join(response.iter_raw())
 
     assert ended(" ok", "completed")
@@ -232,9 +232,9 @@ def test_a_gateway_that_passes_raw_bytes_on(url):
 )
 def test_each_iterator_of_aiohttp(server, read):
     async def main():
-        defaults = {"base_url": f"{server.url}/v1/", "headers": {"baggage": "team=a"}}
+        defaults = {"base_url": server.url, "headers": {"baggage": "team=a"}}
         async with aiohttp.ClientSession(**defaults) as session:
-            response = await session.post("chat/completions", data=json.dumps(STREAM))
+            response = await session.post("/v1/chat/completions", data=json.dumps(STREAM))
             assert b"[DONE]" in b"".join([chunk async for chunk in read(response.content)])
             assert ended(" ok", "completed")
 
@@ -290,10 +290,10 @@ def test_no_context_is_sent_when_propagators_are_none(server, url, monkeypatch, 
 def test_one_library_as_the_transport_of_another(server, url):
     def through_requests(request):
         sent = requests.post(str(request.url), request.content, headers=dict(request.headers))
-        return httpx2.Response(sent.status_code, content=sent.content)
+        return httpx.Response(sent.status_code, content=sent.content)
 
     with sgl_otel.region("R"):
-        httpx2.Client(transport=httpx2.MockTransport(through_requests)).post(url, json=ASK)
+        httpx.Client(transport=httpx.MockTransport(through_requests)).post(url, json=ASK)
 
     assert generation().completion == " ok"
     assert server.requests[0].headers["baggage"] == "sgl.region.name=R"
@@ -301,10 +301,38 @@ def test_one_library_as_the_transport_of_another(server, url):
 
 def test_a_body_from_an_iterator_is_not_read(server, url):
     sent = json.dumps(ASK).encode()
-    with sgl_otel.region("R"), httpx2.Client(verify=NO_CERTIFICATES) as client:
+    with sgl_otel.region("R"), httpx.Client(verify=NO_CERTIFICATES) as client:
         client.post(url, content=iter([sent]), headers={"content-length": str(len(sent))})
 
     assert (server.requests[0].body, region().spans) == (ASK, [])
+
+
+@each_library
+def test_a_url_with_no_path(server, library):
+    with sgl_otel.region("R"):
+        assert post(library, server.url, ASK)[0] == 200
+
+    assert region().spans == []
+
+
+@pytest.mark.parametrize("library", HTTPX)
+def test_a_stream_can_be_copied(url, library):
+    with sgl_otel.region("R"), library.stream("POST", url, json=STREAM, verify=False) as response:
+        assert isinstance(copy.copy(response.stream), library.SyncByteStream)
+        assert copy.copy(response).status_code == 200
+        response.read()
+
+    assert ended(" ok", "completed")
+
+
+def test_the_callers_baggage_is_extended_even_as_bytes_but_never_if_it_is_signed(server, url):
+    signed = "AWS4-HMAC-SHA256 Credential=ID/1, SignedHeaders=baggage;host, Signature=1"
+    with sgl_otel.region("R"):
+        requests.post(url, json=ASK, headers={"baggage": b"team=a"})
+        requests.post(url, json=ASK, headers={"baggage": "team=a", "authorization": signed})
+
+    sent = [request.headers["baggage"] for request in server.requests]
+    assert sent == ["team=a,sgl.region.name=R", "team=a"]
 
 
 def test_a_generation_block_around_a_call_stays_one_generation(server, url):

@@ -1,4 +1,4 @@
-"""The frontend and openai tests again, on the oldest supported versions of both."""
+"""The frontend, openai and HTTP tests again, on the oldest supported versions of all."""
 
 import os
 import subprocess
@@ -12,7 +12,7 @@ from tests.support.docs import ROOT
 PYTHON = ROOT / ".venvs/oldest/bin/python"
 FILES = (
     *("debug_regions", "faults", "openai", "openai_streams", "privacy", "programs"),
-    *("real_server", "schema_forwarding", "transparency"),
+    *("real_server", "schema_forwarding", "transparency", "http"),
 )
 
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import functools
-import importlib
+import importlib.util
 import json
 import ssl
 from itertools import islice
@@ -73,6 +73,9 @@ SYNC = {
     "httpx": functools.partial(_httpx, "httpx"),
     "httpx2": functools.partial(_httpx, "httpx2"),
 }
+if importlib.util.find_spec("httpx2") is None:  # In the oldest environment.
+    del SYNC["httpx2"], ASYNC["httpx2 async"]
+HTTPX = [importlib.import_module(name) for name in ("httpx", "httpx2") if name in SYNC]
 LIBRARIES = [*SYNC, *ASYNC]
 
 

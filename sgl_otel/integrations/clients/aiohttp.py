@@ -5,7 +5,13 @@ from typing import Any
 
 from sgl_otel._core.guard import contained
 from sgl_otel._core.patcher import Integration, Wrap
-from sgl_otel.integrations.clients.attempts import Attempt, find_protocol, start_attempt
+from sgl_otel.integrations.clients.attempts import (
+    UNRECORDED,
+    Attempt,
+    find_protocol,
+    note_refusal,
+    start_attempt,
+)
 from sgl_otel.integrations.clients.listeners import Ending, Proxy, ending_of
 from sgl_otel.spans.propagation import HEADERS
 from sgl_otel.wire import may_be_model_url
@@ -14,17 +20,27 @@ from sgl_otel.wire import may_be_model_url
 async def _request(
     original: Callable[..., Any], session: Any, method: str, str_or_url: Any, **options: Any
 ) -> Any:
-    is_candidate = may_be_model_url(str(str_or_url))
-    if not is_candidate or (attempt := _start(session, method, str_or_url, options)) is None:
-        return await original(session, method, str_or_url, **options)
-    with attempt:
-        response = await original(session, method, str_or_url, **options)
-    _follow(attempt, response)
-    return response
+    attempt, response = _start(session, method, str_or_url, options), None
+    try:
+        with attempt or UNRECORDED:
+            response = await original(session, method, str_or_url, **options)
+        return response
+    finally:
+        if response is None:
+            _note_failure(session, str_or_url, options)
+        else:
+            _follow(attempt, response)
+
+
+@contained
+def _note_failure(session: Any, url: Any, options: dict[str, Any]) -> None:
+    note_refusal(url, [*session.headers.items(), *dict(options.get("headers") or ()).items()])
 
 
 @contained
 def _start(session: Any, method: str, url: Any, options: dict[str, Any]) -> Attempt | None:
+    if not may_be_model_url(str(url)):
+        return None
     if (protocol := find_protocol(method.upper(), str(url).partition("?")[0])) is None:
         return None
     from aiohttp import BytesPayload
@@ -35,7 +51,10 @@ def _start(session: Any, method: str, url: Any, options: dict[str, Any]) -> Atte
         data = data._value if isinstance(data, BytesPayload) else data
         sent = data if isinstance(data, bytes | str) else None
     headers = session._prepare_headers(options.get("headers"))  # A copy, with the defaults.
-    attempt = start_attempt(protocol, session._build_url(url), headers, sent)
+    url = session._build_url(url)
+    if params := options.get("params"):  # Only for the credentials in it, so any order will do.
+        url = url.update_query(params)
+    attempt = start_attempt(protocol, url, headers, sent)
     if attempt is not None:
         given = {name: ",".join(headers.getall(name)) for name in HEADERS if name in headers}
         headers.update(attempt.trace_headers(given))
@@ -44,7 +63,11 @@ def _start(session: Any, method: str, url: Any, options: dict[str, Any]) -> Atte
 
 
 @contained
-def _follow(attempt: Attempt, response: Any) -> None:
+def _follow(attempt: Attempt | None, response: Any) -> None:
+    if response.status >= 400:
+        note_refusal(response.url, response.request_info.headers.items())
+    if attempt is None:
+        return
     # A middleware may have read the body already. A 204 has none, and nobody need read it.
     body = b"" if response._body is None and response.content.at_eof() else response._body
     if attempt.respond(response.status, body):

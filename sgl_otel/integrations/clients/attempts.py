@@ -1,10 +1,12 @@
 """One HTTP request of a model call, as each library's hook reports it."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
+from contextlib import nullcontext
 from time import time_ns
 from types import TracebackType
 from typing import Any
-from urllib.parse import parse_qsl, unquote, urlsplit
+from urllib.parse import urlsplit
 
 from sgl_otel._core.guard import contain, contained, containing
 from sgl_otel.integrations.clients import background
@@ -13,11 +15,13 @@ from sgl_otel.integrations.clients.listeners import Ending, Listener, ending_of
 from sgl_otel.spans import contexts
 from sgl_otel.spans.propagation import outgoing_headers
 from sgl_otel.spans.regions import should_record
-from sgl_otel.spans.text import values
+from sgl_otel.spans.text import secrets
 from sgl_otel.wire import Protocol, Request, parse_json, protocol_at, request_at
 from sgl_otel.wire.protocols.responses import RESPONSES
 
-_CREDENTIAL_WORDS = ("auth", "key", "token", "secret", "sig")
+UNRECORDED = nullcontext()
+"""Stands for the attempt of a request that is not recorded."""
+_SIGNS_BAGGAGE = re.compile(r"SignedHeaders=[\w;-]*\bbaggage\b")
 
 
 def find_protocol(method: str | None, path: str) -> Protocol | None:
@@ -26,10 +30,17 @@ def find_protocol(method: str | None, path: str) -> Protocol | None:
     return protocol_at(path) if method == "POST" else None
 
 
+@contained
+def note_refusal(url: object, headers: Iterable[tuple[Any, Any]]) -> None:
+    """For any request that failed, a model's or not: its error may quote its credentials."""
+    if should_record(contexts.get_current()):
+        secrets.remember_request(str(url), headers)
+
+
 class Attempt(Listener):
     """Enter it around the library's send. Then tell it the response, and feed it the body."""
 
-    def __init__(self, call: Call, url: Any, headers: Mapping[str, str], sent: object) -> None:
+    def __init__(self, call: Call, url: str, headers: Mapping[Any, Any], sent: object) -> None:
         self.call = call
         self.sent = sent
         self.is_sending = False
@@ -41,13 +52,17 @@ class Attempt(Listener):
 
     def trace_headers(self, given: Mapping[str, str]) -> dict[str, str]:
         """The headers to set. The caller's `traceparent` stands, and its `baggage` is extended."""
-        ours = outgoing_headers(self.call.context) if self.call.sends_context else {}
+        if not self.call.sends_context:
+            return {}
+        ours = outgoing_headers(self.call.context, urlsplit(self._url).hostname)
         if "traceparent" in given:
             ours = {name: value for name, value in ours.items() if name == "baggage"}
         elif "tracestate" in given:
             ours.pop("tracestate", None)
         if "baggage" in ours and (theirs := given.get("baggage")):
-            ours["baggage"] = f"{theirs},{ours['baggage']}"
+            ours["baggage"] = f"{_text(theirs)},{ours['baggage']}"
+            if any(_SIGNS_BAGGAGE.search(_text(value)) for value in self._headers.values()):
+                del ours["baggage"]
         return ours
 
     def add_headers(self, request: Any, given: Mapping[str, str]) -> None:
@@ -102,20 +117,23 @@ class Attempt(Listener):
     @contained
     def conceal_credentials(self) -> None:
         """Error messages can echo them: a refusal quotes the key, a connection error the URL."""
-        url = urlsplit(str(self._url))
-        values.conceal(unquote(url.password or ""))
-        for name, value in (*self._headers.items(), *parse_qsl(url.query)):
-            if any(word in str(name).lower() for word in _CREDENTIAL_WORDS):
-                text = value.decode("latin-1") if isinstance(value, bytes) else str(value)
-                values.conceal(text.rpartition(" ")[2])
+        secrets.remember_request(self._url, self._headers.items())
+
+
+def _text(header: object) -> str:
+    return header.decode("latin-1") if isinstance(header, bytes) else str(header)
 
 
 def start_attempt(
-    protocol: Protocol, url: Any, headers: Mapping[str, str], sent: object
+    protocol: Protocol, url: Any, headers: Mapping[Any, Any], sent: object
 ) -> Attempt | None:
     """None for a request that is not recorded. `sent` is its body: JSON, parsed or not."""
     context = contexts.get_current()
     call: Any = context.get(CALL_KEY)
+    if call is None and not background.pending and not should_record(context):
+        return None
+    parts = urlsplit(url := str(url))
+    secrets.remember_request(url, headers.items())  # Before the body, which may repeat them.
     if call is not None and call.attempt is not None and call.attempt.is_sending:
         # The same request one layer down: a redirect, or httpx with aiohttp as its transport.
         if sent == call.attempt.sent:
@@ -124,15 +142,15 @@ def start_attempt(
         if not call.has_request:
             body = parse_json(sent) if call.wants_reply and type(sent) is bytes else None
             call.set_request(
-                Request(protocol, body, url.path) if isinstance(body, dict) else call.request
+                Request(protocol, body, parts.path) if isinstance(body, dict) else call.request
             )
         return Attempt(call, url, headers, sent)
 
-    if background.pending and (polled := background.polled_at(urlsplit(str(url)).path)):
+    if background.pending and (polled := background.polled_at(parts.path)):
         return Attempt(Poll(polled, context), url, headers, sent)
     if not should_record(context):
         return None
-    body, parts = parse_json(sent) if isinstance(sent, bytes | str) else sent, urlsplit(str(url))
+    body = parse_json(sent) if isinstance(sent, bytes | str) else sent
     if (request := request_at(parts.path, body)) is None:
         return None
     port = parts.port or (443 if parts.scheme == "https" else 80)

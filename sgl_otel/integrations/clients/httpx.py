@@ -11,7 +11,13 @@ from typing import Any
 
 from sgl_otel._core.guard import contained
 from sgl_otel._core.patcher import Integration, Wrap
-from sgl_otel.integrations.clients.attempts import Attempt, find_protocol, start_attempt
+from sgl_otel.integrations.clients.attempts import (
+    UNRECORDED,
+    Attempt,
+    find_protocol,
+    note_refusal,
+    start_attempt,
+)
 from sgl_otel.integrations.clients.listeners import AsyncListen, Proxy, listen
 from sgl_otel.wire import may_be_model_url
 
@@ -23,34 +29,35 @@ _lower_case_name = itemgetter(1)
 def _send(
     original: Callable[..., Any], client: Any, request: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    path = request.url._uri_reference.path  # `url.path` would unquote it.
-    if not may_be_model_url(path) or (attempt := _start(request, path)) is None:
-        return original(client, request, *args, **kwargs)
-    with attempt:
-        response = original(client, request, *args, **kwargs)
-    _follow(attempt, response)
-    return response
+    attempt, response = _start(request), None
+    try:
+        with attempt or UNRECORDED:
+            response = original(client, request, *args, **kwargs)
+        return response
+    finally:
+        _follow(attempt, request, response)
 
 
 async def _send_async(
     original: Callable[..., Any], client: Any, request: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    path = request.url._uri_reference.path  # `url.path` would unquote it.
-    if not may_be_model_url(path) or (attempt := _start(request, path)) is None:
-        return await original(client, request, *args, **kwargs)
-    with attempt:
-        response = await original(client, request, *args, **kwargs)
-    _follow(attempt, response)
-    return response
+    attempt, response = _start(request), None
+    try:
+        with attempt or UNRECORDED:
+            response = await original(client, request, *args, **kwargs)
+        return response
+    finally:
+        _follow(attempt, request, response)
 
 
 @contained
-def _start(request: Any, path: str) -> Attempt | None:
+def _start(request: Any) -> Attempt | None:
     url, headers = request.url, request.headers
-    if (protocol := find_protocol(request.method, path)) is None:
+    path = url._uri_reference.path or ""  # `url.path` would unquote it.
+    if not may_be_model_url(path) or (protocol := find_protocol(request.method, path)) is None:
         return None
     # A body that is streamed from an iterator has no `_content`, and is not ours to read.
-    attempt = start_attempt(protocol, url, headers, getattr(request, "_content", None))
+    attempt = start_attempt(protocol, url, dict(headers.raw), getattr(request, "_content", None))
     if attempt is not None:
         names = map(bytes.decode, _TRACE_HEADERS.intersection(map(_lower_case_name, headers._list)))
         attempt.add_headers(request, {name: headers[name] for name in names})
@@ -58,7 +65,11 @@ def _start(request: Any, path: str) -> Attempt | None:
 
 
 @contained
-def _follow(attempt: Attempt, response: Any) -> None:
+def _follow(attempt: Attempt | None, request: Any, response: Any) -> None:
+    if response is None or response.status_code >= 400:
+        note_refusal(request.url, request.headers.raw)
+    if attempt is None or response is None:
+        return
     # A mock transport or an event hook may have read the body already.
     if attempt.respond(response.status_code, getattr(response, "_content", None)):
         if b"content-encoding" in map(_lower_case_name, response.headers._list):

@@ -5,7 +5,13 @@ from typing import Any
 
 from sgl_otel._core.guard import contained
 from sgl_otel._core.patcher import Integration, Wrap
-from sgl_otel.integrations.clients.attempts import Attempt, find_protocol, start_attempt
+from sgl_otel.integrations.clients.attempts import (
+    UNRECORDED,
+    Attempt,
+    find_protocol,
+    note_refusal,
+    start_attempt,
+)
 from sgl_otel.integrations.clients.listeners import listen
 from sgl_otel.spans.propagation import HEADERS
 from sgl_otel.wire import may_be_model_url
@@ -16,17 +22,20 @@ _ATTEMPT = "_sgl_otel_attempt"
 def _send(
     original: Callable[..., Any], session: Any, request: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    if not may_be_model_url(str(request.url)) or (attempt := _start(request)) is None:
-        return original(session, request, *args, **kwargs)
-    with attempt:
-        response = original(session, request, *args, **kwargs)
-    _follow(attempt, response)
-    return response
+    attempt, response = _start(request), None
+    try:
+        with attempt or UNRECORDED:
+            response = original(session, request, *args, **kwargs)
+        return response
+    finally:
+        _follow(attempt, request, response)
 
 
 @contained
 def _start(request: Any) -> Attempt | None:
-    if (protocol := find_protocol(request.method, str(request.url).partition("?")[0])) is None:
+    if not may_be_model_url(url := str(request.url)):
+        return None
+    if (protocol := find_protocol(request.method, url.partition("?")[0])) is None:
         return None
     body = getattr(request, "body", None)
     sent = body if isinstance(body, bytes | str) else None
@@ -38,7 +47,11 @@ def _start(request: Any) -> Attempt | None:
 
 
 @contained
-def _follow(attempt: Attempt, response: Any) -> None:
+def _follow(attempt: Attempt | None, request: Any, response: Any) -> None:
+    if response is None or response.status_code >= 400:
+        note_refusal(request.url, request.headers.items())
+    if attempt is None or response is None:
+        return
     # urllib3 retries below this hook, and keeps a history.
     for retry in getattr(getattr(response.raw, "retries", None), "history", ()):
         attempt.call.note_retry(retry.status, retry.error)

@@ -13,7 +13,7 @@ from sgl_otel._core.names.clients import WITHHELD
 from sgl_otel.spans.text import secret_names
 
 MAX_REMEMBERED = 64
-"""Every text is searched for each. A call's own are remembered again when its reply arrives."""
+"""Every text is searched for each. A call's own are remembered again when it fails."""
 MIN_LENGTH = 8
 
 _WORD_OR_NUMBER = re.compile(r"[A-Za-z _-]{0,15}|[\d.-]+")

@@ -38,7 +38,10 @@ _BASE64_FIELDS = {
     "image_generation_call": ("result",),
 }
 """The fields that hold bare base64, by the key or the type of the object around them."""
-_SIGNS = (b'data"', b'"data:', b"mage", b'"audio', b'"video', b'"bytes', b'"b64', b'64"', b'"blob')
+_SIGN = re.compile(
+    rb'"(?:data:|(?:(?:file_|image_|audio_|video_)?data|images?|inputImage|audio|video|bytes|blob'
+    rb'|b64_json|base64|partial_image_b64|bytesBase64Encoded|image_generation_call)")'
+)
 
 
 def digest(media: str | bytes, declared: str = "") -> str:
@@ -67,7 +70,7 @@ def is_encoded(text: str) -> bool:
 
 def may_hold_media(document: bytes) -> bool:
     """False if `without_media` would change nothing in this JSON, which then needs no parsing."""
-    return any(document.find(sign) >= 0 for sign in _SIGNS)
+    return _SIGN.search(document) is not None
 
 
 def without_media(value: Any, key: str = "") -> Any:

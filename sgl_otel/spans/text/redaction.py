@@ -9,6 +9,7 @@ import re
 from collections.abc import Callable
 
 from sgl_otel._core.guard import lose, reraise_interruption
+from sgl_otel._core.inherited import RedactUnavailable
 from sgl_otel.spans.text import secrets, values
 
 WITHHELD = "[withheld: redact raised]"
@@ -48,11 +49,6 @@ def error_code(code: object, redact: Callable[[str], str], wants_content: bool) 
     return redact(secrets.strike_error(text)) if wants_content else "_OTHER"
 
 
-def withhold(text: str) -> str:
-    """Stands for a `redact` callback that this process could not get from its parent."""
-    raise _Unusable("of the parent process cannot be used here (give a module-level function)")
-
-
 class Redactor:
     """The user's `redact` callback, wrapped so that a failure withholds the text."""
 
@@ -65,7 +61,8 @@ class Redactor:
         except Exception as error:
             reraise_interruption(error)
             # Only our own message is quoted: the callback's could hold the text.
-            problem = error if isinstance(error, _Unusable) else f"raised {type(error).__name__}"
+            is_ours = isinstance(error, _Unusable | RedactUnavailable)
+            problem = error if is_ours else f"raised {type(error).__name__}"
         lose("text withheld", f"the redact callback {problem}, so the text was withheld")
         return WITHHELD
 

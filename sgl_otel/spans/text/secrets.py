@@ -19,33 +19,34 @@ from sgl_otel.spans.text.secret_names import Secrecy, is_opaque, is_secret
 
 __all__ = ["remember", "remember_request", "strike", "strike_error", "strike_field", "strike_json"]
 
-_ASSIGNED = rb"""(\\*["']|)\]? {0,8}(?::|=>?)(?![:=]) *"""
+_ASSIGNED = r"""(\\*["']|)\]? {0,8}(?::|=>?)(?![:=]) *"""
 _NAME_ENDINGS = {
     word: re.compile(word + rest + _ASSIGNED)
     for word, rest in {
-        b"pass": rb"(?:word|wd|phrase)s?",
-        b"secret": b"s?",
-        b"key": b"s?",
+        "pass": r"(?:word|wd|phrase)s?",
+        "secret": "s?",
+        "key": "s?",
         # Logprobs have thousands of short `"token"` fields, none of them worth a second look.
-        b"token": rb"""(?:(?<!"token)|(?!": ?"[^"]{0,11}"))""",
-        b"auth": b"(?:orization)?",
-        b"credential": b"s?",
-        b"cookie": b"s?",
-        b"jwt": b"",
+        "token": r"""(?:(?<!"token)|(?!": ?"[^"]{0,11}"))""",
+        "auth": "(?:orization)?",
+        "credential": "s?",
+        "cookie": "s?",
+        "jwt": "",
     }.items()
 }
 """Searched for in lower-cased text. A pattern that starts with a literal is ten times faster."""
 _OTHER_SIGNS = {
-    b"@": re.compile(rb"://[^\s/@]*@"),
-    b"?": re.compile(rb"\?[\w.-]+="),
-    b"bearer ": re.compile(rb"bearer \S{12}"),
-    b"signature=": re.compile(rb"signature="),
-    b"headers": re.compile(rb'headers\\*": ?\{'),
-    b'"value': re.compile(rb'(?:password|secret|key|token|authorization)\\*",[\s\\]*"value'),
-    b"\\": re.compile(rb"\\(?:/|u00[2-7])"),  # Escapes of plain ASCII, which could hide the rest.
+    "@": re.compile(r"://[^\s/@]*@"),
+    "?": re.compile(r"\?[\w.-]+="),
+    "bearer ": re.compile(r"bearer \S{12}"),
+    "signature=": re.compile(r"signature="),
+    "headers": re.compile(r'headers\\*": ?\{'),
+    '"value': re.compile(r'(?:password|secret|key|token|authorization)\\*",[\s\\]*"value'),
+    "\\": re.compile(r"\\(?:/|u00[2-7])"),  # Escapes of plain ASCII, which could hide the rest.
 }
+_SIGNS = (*_NAME_ENDINGS.items(), *_OTHER_SIGNS.items())
 
-_NAME = re.compile(rb"[\w.-]*\Z")
+_NAME = re.compile(r"[\w.-]*\Z")
 _QUOTED = re.compile(
     r"""b?(\\*)(["'])(?P<value>.{0,8192}?(?<!\\)(?:\1\\\1\\)*)(?:(?P<closed>\1\2)|$)""",
     re.MULTILINE,
@@ -64,18 +65,12 @@ _DOCUMENT = re.compile(r'\s*["\[{]')
 def strike(text: str) -> str:
     """For any text: prose, JSON, JSON inside JSON's strings, or Python's `repr`."""
     text = credentials.strike(text)
-    folded = text.encode("ascii", "replace").lower()  # One byte for each character.
-    if not _is_suspect(folded):
-        return text
-    if _DOCUMENT.match(text):
-        with ignoring(ValueError, RecursionError):
-            document = json.loads(text)
-            if (struck := _strike_value(document, "never")) == document:
-                return text
-            separators = (", ", ": ") if '": ' in text else (",", ":")
-            struck_text = json.dumps(struck, ensure_ascii=text.isascii(), separators=separators)
-            return credentials.strike(struck_text)
-    return _strike_prose(text, folded)
+    # One character for each of the text's, which `lower` alone does not promise.
+    folded = (text if text.isascii() else text.encode("ascii", "replace").decode()).lower()
+    for word, pattern in _SIGNS:
+        if word in folded and pattern.search(folded):
+            return _strike_suspect(text, folded)
+    return text
 
 
 def strike_json(data: bytes) -> bytes:
@@ -97,12 +92,16 @@ def strike_field(name: str, value: Any) -> Any:
     return _strike_value(value, secret_names.of_field(name))
 
 
-def _is_suspect(folded: bytes) -> bool:
-    for signs in (_NAME_ENDINGS, _OTHER_SIGNS):
-        for word, pattern in signs.items():
-            if folded.find(word) >= 0 and pattern.search(folded):
-                return True
-    return False
+def _strike_suspect(text: str, folded: str) -> str:
+    if _DOCUMENT.match(text):
+        with ignoring(ValueError, RecursionError):
+            document = json.loads(text)
+            if (struck := _strike_value(document, "never")) == document:
+                return text
+            separators = (", ", ": ") if '": ' in text else (",", ":")
+            struck_text = json.dumps(struck, ensure_ascii=text.isascii(), separators=separators)
+            return credentials.strike(struck_text)
+    return _strike_prose(text, folded)
 
 
 def _strike_value(value: Any, secrecy: Secrecy) -> Any:
@@ -157,7 +156,7 @@ def _withhold(value: str) -> str:
     return WITHHELD
 
 
-def _strike_prose(text: str, folded: bytes) -> str:
+def _strike_prose(text: str, folded: str) -> str:
     pieces, done = [], 0
     for start, end in sorted([*_named_values(text, folded), *_unnamed_values(text)]):
         if start >= done:
@@ -178,20 +177,20 @@ def _unnamed_values(text: str) -> Iterator[tuple[int, int]]:
             yield found.span(1)
 
 
-def _named_values(text: str, folded: bytes) -> Iterator[tuple[int, int]]:
+def _named_values(text: str, folded: str) -> Iterator[tuple[int, int]]:
     for pattern in _NAME_ENDINGS.values():
         done = 0
         for found in pattern.finditer(folded):
             if found.start() < done:
                 continue
             before = _NAME.search(folded, max(found.start() - 24, 0), found.start(1))
-            secrecy = secret_names.of_field(before[0].decode() if before else "")
+            secrecy = secret_names.of_field(before[0] if before else "")
             if secrecy != "never" and (span := _value_at(text, found, secrecy)):
                 done = span[1]
                 yield span
 
 
-def _value_at(text: str, name: re.Match[bytes], secrecy: Secrecy) -> tuple[int, int] | None:
+def _value_at(text: str, name: re.Match[str], secrecy: Secrecy) -> tuple[int, int] | None:
     """Source code assigns variables and calls to such names, and prose goes on with words."""
     if quoted := _QUOTED.match(text, name.end()):
         value = quoted["value"]
@@ -199,7 +198,7 @@ def _value_at(text: str, name: re.Match[bytes], secrecy: Secrecy) -> tuple[int, 
         is_literal = bool(name[1] or (quoted["closed"] and _LITERAL.match(value)))
         if is_literal and (is_secret(secrecy, value) or _has_cookie_or_scheme(value)):
             return quoted.span("value")
-    elif name[0].startswith(b"cookie") and (cookies := _COOKIES.match(text, name.end())):
+    elif name[0].startswith("cookie") and (cookies := _COOKIES.match(text, name.end())):
         return cookies.span()
     elif (bare := _BARE.match(text, name.end())) and not text.startswith(("(", "["), bare.end()):
         value = bare["value"][:200]
