@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import os
 import types
@@ -55,8 +56,9 @@ def llama(tmp_path_factory):
 def client(server):
     import openai
 
-    with openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0) as made:
-        yield made
+    yield (made := openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0))
+    with contextlib.suppress(RuntimeError):  # The oldest httpx objects to a stream left open.
+        made.close()
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """However a stream or a raw response ends, its span ends too, with what had arrived."""
 
 import asyncio
+import contextlib
 import gc
 import threading
 
@@ -25,9 +26,13 @@ def ended(text, outcome, status="ok"):
 
 def run_async(server, use):
     async def main():
-        async with openai.AsyncOpenAI(base_url=server.url, api_key="unused") as client:
+        client = openai.AsyncOpenAI(base_url=server.url, api_key="unused")
+        try:
             with sgl_otel.region("R"):
                 await use(client.chat.completions)
+        finally:
+            with contextlib.suppress(RuntimeError):  # The oldest httpx objects to an open stream.
+                await client.close()
 
     asyncio.run(main())
 

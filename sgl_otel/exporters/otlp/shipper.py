@@ -4,11 +4,11 @@ It sends every segment in the folder that was recorded for its endpoint and tena
 delivers what a worker, or an earlier run that crashed, left behind.
 """
 
+import queue
 import threading
 import time
 from contextlib import suppress
 from pathlib import Path
-from queue import Empty, SimpleQueue
 from random import SystemRandom
 
 from opentelemetry import context
@@ -33,7 +33,8 @@ class Shipper:
         """A passive shipper sends nothing, and its `flush` waits for another process's."""
         self._directory = directory
         # Unlike an Event, this queue may be used by a signal handler that interrupts its use.
-        self._wake: SimpleQueue[None] = SimpleQueue()
+        # It is looked up only now, since gevent may have replaced it.
+        self._wake: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._not_before = 0.0
         self._backlog = Backlog(directory, endpoint)
         self._sender = None if passive else Sender(self._backlog, connect(endpoint))
@@ -76,7 +77,7 @@ class Shipper:
         context.attach(context.set_value(SUPPRESS_KEY, True))
         delay, jitter = INTERVAL_SECONDS, SystemRandom()
         while True:
-            with suppress(Empty):
+            with suppress(queue.Empty):
                 pause = delay * jitter.uniform(0.8, 1)
                 self._wake.get(timeout=max(pause, self._not_before - time.monotonic()))
             if sender.stopped:

@@ -6,6 +6,7 @@ the span has ended by the time the interpreter wakes whoever waits for the varia
 
 from collections.abc import Callable, Iterator
 from typing import Any
+from urllib.parse import urlsplit
 
 from opentelemetry.context import Context
 
@@ -198,6 +199,6 @@ def send(original: Original, url: str, *args: Any, **kwargs: Any) -> Any:
         if isinstance(body, dict) and url.endswith("/generate") and should_record(context):
             if isinstance(span := context.get(HOST_KEY), CallSpan):
                 span.sending(Request(GENERATE, body, "/generate"))
-            if headers := outgoing_headers(context):
+            if headers := outgoing_headers(context, urlsplit(url).hostname):
                 kwargs["json"] = {"external_trace_header": headers, **body}
     return original(url, *args, **kwargs)
