@@ -6,21 +6,29 @@ fp4, so those are read as byte ranges.
 
 from __future__ import annotations
 
-import json
 import math
+import os
+from dataclasses import dataclass
 from typing import IO, Any
 
+import msgspec
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from sgl_otel.dumps.dtypes import DTYPES, Array
 from sgl_otel.dumps.errors import DumpError
-from sgl_otel.dumps.header import METADATA
+from sgl_otel.dumps.header import MAX_HEADER_BYTES, METADATA, Shapes, damaged, parse
 from sgl_otel.dumps.locations import is_remote, open_file, without_credentials
 from sgl_otel.dumps.records import Tap
 
-_LONGEST_HEADER = 100_000_000  # the format's own limit
 _MOST_MAPPED = 32 << 20
+
+
+@dataclass(frozen=True)
+class _Entry:
+    dtype: str
+    shape: tuple[int, ...]
+    data_offsets: tuple[int, int]
 
 
 class RangedFile:
@@ -28,21 +36,20 @@ class RangedFile:
         self._where = without_credentials(location)
         self._file, size = open_file(location)
         try:
-            self._entries, self._start = _parse(self._file, size, self._where)
+            self.metadata, self._entries, self._start = _parse(self._file, size, self._where)
         except BaseException:
             self._file.close()
             raise
-        self.metadata: dict[str, str] = self._entries.pop(METADATA, None) or {}
 
-    def shapes(self) -> dict[str, tuple[str, list[int]]]:
-        return {key: (entry["dtype"], entry["shape"]) for key, entry in self._entries.items()}
+    def shapes(self) -> Shapes:
+        return {key: (entry.dtype, entry.shape) for key, entry in self._entries.items()}
 
     def read(self, tap: Tap, dims: int, start: int, stop: int) -> Array:
         """Rows `start` to `stop`, where the first `dims` dimensions together count rows."""
         dtype, shape = DTYPES[tap.dtype], tap.shape[dims:]
-        begin, end = self._entries[tap.key]["data_offsets"]
-        if end - begin != tap.nbytes:
-            raise ValueError(f"the size of {tap.key} does not fit its shape")
+        begin, end = self._entries[tap.key].data_offsets
+        if begin < 0 or end - begin != tap.nbytes:
+            raise damaged(self._where, f"the size of {tap.key!r} does not fit its shape")
         if dtype.bits and not shape:  # a row is half a byte
             return self.read(tap, 0, 0, 1).reshape(-1)[start:stop]
         self._file.seek(self._start + begin + start * dtype.nbytes(shape))
@@ -57,14 +64,16 @@ class LocalFile:
     def __init__(self, path: str) -> None:
         self._path, self._mapped = path, 0
         self._ranged: RangedFile | None = None
+        with open(path, "rb") as file:
+            _header_bytes(file, os.path.getsize(path), path)
         try:
             self._file: Any = safe_open(path, "np")
         except (SafetensorError, OSError) as error:
             RangedFile(path).close()  # its errors tell a cut file from a foreign one
-            raise DumpError(f"{path} has a damaged header ({error}): copy it again") from None
+            raise damaged(path, error) from None
         self.metadata: dict[str, str] = self._file.metadata() or {}  # type: ignore[no-untyped-call]
 
-    def shapes(self) -> dict[str, tuple[str, list[int]]]:
+    def shapes(self) -> Shapes:
         views = {key: self._file.get_slice(key) for key in self._file.keys()}  # noqa: SIM118
         return {key: (view.get_dtype(), view.get_shape()) for key, view in views.items()}
 
@@ -98,22 +107,33 @@ def open_tensors(location: str) -> LocalFile | RangedFile:
     return RangedFile(location) if is_remote(location) else LocalFile(location)
 
 
-def _parse(file: IO[bytes], size: int, where: str) -> tuple[dict[str, Any], int]:
-    """The header's entries, and the offset at which the tensors begin."""
-    cut = DumpError(f"{where} is cut short at {size} bytes: copy it again")
-    foreign = DumpError(f"{where} is not a safetensors file: pass a span's sgl.dump.uri")
-    if len(prefix := file.read(9)) < 9:
-        raise cut
-    length = int.from_bytes(prefix[:8], "little")
-    if prefix[8:] != b"{" or not 0 < length <= _LONGEST_HEADER:
-        raise foreign
-    if size < 8 + length:
-        raise cut
+def _parse(file: IO[bytes], size: int, where: str) -> tuple[dict[str, str], dict[str, _Entry], int]:
+    """The header's metadata and entries, and the offset at which the tensors begin."""
+    length = _header_bytes(file, size, where)
     try:
-        entries = json.loads(b"{" + file.read(length - 1))
-        ends = [entry["data_offsets"][1] for key, entry in entries.items() if key != METADATA]
-    except (ValueError, RecursionError, LookupError, TypeError):
-        raise foreign from None
-    if size < 8 + length + max(ends, default=0):
-        raise cut
-    return entries, 8 + length
+        fields = parse(b"{" + file.read(length - 1), dict[str, Any])
+        metadata = msgspec.convert(fields.pop(METADATA, None) or {}, dict[str, str])
+        entries = msgspec.convert(fields, dict[str, _Entry])
+    except (ValueError, msgspec.ValidationError) as error:
+        raise damaged(where, error) from None
+    if size < 8 + length + max((entry.data_offsets[1] for entry in entries.values()), default=0):
+        raise _cut_short(where, size)
+    return metadata, entries, 8 + length
+
+
+def _header_bytes(file: IO[bytes], size: int, where: str) -> int:
+    """Reads the header's length and its first byte."""
+    if len(prefix := file.read(9)) < 9:
+        raise _cut_short(where, size)
+    length = int.from_bytes(prefix[:8], "little")
+    if prefix[8:] != b"{" or not 0 < length < 1 << 32:
+        raise DumpError(f"{where} is not a safetensors file: pass a span's sgl.dump.uri")
+    if length > MAX_HEADER_BYTES:
+        raise damaged(where, f"it has {length:,} bytes, and the most is {MAX_HEADER_BYTES:,}")
+    if size < 8 + length:
+        raise _cut_short(where, size)
+    return length
+
+
+def _cut_short(where: str, size: int) -> DumpError:
+    return DumpError(f"{where} is cut short at {size} bytes: copy it again")

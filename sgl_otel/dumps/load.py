@@ -34,7 +34,7 @@ def load_dump(
     Args:
         framework: "pt" for torch tensors, or "np" for numpy arrays, which needs no torch.
         request: A request id or trace id. Only its rows are returned, of the taps that have rows.
-        padding: Keep the rows past the real ones.
+        padding: Keep the rows past the real ones, and the ranges of those that are withheld.
         root: The folder or URL to which the dumps were copied since the URI was recorded.
     """
     if framework not in ("pt", "np"):
@@ -49,6 +49,9 @@ def load_dump(
         for key, tap in reader.taps.items():
             values = reader.whole(tap) if padding else reader.real(tap)
             dump[key] = _tensor(values, tap) if framework == "pt" else values
+            if padding and (others := reader.others(tap)) is not None:
+                values = reader.whole(others)
+                dump[others.key] = _tensor(values, others) if framework == "pt" else values
     return dump
 
 

@@ -108,7 +108,7 @@ def locate(location: Location, root: Location | None = None) -> str:
     candidates = ["/".join([base, *parts[at:]]) for at in range(len(parts) - shortest + 1)]
     if parts[-2:-1] == [base.rpartition("/")[2]]:
         candidates.append(f"{base}/{parts[-1]}")
-    return next(filter(_exists, reversed(candidates)), original)
+    return next(filter(exists, reversed(candidates)), original)
 
 
 def list_dumps(location: str) -> list[str]:
@@ -136,13 +136,18 @@ def list_dumps(location: str) -> list[str]:
 
 def dropped_steps(location: str) -> int:
     """How many steps the run of a dump lost, by the count in its folder."""
-    try:
-        return int(Path(location).with_name(DROPPED).read_text())
-    except (OSError, ValueError):
+    if _IN_EXPORT.fullmatch(location):
         return 0
+    beside = location.removesuffix(location.rpartition("/")[2]) + DROPPED
+    with reading(beside):
+        if not exists(beside):
+            return 0
+        with open_file(beside)[0] as file:
+            count = file.read(18).strip()
+    return int(count) if count.isdigit() else 0
 
 
-def _exists(location: str) -> bool:
+def exists(location: str) -> bool:
     if not is_remote(location):
         return os.path.exists(location)
     with reading(location):

@@ -11,7 +11,7 @@ from sgl_otel.dumps.errors import DumpError
 from sgl_otel.dumps.files import open_tensors
 from sgl_otel.dumps.header import decode_metadata, is_dump, plain_header
 from sgl_otel.dumps.locations import reading, without_credentials
-from sgl_otel.dumps.records import Tap
+from sgl_otel.dumps.records import OTHERS_SUFFIX, RANGE_SUFFIX, Tap
 from sgl_otel.dumps.statistics import Summary, measure, summarise
 
 
@@ -26,10 +26,11 @@ class DumpReader:
         with reading(location):
             self._file = open_tensors(location)
             try:
-                if plain and not is_dump(self._file.metadata):
-                    self._header = plain_header(self._file.shapes())
+                metadata, self._shapes = self._file.metadata, self._file.shapes()
+                if plain and not is_dump(metadata):
+                    self._header = plain_header(self._shapes, self.location)
                 else:
-                    self._header = decode_metadata(self._file.metadata, self.location)
+                    self._header = decode_metadata(metadata, self._shapes, self.location)
                 self.info = self._header.info
                 self.has_tensors = self._header.summaries is None
                 if request is not None:
@@ -81,6 +82,14 @@ class DumpReader:
             return self.whole(tap)[:, : len(rows)]
         return self.take(tap, dims or 1, rows)
 
+    def others(self, tap: Tap) -> Tap | None:
+        """The tensor with the ranges of the tap's withheld rows, if the dump has one."""
+        key = tap.key.removesuffix(RANGE_SUFFIX) + OTHERS_SUFFIX
+        if self._request is not None or key not in self._shapes:
+            return None
+        (found,) = plain_header({key: self._shapes[key]}, self.location).taps.values()
+        return found
+
     def summary(self, tap: Tap) -> Summary:
         if self._header.summaries is not None:
             return self._header.summaries[tap.key]
@@ -103,6 +112,11 @@ class DumpReader:
             raise DumpError(
                 f"{self.location} does not record which rows are those of {request!r}: "
                 "load the whole step"
+            )
+        if any(other.is_named(request) for other in self.info.others):
+            raise DumpError(
+                f"{self.location} withholds the rows of {request!r}, which was not traced: trace "
+                "it, or record with SGLANG_GRAPH_DEBUG_WHOLE_BATCH=1"
             )
         ids = ", ".join(repr(known.id) for known in self.info.requests[:8])
         advice = f"its requests are {ids}" if ids else "pass request_ids to gdebug.step"

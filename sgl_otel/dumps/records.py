@@ -9,6 +9,13 @@ from typing import Any
 
 from sgl_otel.dumps.dtypes import DTYPES
 
+RANGE_SUFFIX = ".range"
+"""Of a tap with the minimum and maximum of each row, in place of a tensor that was not kept."""
+OTHERS_SUFFIX = ".others.range"
+"""Of a tensor with the minimum and maximum of each of a tap's withheld rows."""
+UNDIVIDED = "it could not be divided among the requests"
+"""Why a tap with no rows is left out of a dump that withholds some requests."""
+
 
 @dataclass(frozen=True)
 class Tap:
@@ -44,9 +51,14 @@ class RequestRows:
     trace_id: str | None = None
     span_id: str | None = None
     sampled: int | None = None
-    """The token that was sampled from its last row."""
+    """The token that was sampled from its last row, or from its last accepted one."""
     prefix_ids: tuple[int, ...] | None = None
     """On its first step, the tokens that it found in the prefix cache."""
+    prompt_tokens: int | None = None
+    accepted: tuple[int, ...] | None = None
+    """Where its rows were drafts, the ones that stayed, counted from `start`."""
+    is_resumed: bool = False
+    """It was retracted or preempted, and this step computes some of its tokens again."""
     adapter: str | None = None
     """The LoRA adapter that it ran with."""
     has_media: bool = False
@@ -85,6 +97,8 @@ class ModelInfo:
     """For each fused projection, its sections' width on one rank and how many ranks repeat it."""
     attention_groups: int = 1
     """With data-parallel attention, the groups of ranks that each run requests of their own."""
+    stages: int = 1
+    """The pipeline-parallel size."""
     quantization: str | None = None
     """The method that the engine declares, be it the checkpoint's or applied while loading."""
     kv_cache_dtype: str | None = None
@@ -116,6 +130,10 @@ class StepInfo:
     """One for each real row. -1 is a padding slot of a `[batch, tokens]` grid."""
     dropped: int = 0
     """Steps of this run that were lost before this one was written."""
+    saved: int = 0
+    """Dumps that this run wrote before this one."""
+    others: tuple[RequestRows, ...] = ()
+    """The batch's requests whose rows are withheld, and their rows in each `KEY.others.range`."""
     model: Mapping[str, Any] | None = None
     """A `ModelInfo`, as JSON."""
     bad: BadRow | None = None

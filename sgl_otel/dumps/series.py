@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import os
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from sgl_otel.dumps.errors import DumpError
-from sgl_otel.dumps.locations import Location, list_dumps, locate
+from sgl_otel.dumps.locations import Location, dropped_steps, exists, list_dumps, locate
 from sgl_otel.dumps.reader import DumpReader
 from sgl_otel.dumps.records import StepInfo, Tap
 
@@ -23,6 +23,8 @@ class TraceDumps:
     """Its steps that were not saved."""
     span_ids: frozenset[str] | None = None
     """If only part of the trace is meant, the spans in that part."""
+    fault_not_saved: str | None = None
+    """The first NaN or Inf that its spans report, if that step has no dump."""
 
 
 Dumps = Location | Iterable[Location] | TraceDumps
@@ -52,7 +54,8 @@ def dump_files(source: Dumps, root: Location | None = None) -> list[DumpFile]:
     """Every dump of a source, by step and then by rank."""
     trace = source if isinstance(source, TraceDumps) else None
     if isinstance(source, TraceDumps):
-        source = source.uris
+        # The disk budget may have taken some. If it took all, opening the first says so.
+        source = [uri for uri in source.uris if exists(locate(uri, root))] or source.uris
     elif isinstance(source, str | os.PathLike):
         source = [source]
     found: list[DumpFile] = []
@@ -67,6 +70,21 @@ def dump_files(source: Dumps, root: Location | None = None) -> list[DumpFile]:
     # A folder of dumps may also hold a checkpoint.
     found = [file for file in found if file.info.run] or found
     return sorted(found, key=lambda file: (file.info.step, file.info.rank))
+
+
+def missing_steps(source: Dumps, files: Sequence[DumpFile]) -> int:
+    """How many of a source's steps were never saved, or have been deleted since."""
+    if isinstance(source, TraceDumps):
+        return source.dropped + max(0, len(set(source.uris)) - len(files))
+    if len(files) == 1 and str(source).endswith(os.path.basename(files[0].location)):
+        return 0  # one file was asked for
+    is_folder, missing = isinstance(source, str | os.PathLike), 0
+    for run in {file.info.run for file in files} - {""}:
+        own = [file for file in files if file.info.run == run]
+        # No header can tell of the steps that were lost at the run's end.
+        missing += max(*(file.info.dropped for file in own), dropped_steps(own[-1].location))
+        missing += max(0, max(file.info.saved for file in own) + 1 - len(own)) if is_folder else 0
+    return missing
 
 
 def _own_request(info: StepInfo, trace: TraceDumps) -> str | None:

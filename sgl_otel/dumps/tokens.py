@@ -7,6 +7,7 @@ import itertools
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 from sgl_otel.dumps.dtypes import DTYPES, Array, widen
@@ -26,6 +27,10 @@ class Slot(NamedTuple):
     row: int
 
 
+_Token = tuple[int, Slot, int | None]
+"""Its position, its slot and its id."""
+
+
 @dataclass
 class TokenSequence:
     request: str | None
@@ -36,6 +41,8 @@ class TokenSequence:
     """By position. It also has the cached prefix and the last sampled token, which have no slot."""
     first_output: int = 0
     """The position of the first token that the model sampled."""
+    adapter: str | None = None
+    has_media: bool = False
 
     @property
     def end(self) -> int:
@@ -53,14 +60,15 @@ def join_ranks(files: Iterable[DumpFile]) -> list[Ranks]:
 
 
 def request_spans(info: StepInfo) -> list[tuple[RequestRows | None, Sequence[int]]]:
-    """Each request's rows, padding left out. Unnamed requests begin where positions restart."""
+    """Each request's rows, without padding and rejected drafts.
+
+    Unnamed requests begin where positions restart.
+    """
     positions = info.positions
     if info.requests:
         if any(request.start is None for request in info.requests):
             return []
-        ranges = [
-            (request, range(request.start or 0, request.stop or 0)) for request in info.requests
-        ]
+        ranges = [(request, _standing_rows(request)) for request in info.requests]
         if positions is None:
             return list(ranges)
         return [(request, [row for row in rows if positions[row] >= 0]) for request, rows in ranges]
@@ -71,45 +79,74 @@ def request_spans(info: StepInfo) -> list[tuple[RequestRows | None, Sequence[int
     return [(None, list(rows)) for _, rows in runs]
 
 
+def _standing_rows(request: RequestRows) -> Sequence[int]:
+    rows = range(request.start or 0, request.stop or 0)
+    return rows if request.accepted is None else [rows[at] for at in request.accepted]
+
+
 def sequences(steps: Sequence[Ranks]) -> list[TokenSequence]:
     """The sequences of a run, in the order in which they began."""
     found: list[TokenSequence] = []
     running: dict[object, TokenSequence] = {}
-    for number, (file, *_) in enumerate(steps):
-        positions, token_ids = file.info.positions, file.info.token_ids
-        if positions is None:
+    for number, ranks in enumerate(steps):
+        # Only the last stage of a pipeline samples.
+        file = max(ranks, key=lambda f: any(r.sampled is not None for r in f.info.requests))
+        if (positions := file.info.positions) is None:
             continue
         for at, (request, rows) in enumerate(request_spans(file.info)):
             if not rows or (file.request and request and not request.is_named(file.request)):
                 continue
             name, start = (request.id if request else at), positions[rows[0]]
+            request = request or RequestRows("")
             sequence = running.get(name)
-            if sequence is None or start <= next(iter(sequence.slots)):
+            if sequence is None or not (request.is_resumed or start > next(iter(sequence.slots))):
                 sequence = running[name] = _begin(request)
                 found.append(sequence)
-            while sequence.slots and sequence.end > start:  # drafted tokens were rejected
-                sequence.ids.pop(sequence.end, None)
-                sequence.slots.popitem()
-            drawn = sequence.ids.get(start)
-            for row in rows:
-                sequence.slots[positions[row]] = Slot(number, row)
-                if token_ids is not None and (token := token_ids[row]) is not None:
-                    sequence.ids[positions[row]] = token
-            sampled = request.sampled if request else None
-            if sampled is not None:
-                sequence.ids[sequence.end] = sampled
-            # A further chunk of the prompt does not begin with what the step before it sampled.
-            is_chunk = len(rows) > 1 or (sampled is not None and drawn != sequence.ids.get(start))
-            if len(sequence.slots) == len(rows) or (is_chunk and sequence.first_output == start):
-                sequence.first_output = sequence.end
+            ids = file.info.token_ids
+            tokens = [
+                (positions[row], Slot(number, row), ids[row] if ids else None) for row in rows
+            ]
+            if request.is_resumed:
+                tokens = list(itertools.dropwhile(partial(_was_computed, sequence), tokens))
+            if tokens:
+                _extend(sequence, request, tokens)
     return found
 
 
-def _begin(request: RequestRows | None) -> TokenSequence:
-    if request is None:
-        return TokenSequence(None, False)
-    prefix = dict(enumerate(request.prefix_ids or ()))
-    return TokenSequence(request.id, request.trace_id is not None, ids=prefix)
+def _begin(request: RequestRows) -> TokenSequence:
+    return TokenSequence(
+        request.id or None,
+        request.trace_id is not None,
+        ids=dict(enumerate(request.prefix_ids or ())),
+        adapter=request.adapter,
+        has_media=request.has_media,
+    )
+
+
+def _was_computed(sequence: TokenSequence, token: _Token) -> bool:
+    """A resumed request keeps the rows that first computed its tokens, since those were sampled."""
+    position, _, id_ = token
+    return bool(sequence.slots) and position < sequence.end and id_ == sequence.ids.get(position)
+
+
+def _extend(sequence: TokenSequence, request: RequestRows, tokens: Sequence[_Token]) -> None:
+    start = tokens[0][0]
+    while sequence.slots and sequence.end > start:  # the engine has gone back on these
+        sequence.ids.pop(sequence.end, None)
+        sequence.slots.popitem()
+    drawn = sequence.ids.get(start)
+    for position, slot, id_ in tokens:
+        sequence.slots[position] = slot
+        if id_ is not None:
+            sequence.ids[position] = id_
+    if request.sampled is not None:
+        sequence.ids[sequence.end] = request.sampled
+    # A further chunk of the prompt does not begin with what the step before it sampled.
+    is_chunk = len(tokens) > 1 or (request.sampled is not None and drawn != sequence.ids.get(start))
+    if request.prompt_tokens is not None:
+        sequence.first_output = request.prompt_tokens
+    elif len(sequence.slots) == len(tokens) or (is_chunk and sequence.first_output == start):
+        sequence.first_output = sequence.end
 
 
 def is_logits(tap: Tap) -> bool:

@@ -5,26 +5,36 @@ from __future__ import annotations
 import threading
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 
 import torch
 
 from sgl_otel._core.guard import contained, containing
 from sgl_otel.graph.base import arena, gate
-from sgl_otel.graph.base.record import SAMPLED, TOKEN_IDS, Request
-from sgl_otel.graph.options import FULL
-from sgl_otel.graph.step import recorder, scope
-from sgl_otel.graph.step.rows import Rows, as_integers
+from sgl_otel.graph.base.fingerprint import OpenFingerprint
+from sgl_otel.graph.base.record import (
+    ACCEPTED_COUNTS,
+    ACCEPTED_ROWS,
+    SAMPLED,
+    TOKEN_IDS,
+    Request,
+    Step,
+)
+from sgl_otel.graph.options import FLIGHT, FULL
+from sgl_otel.graph.step import copying, recorder, scope
+from sgl_otel.graph.step.rows import Rows, as_integers, pick_rows
 
 __all__ = [
+    "OpenFingerprint",
     "Request",
     "batch_step",
     "describe_model",
+    "end_fingerprint",
     "explicit_only",
     "forget",
+    "is_flight_mode",
+    "note_padded_rows",
     "record_sampled",
     "save_before_crash",
-    "sees_every_step",
     "supply_tokens",
 ]
 
@@ -44,9 +54,8 @@ def forget(key: Hashable) -> None:
     arena.by_key.pop(key, None)
 
 
-def sees_every_step() -> bool:
-    """Whether a batch with no traced request is checked too, as in flight and stats modes."""
-    return recorder.current is not None and recorder.current.options.mode != FULL
+def is_flight_mode() -> bool:
+    return recorder.current is not None and recorder.current.options.mode == FLIGHT
 
 
 @contextmanager
@@ -56,6 +65,7 @@ def batch_step(
     *,
     token_ids: torch.Tensor | None = None,
     positions: torch.Tensor | None = None,
+    padded_rows: int | None = None,
     samples_later: bool = False,
 ) -> Iterator[None]:
     """One forward pass over every request of a batch, given in row order.
@@ -67,50 +77,101 @@ def batch_step(
     if owner is None or gate.is_capturing():
         yield
         return
-    is_traced = any(request.context is not None for request in requests)
-    with scope.opened(owner, is_traced or sees_every_step()) as block:
+    with scope.opened(owner) as block:
         if (step := block.step) is not None:
-            step.is_served, step.attributes = True, attributes or {}
-            if samples_later and is_traced and step.stores_tokens:
-                step.sampled = threading.Event()
-            sizes = [request.rows for request in requests if request.rows is not None]
-            rows = Rows(sum(sizes) if len(sizes) == len(requests) else None, requests)
             with containing("the start of a step"):
+                _describe_batch(step, requests, attributes, samples_later)
+                step.copies.padded_rows = padded_rows
+                rows = Rows(
+                    step.copies.rows, requests, Rows().with_tokens(token_ids, positions).tokens
+                )
                 rows.apply_to(step)
-                replace(rows, tokens=Rows().with_tokens(token_ids, positions).tokens).apply_to(step)
+                pick_rows(step, requests)
         yield
 
 
+def _describe_batch(
+    step: Step,
+    requests: Sequence[Request],
+    attributes: Mapping[str, object] | None,
+    samples_later: bool,
+) -> None:
+    step.is_served, step.requests, step.attributes = True, requests, attributes or {}
+    sizes = [request.rows for request in requests if request.rows is not None]
+    step.copies.rows = sum(sizes) if len(sizes) == len(requests) else None
+    recorder.has_seen_private |= any(request.is_private for request in requests)
+    step.follows_private, step.watched = recorder.has_seen_private, recorder.watched
+    if not step.is_traced:
+        step.copies.wants_values &= step.options.mode != FULL
+    elif samples_later and step.stores_tokens:
+        step.sampled = threading.Event()
+
+
+def note_padded_rows(count: int) -> None:
+    """The size of the bucket in which the current step is about to be replayed."""
+    if (block := scope.current()) is not None and block.step is not None:
+        block.step.copies.padded_rows = count
+
+
 @contained
-def supply_tokens(token_ids: torch.Tensor | None, positions: torch.Tensor | None) -> None:
-    """A watched model is about to run on this `[batch, tokens]` grid.
+def supply_tokens(
+    token_ids: torch.Tensor | None,
+    positions: torch.Tensor | None,
+    fingerprints: Sequence[OpenFingerprint] = (),
+) -> None:
+    """A watched model is about to run on this `[batch, tokens]` grid, with a fingerprint a row.
 
     It fills in what the current step was not told. Outside a step, it starts the next implicit one.
     """
     owner, block = recorder.current, scope.current()
     if owner is None or recorder.engine_driven or gate.is_capturing():
         return
-    step = owner.implicit.begin() if block is None else block.step
+    step = owner.implicit.begin(bool(fingerprints)) if block is None else block.step
     if step is None or step.copies.integers:
         return
     rows = Rows(step.copies.rows, step.requests).with_tokens(token_ids, positions)
     if all(rows.count == values.shape[0] * values.shape[1] for values in rows.tokens.values()):
         step.copies.rows, step.requests = rows.count, rows.requests
         rows.apply_to(step)
+        if fingerprints and len(fingerprints) == len(rows.requests):
+            requests = [
+                request._replace(fingerprint=own, is_decode=own.has_begun and request.rows == 1)
+                for request, own in zip(rows.requests, fingerprints, strict=True)
+            ]
+            pick_rows(step, requests)
 
 
 @contained
-def record_sampled(token_ids: torch.Tensor | Sequence[int]) -> None:
-    """The token that each request of the current step, or of the last one, has drawn."""
+def record_sampled(
+    token_ids: torch.Tensor | Sequence[int],
+    counts: torch.Tensor | None = None,
+    rows: torch.Tensor | None = None,
+) -> None:
+    """The token that each request of the current step, or of the last one, has drawn.
+
+    Args:
+        token_ids: One for each request. Where drafts were verified, `[requests, width]`.
+        counts: How many of those each request has accepted.
+        rows: The row of the step behind each, if the drafts were a tree and not a chain.
+    """
     if (owner := recorder.current) is None:
         return
     block = scope.current()
     step = block.step if block else owner.unsampled or owner.implicit.open_step()
     try:
         if step is not None and step.stores_tokens and TOKEN_IDS in step.copies.integers:
-            step.copies.add_integers({SAMPLED: as_integers(SAMPLED, token_ids)})
+            given = {SAMPLED: token_ids, ACCEPTED_COUNTS: counts, ACCEPTED_ROWS: rows}
+            named = {name: as_integers(name, v) for name, v in given.items() if v is not None}
+            copying.add_integers(step.copies, named)
     finally:
         owner.end_sampling()
+
+
+@contained
+def end_fingerprint(fingerprint: OpenFingerprint) -> None:
+    """Its request has had its last step. It takes no lock, so a finalizer may call it."""
+    if (owner := recorder.current) is not None and fingerprint.has_begun:
+        owner.checker.end_fingerprint(fingerprint)
 
 
 @contained
@@ -118,4 +179,5 @@ def save_before_crash() -> None:
     """Write all that is pending and the flight recorder's history, and wait until it is on disk."""
     if (owner := recorder.current) is not None:
         owner.checker.save_recent()
+        owner.checker.end_fingerprints()
         owner.flush(recorder.CRASH_SECONDS)

@@ -37,6 +37,7 @@ def enable(
     mode: str | None = None,
     keep: int | None = None,
     wait: bool | None = None,
+    whole_batch: bool | None = None,
     arena_bytes: int | str | None = None,
     queue_bytes: int | str | None = None,
     disk_bytes: int | str | None = None,

@@ -36,17 +36,19 @@ class Options:
     mode: str = FULL
     keep: int = 8
     wait: bool = False
+    whole_batch: bool = False
     arena_bytes: int = 256 << 20
     queue_bytes: int | None = None
     disk_bytes: int = 10 << 30
 
     @classmethod
     def load(cls, **arguments: object) -> Options:
-        values: dict[str, Any] = {"wait": arguments.get("wait")}
-        if values["wait"] is None:
-            values["wait"] = env_flag(variable("wait"))
-        elif not isinstance(values["wait"], bool):
-            raise SettingError(f"wait={values['wait']!r} is not valid: use True or False")
+        values: dict[str, Any] = {}
+        for name in ("wait", "whole_batch"):
+            flag = arguments.get(name)
+            if not isinstance(flag, bool | None):
+                raise SettingError(f"{name}={flag!r} is not valid: use True or False")
+            values[name] = env_flag(variable(name)) if flag is None else flag
         for name in _PARSERS:
             label, value = name, arguments.get(name)
             if value is None:

@@ -71,14 +71,14 @@ def test_numpy_sees_the_values_that_torch_does(recorded, tmp_path):
 def test_a_missing_foreign_or_newer_file_is_explained(tmp_path):
     safetensors.numpy.save_file({"weight": np.ones(2)}, tmp_path / "weights")
     torch.save(torch.ones(2), tmp_path / "pickle")
-    newer = SAMPLE.read_bytes().replace(b'"sgl_otel.version":"1"', b'"sgl_otel.version":"3"')
+    newer = SAMPLE.read_bytes().replace(b'"sgl_otel.version":"1"', b'"sgl_otel.version":"9"')
     (tmp_path / "newer").write_bytes(newer)
     for name, advice in {
         "absent": "does not exist",
         ".": "is a folder",
         "weights": "not written by sgl_otel",
         "pickle": "not a safetensors file",
-        "newer": "format 3.*upgrade",
+        "newer": "format 9.*upgrade",
     }.items():
         with pytest.raises(DumpError, match=advice):
             sgl_otel.load_dump(tmp_path / name)

@@ -1,6 +1,7 @@
 """Steps that hold several requests."""
 
 import pytest
+import safetensors.torch
 import torch
 
 import sgl_otel
@@ -40,19 +41,108 @@ def test_each_traced_request_gets_a_span_and_only_its_own_rows(recorded):
     assert attributes["sgl.dump.uri"] == path.as_uri()
     assert (attributes["sgl.graph.request.id"], attributes["sgl.graph.request.rows"]) == (
         "c",
-        [3, 6],
+        [2, 5],
     )
     own = {"layers.0.hidden": [3, 4, 5], "layers.1.hidden": [3, 4, 5], "logits": [30]}
     assert lists(sgl_otel.load_dump(path, request="c")) == own
     assert lists(sgl_otel.load_dump(path, "np", request=c.trace_id)) == own
-    assert {key: len(t) for key, t in sgl_otel.load_dump(path).items()} == {
-        "layers.0.hidden": 6,
-        "layers.1.hidden": 6,
-        "table": 16,
-        "logits": 3,
-    }
-    with pytest.raises(sgl_otel.Error, match="no request 'z': its requests are 'a', 'b', 'c'"):
+    with pytest.raises(sgl_otel.Error, match="no request 'z': its requests are 'a', 'c'"):
         sgl_otel.load_dump(path, request="z")
+
+
+def stored(path):
+    return lists(safetensors.torch.load_file(path))
+
+
+def test_a_dump_holds_only_the_traced_rows_unless_the_whole_batch_is_asked_for(recorded):
+    prefill()
+    hidden = [0, 1, 3, 4, 5]
+    (path,) = recorded.files()
+    assert stored(path) == {
+        "layers.0.hidden": hidden,
+        "layers.1.hidden": hidden,
+        "logits": [10, 30],
+    }
+    assert [tap.key for tap in sgl_otel.load_dump(path).info.skipped] == ["table"]
+    path.unlink()
+    gdebug.enable(whole_batch=True)
+    prefill()
+    sizes = {key: len(values) for key, values in stored(*recorded.files()).items()}
+    assert sizes == {"layers.0.hidden": 8, "layers.1.hidden": 8, "table": 16, "logits": 3}
+
+
+def decode(x, traced, private=""):
+    """Request a has the values 0 to 2, b has 3 to 5, and so on. The fifth row is padding."""
+    with sgl_otel.region("R") as region:
+        pass
+    requests = [
+        Request(name, 1, region.context if name in traced else None, is_private=name in private)
+        for name in "abcd"
+    ]
+    with batch_step(requests, token_ids=torch.arange(70, 75), padded_rows=5):
+        gdebug.capture_tensor("x", x)
+
+
+ROWS = torch.arange(15.0).view(5, 3)
+
+
+def test_a_flight_save_holds_the_faulty_and_the_traced_rows_and_ranges_for_the_rest(recorded):
+    gdebug.enable(mode="flight")
+    decode(ROWS, traced="c")
+    decode(ROWS.where(ROWS != 1, torch.inf), traced="c")
+    before, bad = recorded.files()
+    assert stored(before) == {"x": [6, 7, 8, 0, 1, 2], "x.others.range": [3, 5, 9, 11, 12, 14]}
+    assert stored(bad)["x"] == [6, 7, 8, 0, torch.inf, 2]
+    info = sgl_otel.load_dump(bad).info
+    assert (info.bad.request, info.bad.row, info.token_ids) == ("a", 1, (72, None))
+    assert [request.id for request in info.others] == ["b", "d"]
+    traced = [s.attributes for s in recorded.spans() if "sgl.graph.request.id" in s.attributes]
+    assert [attributes["sgl.graph.request.rows"] for attributes in traced] == [[0, 1]] * 2
+    with pytest.raises(sgl_otel.Error, match="withholds the rows of 'b'"):
+        sgl_otel.load_dump(bad, request="b")
+
+
+@pytest.mark.parametrize("whole_batch", [False, True])
+def test_nothing_is_kept_of_a_private_request_even_when_it_is_the_faulty_one(recorded, whole_batch):
+    gdebug.enable(mode="flight", whole_batch=whole_batch)
+    decode(ROWS.where(ROWS != 4, torch.inf), traced="ab", private="b")
+    (path,) = recorded.files()
+    # The padding may still hold its token.
+    assert not {3, 5, 12, 14} & {value for values in stored(path).values() for value in values}
+    info = sgl_otel.load_dump(path).info
+    assert (info.bad.request, info.bad.row, 71 in info.token_ids) == ("b", None, False)
+
+
+def test_full_mode_checks_a_batch_that_it_does_not_write(recorded):
+    decode(ROWS, traced="")
+    assert (recorded.files(), recorded.spans()) == ([], [])
+    decode(ROWS.where(ROWS != 4, torch.nan), traced="")
+    (span,), (dump,) = recorded.spans(), recorded.load()
+    assert span.attributes["sgl.graph.bad.request"] == dump.info.bad.request == "b"
+    assert lists(dump) == {"x": []}
+
+
+def test_the_bucket_is_the_engines_and_not_that_of_most_taps(recorded):
+    gdebug.enable(whole_batch=True)
+    with (
+        sgl_otel.region("R") as region,
+        batch_step([Request(n, 1, region.context) for n in "ab"], padded_rows=4),
+    ):
+        gdebug.capture_tensor("hidden", TOKENS[:4])
+        for name in ("q_norm", "k_norm"):  # two heads a token
+            gdebug.capture_tensor(name, TOKENS)
+    assert lists(recorded.load(request="b")[0]) == {"hidden": [1]}
+
+
+def test_a_watched_module_that_a_step_skips_is_reported_while_the_server_runs(recorded, caplog):
+    model = torch.nn.Sequential(torch.nn.Identity(), torch.nn.Identity())
+    with gdebug.watch(model, "*"):
+        for forward in (model, model[0]):
+            assert (recorded.files(), caplog.text) == ([], "")
+            with batch_step([Request("a", 8)]):
+                forward(TOKENS)
+        recorded.files()
+        assert "did not fire in step 1 ('1')" in caplog.text
 
 
 def test_rows_that_are_unknown_are_refused_not_guessed(recorded):
@@ -65,7 +155,7 @@ def test_a_nan_fails_only_the_request_that_owns_the_row(recorded):
     gdebug.enable(mode="flight")
     a, c = prefill(TOKENS.where(TOKENS != 4, torch.nan))
     bad_rows = {s.parent_id: s.attributes.get("sgl.graph.bad.row") for s in recorded.spans()}
-    assert bad_rows == {a.span_id: None, c.span_id: 4}
+    assert bad_rows == {a.span_id: None, c.span_id: 3}
 
 
 def test_traces_are_compared_by_their_own_rows(recorded):
@@ -76,7 +166,7 @@ def test_traces_are_compared_by_their_own_rows(recorded):
         for region, path in zip((first, second), recorded.files(), strict=True)
     )
     found = diff(a, b).first_divergence
-    assert (found.rows, found.request, found.count) == ((6,), "c", 1)
+    assert (found.rows, found.request, found.count) == ((5,), "c", 1)
 
 
 def test_an_engine_writes_only_steps_with_a_traced_request(gpu, recorded):

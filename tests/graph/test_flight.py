@@ -1,6 +1,7 @@
 import threading
 from collections import Counter
 from dataclasses import asdict
+from functools import partial
 
 import pytest
 import safetensors.torch
@@ -52,11 +53,12 @@ def test_a_bad_real_row_saves_the_last_steps_and_fails_its_span(recorded, value,
 def test_nan_in_padding_saves_nothing_until_asked(recorded):
     gdebug.enable(mode="flight", keep=3)
     run(10)
-    assert recorded.files() == []
-    assert {span.status for span in recorded.spans()} == {"ok"}
+    assert (recorded.files(), recorded.spans()) == ([], [])  # no region, so not even a span
     gdebug.save_recent()
     gdebug.save_recent()
     assert [dump.info.step for dump in recorded.load()] == [7, 8, 9]
+    links = {span.attributes["sgl.dump.uri"] for span in recorded.spans("graph.save")}
+    assert links == {path.as_uri() for path in recorded.files()}
 
 
 def test_a_small_queue_shortens_the_history_and_says_so(recorded, caplog):
@@ -151,6 +153,24 @@ def test_a_tap_past_the_arena_is_still_checked(device, recorded, mode, is_replay
         assert dump["layers.1.x"].shape == (3, 16)
 
 
+@pytest.mark.parametrize("limit", [{"arena_bytes": 1024}, {"queue_bytes": 1024}])
+def test_a_step_of_many_pieces_that_full_mode_cannot_hold_is_checked(device, recorded, limit):
+    gdebug.enable(**limit)
+    inputs = [torch.ones(4, 32, device=device) for _ in range(6)]
+    pieces = [
+        capture_graph(partial(gdebug.capture_tensor, "x", x, layer), device)
+        for layer, x in enumerate(inputs)
+    ]
+    inputs[5][2].fill_(torch.nan)
+    with gdebug.step(rows=3):
+        for piece in pieces:
+            piece()
+    (dump,) = recorded.load()
+    assert dump.info.bad == BadRow("layers.5.x", 2)
+    assert dump["layers.1.x"].shape == (3, 32)
+    assert dump["layers.5.x.range"][2].isnan().all()
+
+
 def test_a_step_larger_than_the_history_is_checked(recorded):
     gdebug.enable(mode="flight", queue_bytes=64)
     one_step({"x": NAN.repeat(1, 100)})
@@ -177,8 +197,9 @@ def test_a_stalled_disk_leaves_no_step_unchecked(recorded, monkeypatch):
     gdebug.enable(mode="flight", keep=2, queue_bytes=4 * 64)
     moving, write = threading.Event(), safetensors.serialize_file
     monkeypatch.setattr(safetensors, "serialize_file", lambda *a: moving.wait(60) and write(*a))
-    for step in range(200):
-        one_step({"x": NAN if step == 1 else CLEAN, "y": NAN if step == 199 else CLEAN})
+    with sgl_otel.region("R"):
+        for step in range(200):
+            one_step({"x": NAN if step == 1 else CLEAN, "y": NAN if step == 199 else CLEAN})
     moving.set()
     assert [tap for tap in bad_taps(recorded) if tap] == ["x", "y"]
     assert (len(recorded.spans()), sgl_otel.flush().dropped) == (200, 0)
@@ -189,7 +210,7 @@ def test_a_lasting_nan_is_saved_once_and_again_after_its_dumps_are_deleted(recor
     for step in range(30):
         one_step({"x": NAN if step >= 3 else CLEAN})
     assert numbers(recorded) == [2, 3]
-    assert bad_taps(recorded)[3:] == ["x"] * 27
+    assert bad_taps(recorded) == [None] + ["x"] * 27
     assert recorded.spans()[-1].attributes["sgl.dump.dropped"] == "repeat"
     for path in recorded.files():
         path.unlink()
@@ -215,12 +236,11 @@ def test_a_nan_that_comes_and_goes_is_saved_five_times(recorded):
 
 def test_deleted_dumps_give_their_budget_back(recorded):
     gdebug.enable(disk_bytes="150K")
-    for _ in range(3):
+    for _ in range(2):
         one_step({"x": torch.zeros(16, 1024)})
-    assert numbers(recorded) == [0, 1]
-    recorded.files()[0].unlink()
+    recorded.files()[1].unlink()
     one_step({"x": torch.zeros(16, 1024)})
-    assert numbers(recorded) == [1, 3]
+    assert numbers(recorded) == [0, 2]
 
 
 def test_a_bad_step_over_the_disk_budget_keeps_its_ranges(recorded):

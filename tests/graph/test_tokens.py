@@ -5,6 +5,8 @@ import safetensors.torch
 import torch
 
 import sgl_otel
+from sgl_otel.dumps.series import dump_files
+from sgl_otel.dumps.tokens import join_ranks, sequences
 from sgl_otel.graph import gdebug
 from sgl_otel.graph.batch import Request, batch_step, record_sampled
 
@@ -25,6 +27,7 @@ def serve(device="cpu"):
 
 
 def test_a_server_stores_the_tokens_of_traced_requests_alone(device, recorded):
+    gdebug.enable(whole_batch=True)
     serve(device)
     (dump,) = recorded.load(padding=True)
     assert (dump.info.token_ids, dump.info.positions) == ((70001, 70002, None), (1, 2, 9))
@@ -100,3 +103,50 @@ def test_a_compiled_transformers_model_supplies_its_tokens(recorded, watches_the
     (dump,) = recorded.load()
     assert (dump.info.token_ids[1:], dump.info.positions) == ((5, 6), (-1, 0, 1))
     assert OptimizedModule.__call__ is plain_call
+
+
+class Served:
+    """Drives one traced request with a prompt of three tokens, as an engine would."""
+
+    def __init__(self, recorded):
+        with sgl_otel.region("R") as region:
+            self._request = Request("a", 0, region.context, prompt_tokens=3)
+        self._recorded = recorded
+        self.step([1, 2, 3], [0, 1, 2], [4])
+
+    def step(self, ids, positions, *sampled, **fields):
+        request = self._request._replace(rows=len(ids), **fields)
+        ids, positions, *sampled = map(torch.tensor, (ids, positions, *sampled))
+        with batch_step([request], token_ids=ids, positions=positions, samples_later=True):
+            gdebug.capture_tensor("x", ids[:, None].float())
+        record_sampled(*sampled)
+
+    def sequence(self):
+        (found,) = sequences(join_ranks(dump_files(self._recorded.files())))
+        return [found.ids[at] for at in range(len(found.ids))], list(found.slots.values()), found
+
+
+def test_of_a_tree_of_drafts_only_the_accepted_path_is_the_sequence(recorded):
+    served = Served(recorded)
+    tree = [4, 5, 50, 60, 6], [3, 4, 4, 5, 5]
+    served.step(*tree, [[5, 6, 7, 0]], [3], [[0, 1, 4, -1]], is_decode=True)
+    ids, slots, sequence = served.sequence()
+    assert (ids, sequence.first_output) == ([1, 2, 3, 4, 5, 6, 7], 3)
+    assert slots[3:] == [(1, 0), (1, 1), (1, 4)]
+
+
+def test_rejected_drafts_at_the_end_of_a_chain_are_not_in_the_sequence(recorded):
+    served = Served(recorded)
+    served.step([4, 5, 60, 70], [3, 4, 5, 6], [[5, 6, -1, -1]], [2], is_decode=True)
+    assert served.sequence()[0] == [1, 2, 3, 4, 5, 6]
+
+
+@pytest.mark.parametrize("cached", [0, 2])
+def test_a_retracted_request_goes_on_as_the_same_sequence(recorded, cached):
+    served = Served(recorded)
+    served.step([4], [3], [5], is_decode=True)
+    again = [1, 2, 3, 4, 5][cached:], range(cached, 5)
+    served.step(*again, [6], is_resumed=True, prefix_ids=(1, 2)[:cached])
+    ids, slots, sequence = served.sequence()
+    assert (ids, sequence.first_output) == ([1, 2, 3, 4, 5, 6], 3)
+    assert [slot.step for slot in slots] == [0, 0, 0, 1, 2]

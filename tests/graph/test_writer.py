@@ -9,18 +9,22 @@ import safetensors
 import torch
 
 import sgl_otel
+from sgl_otel.cli import main
 from sgl_otel.dumps import diff
 from sgl_otel.graph import gdebug
+from sgl_otel.graph.step import recorder
 from tests.support.dumps import Recorded
 from tests.support.programs import script
 
 KIB = 1024
 
 
-def run(steps, first=0):
+def run(steps, first=0, is_bad=False):
     for step in range(first, first + steps):
+        x = torch.full((KIB // 4,), float(step))
+        x[0] = torch.nan if is_bad else step
         with gdebug.step():
-            gdebug.capture_tensor("x", torch.full((KIB // 4,), float(step)))
+            gdebug.capture_tensor("x", x)
 
 
 @pytest.fixture
@@ -43,6 +47,7 @@ def test_a_stalled_disk_costs_counted_drops_and_never_a_wait(recorded, disk):
     gdebug.enable(queue_bytes=4 * KIB)
     run(10)
     assert disk.stalled.wait(60)
+    assert recorder.current.checker.worker.wait(60) == 0
     result = sgl_otel.flush(0.05)
     assert (result.pending, result.dropped >= 6) == (4, True)
     assert list(recorded.directory.rglob("*.safetensors")) == []
@@ -79,12 +84,55 @@ def test_a_step_larger_than_the_queue_is_dropped_even_when_waiting(recorded):
     ]
 
 
-def test_the_disk_budget_keeps_the_earliest_steps(recorded):
-    gdebug.enable(disk_bytes="5K")
-    run(6)
-    assert [dump.info.step for dump in recorded.load()] == [0, 1, 2]
+def values(recorded):
+    return sorted(int(dump["x"][-1]) for dump in recorded.load())
+
+
+def test_the_disk_budget_is_the_folders_and_the_oldest_steps_make_room(recorded, caplog):
+    foreign = recorded.directory / "dumps" / "mine" / "step-000000.rank0.safetensors.copy"
+    foreign.parent.mkdir(parents=True)
+    foreign.write_bytes(bytes(9 * KIB))
+    for restart in range(3):
+        gdebug.enable(disk_bytes="5K")
+        run(2, first=2 * restart)
+    assert values(recorded) == [3, 4, 5]
     assert sum(path.stat().st_size for path in recorded.files()) <= 5 * KIB
-    assert "SGLANG_GRAPH_DEBUG_DISK_BYTES" in recorded.spans()[-1].error
+    assert "SGLANG_GRAPH_DEBUG_DISK_BYTES" in caplog.text
+    assert foreign.exists()
+
+
+def test_the_step_in_which_a_fault_began_is_deleted_last_even_by_a_later_run(recorded):
+    gdebug.enable(disk_bytes="7K")
+    run(1)
+    run(3, first=1, is_bad=True)
+    run(2, first=4)
+    assert values(recorded) == [1, 2, 3, 5]
+    gdebug.enable(disk_bytes="4K")
+    run(3, first=6)
+    assert values(recorded) == [1, 8]
+
+
+@pytest.mark.parametrize("target", ["folder", "trace"])
+def test_show_says_how_many_steps_are_missing(recorded, capsys, target):
+    gdebug.enable(disk_bytes="5K")
+    with sgl_otel.region("R") as region:
+        run(5)
+        with gdebug.step():
+            gdebug.capture_tensor("x", torch.zeros(9 * KIB))
+    folder = recorded.files()[0].parent
+    what = str(folder) if target == "folder" else region.trace_id
+    assert main(["dump", "show", what, "--source", str(recorded.directory)]) == 0
+    assert "3 steps are missing" in capsys.readouterr().out
+
+
+def test_a_step_that_finds_the_queue_full_is_checked_and_its_nan_is_saved(recorded, disk):
+    gdebug.enable(queue_bytes=2 * KIB)
+    run(5)
+    run(1, first=5, is_bad=True)
+    assert disk.stalled.wait(60)
+    disk.set()
+    last = recorded.load()[-1]
+    assert (last.info.step, last.info.bad.tap, list(last)) == (5, "x", ["x.range"])
 
 
 @pytest.mark.slow

@@ -12,12 +12,24 @@ import pytest
 import torch
 
 import sgl_otel
+from sgl_otel.dumps.fingerprint import read_fingerprints
 from sgl_otel.graph import batch, gdebug
 from sgl_otel.graph.base import arena
+from sgl_otel.graph.step import recorder
 from tests.support import cuda
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 _CUDA_DEVICES = ["double", pytest.param("cuda", marks=pytest.mark.cuda)]
+
+
+def fingerprints_in(spans):
+    """By request, joined."""
+    return read_fingerprints(
+        event.attributes["sgl.fingerprint.safetensors"]
+        for span in spans
+        for event in span.events
+        if event.name == "sgl.fingerprint"
+    )
 
 
 @dataclass(frozen=True)
@@ -30,6 +42,9 @@ class Recorded:
 
     def load(self, **options):
         return [sgl_otel.load_dump(path, **options) for path in self.files()]
+
+    def fingerprints(self):
+        return fingerprints_in(self.spans("graph.fingerprint"))
 
     def spans(self, name="graph.step"):
         assert sgl_otel.flush(60).pending == 0
@@ -45,6 +60,8 @@ def recorded(tracing):
     yield Recorded(tracing)
     gdebug.disable()
     batch.explicit_only(False)
+    batch.describe_model(None)
+    recorder.has_seen_private = False
     arena.by_key.clear()
     arena.arenas.clear()  # the double's cuda:0 is not a real GPU's
 

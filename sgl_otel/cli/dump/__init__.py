@@ -6,7 +6,7 @@ import importlib
 import os
 from argparse import ArgumentParser, Namespace
 
-from sgl_otel._core.names.graph import DUMP_DROPPED
+from sgl_otel._core.names.graph import BAD_TAP, DUMP_DROPPED, DUMP_URI
 from sgl_otel.dumps.errors import DumpError
 from sgl_otel.dumps.series import Dumps, TraceDumps
 from sgl_otel.query import ids
@@ -84,11 +84,16 @@ def resolve(target: str, source: str | None) -> Dumps:
         return target
     selection = ids.resolve(target, source)
     trace_id, spans = selection.trace.trace_id, selection.spans()
+    faults = (span for span in spans if BAD_TAP in span.attributes)
+    first = min(faults, key=lambda span: span.start_ns, default=None)
+    unsaved = first.error if first and DUMP_URI not in first.attributes else None
     if not selection.dumps:
-        raise DumpError(f"trace {trace_id} links to no dump: run with SGLANG_GRAPH_DEBUG=1")
+        advice = unsaved or "run with SGLANG_GRAPH_DEBUG=1"
+        raise DumpError(f"trace {trace_id} links to no dump: {advice}")
     return TraceDumps(
         trace_id,
         tuple(selection.dumps),
         dropped=sum(DUMP_DROPPED in span.attributes for span in spans),
         span_ids=frozenset(span.span_id for span in spans) if selection.span else None,
+        fault_not_saved=unsaved,
     )

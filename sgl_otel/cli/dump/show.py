@@ -18,8 +18,8 @@ from sgl_otel.cli.render.terminal import console, one_line, print_json
 from sgl_otel.dumps.dtypes import DTYPES
 from sgl_otel.dumps.errors import DumpError
 from sgl_otel.dumps.records import BadRow, StepInfo, Tap
-from sgl_otel.dumps.series import DumpFile, dump_files
-from sgl_otel.dumps.statistics import Statistics, Summary
+from sgl_otel.dumps.series import DumpFile, Dumps, TraceDumps, dump_files, missing_steps
+from sgl_otel.dumps.statistics import Statistics, Summary, measure
 
 _BARS = "▁▂▃▄▅▆▇█"
 _COLUMNS = ("tap", "shape", "dtype", "rows", "min", "max", "mean", "NaN", "Inf")
@@ -31,6 +31,8 @@ class _Shown:
     info: StepInfo
     taps: list[tuple[Tap, Summary]]
     is_one_request: bool
+    others: dict[str, Statistics]
+    """By tap, of the ranges of its withheld rows."""
 
     @property
     def first_bad(self) -> tuple[Tap, Summary] | None:
@@ -48,7 +50,9 @@ class _Shown:
 
 
 def run(args: Namespace) -> int:
-    found = dump_files(resolve(args.target, args.source), args.root)
+    source = resolve(args.target, args.source)
+    found = dump_files(source, args.root)
+    missing = missing_steps(source, found)
     token, candidates = None, found
     if args.token is not None:
         token, candidates = find_token(found, args.token, args.request)
@@ -66,11 +70,18 @@ def run(args: Namespace) -> int:
         read.append(_read(file))
     shown = min(read, key=lambda s: s.taps.index(s.first_bad) if s.first_bad else math.inf)
     if args.json:
-        print_json(_document(shown, found) | ({"token": asdict(token)} if token else {}))
+        document = _document(shown, found) | {"missing_steps": missing}
+        print_json(document | ({"token": asdict(token)} if token else {}))
         return 0
     out = console()
     heading = (*describe_token(token), *_heading(shown, [])) if token else _heading(shown, found)
-    for line in (*heading, *_table(shown), *_plot(shown), *_verdict(shown)):
+    for line in (
+        *heading,
+        *_table(shown),
+        *_plot(shown),
+        *_verdict(shown),
+        *_losses(source, missing),
+    ):
         out.print(line, soft_wrap=True)
     return 0
 
@@ -96,7 +107,9 @@ def _select(found: list[DumpFile], args: Namespace) -> list[DumpFile]:
 def _read(file: DumpFile) -> _Shown:
     with file.open() as reader:
         taps = [(tap, reader.summary(tap)) for tap in reader.taps.values()]
-        return _Shown(reader.location, file.info, taps, file.request is not None)
+        ranges = {key: reader.others(tap) for key, tap in reader.taps.items()}
+        others = {key: measure(reader.whole(tap)) for key, tap in ranges.items() if tap}
+        return _Shown(reader.location, file.info, taps, file.request is not None, others)
 
 
 def _document(shown: _Shown, found: list[DumpFile]) -> dict[str, object]:
@@ -119,6 +132,8 @@ def _heading(shown: _Shown, found: list[DumpFile]) -> Iterator[Text]:
         facts.append(f"key {info.key}")
     if info.rows is not None:
         facts.append(f"{info.rows} of {info.padded_rows} rows real")
+    if info.others:
+        facts.append(f"{len(info.others)} untraced requests withheld")
     yield Text(one_line(", ".join(facts)), "bold")
     yield Text(one_line(shown.location), "dim")
     if info.trace_id:
@@ -140,6 +155,10 @@ def _table(shown: _Shown) -> Iterator[Text]:
         rows.append((cells, "red" if _is_bad(summary.real) else ""))
         if summary.padding is not None:
             rows.append((("", "", "", "padding", *_cells(summary.padding)), "dim"))
+        if (others := shown.others.get(tap.key)) is not None:
+            low, high, _, *counts = _cells(others)
+            flags = ("0" if count == "0" else "some" for count in counts)
+            rows.append((("", "", "", "withheld", low, high, "-", *flags), "dim"))
     return table(rows, left_aligned=4)
 
 
@@ -199,6 +218,15 @@ def _verdict(shown: _Shown) -> Iterator[Text]:
     place |= {"request": bad.request, "position": bad.position}
     words = (f"{name} {value}" for name, value in place.items() if value is not None)
     yield Text(one_line(f"first NaN or Inf: {bad.tap}, {', '.join(words)}"), "bold red")
+
+
+def _losses(source: Dumps, missing: int) -> Iterator[Text]:
+    if isinstance(source, TraceDumps) and source.fault_not_saved:
+        yield Text(one_line(f"in a step that was not saved: {source.fault_not_saved}"), "bold red")
+    if missing:
+        steps = "1 step is" if missing == 1 else f"{missing} steps are"
+        advice = "dropped or deleted: `sgl-otel search --status error` finds any that held a NaN"
+        yield Text(f"{steps} missing ({advice})", "yellow")
 
 
 def _is_bad(statistics: Statistics) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import base64
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import ml_dtypes
@@ -22,11 +22,14 @@ from sgl_otel.dumps.records import ModelInfo
 VERSION = 1
 MAX_BYTES = 48_000
 """Of the file. As base64 that is 64,000."""
+MAX_TAPS = 500
+"""These leave room for four tokens."""
 _KEY = "sgl_otel.fingerprint"
 _NO_LAYER = -1
 _TAP_BYTES = 12
 _TOKEN_BYTES = 9
-_HEADER_BYTES = 2_000
+_NAME_BYTES = 20
+_HEADER_BYTES = 1_800
 
 
 @dataclass(frozen=True)
@@ -43,10 +46,11 @@ class _FileHeader(msgspec.Struct):
     metadata: dict[str, str] = msgspec.field(name="__metadata__")
 
 
-def token_capacity(taps: int) -> int:
-    """How many tokens fit in `MAX_BYTES`."""
-    room = MAX_BYTES - _HEADER_BYTES - taps * _TAP_BYTES
-    return room // (taps * (2 * COLUMNS + 1) + _TOKEN_BYTES)
+def token_capacity(taps: Sequence[ProjectedTap], share: float = 1) -> int:
+    """How many tokens fit in `MAX_BYTES`, or in a share of them."""
+    names = sum(len(name) + _NAME_BYTES for name in {tap.name for tap in taps})
+    room = int(MAX_BYTES * share) - _HEADER_BYTES - names - len(taps) * _TAP_BYTES
+    return max(1, room // (len(taps) * (2 * COLUMNS + 1) + _TOKEN_BYTES))
 
 
 def encode(fingerprint: Fingerprint) -> str:

@@ -7,6 +7,7 @@ address. All captures start at its first byte: a replay's taps are copied out be
 
 from __future__ import annotations
 
+import itertools
 import math
 import secrets
 import threading
@@ -18,14 +19,19 @@ from typing import NamedTuple
 
 import torch
 
+from sgl_otel.dumps.fingerprint import COLUMNS
 from sgl_otel.dumps.statistics import MOMENTS
-from sgl_otel.graph.base import reductions
+from sgl_otel.graph.base import projector, reductions
 from sgl_otel.graph.base.buffer import Buffer
+from sgl_otel.graph.base.projector import Projector
 from sgl_otel.graph.base.spec import ALIGNMENT, OVERFLOW, PACKED, UNCHECKED, Place, Spec, aligned
+from sgl_otel.graph.options import FLIGHT, STATS
 
 _RANGE_BYTES = 32 << 20
 """Enough for 1,000 bf16 taps of 8,192 rows."""
 _MOMENT_BYTES = 64 << 20
+_PROJECTION_BYTES = 32 << 20
+"""Enough for 250 bf16 taps of 8,192 rows."""
 
 
 class Arena:
@@ -35,6 +41,8 @@ class Arena:
         self.ranges = Buffer(_RANGE_BYTES, device)
         self.moments: Buffer | None = None
         """For stats mode, in which the graph itself reduces the taps that `values` cannot hold."""
+        self.projections: tuple[Projector, Buffer] | None = None
+        """For flight mode, in which it projects them for fingerprints."""
         self._lock = threading.RLock()
         self._stream: torch.cuda.Stream | None = None
 
@@ -57,11 +65,15 @@ by_key: dict[Hashable, list[Segment]] = {}
 """The segments of each `capturing` key. They outlive `configure()`, as the graphs do."""
 
 
-def allocate(device: torch.device, budget: int, with_moments: bool) -> None:
+def allocate(device: torch.device, budget: int, mode: str) -> None:
     if (device, budget) not in arenas:
         arenas.setdefault((device, budget), Arena(budget, device))
-    if with_moments and (arena := arenas[device, budget]).moments is None:
+    arena = arenas[device, budget]
+    if mode == STATS and arena.moments is None:
         arena.moments = Buffer(_MOMENT_BYTES, device)
+    if mode == FLIGHT and arena.projections is None:
+        matrices = Projector(Buffer(projector.BYTES, device), Buffer(projector.SOURCE_BYTES))
+        arena.projections = matrices, Buffer(_PROJECTION_BYTES, device)
 
 
 class Slot(NamedTuple):
@@ -92,7 +104,7 @@ class Segment:
     anything but a multiple of the token means that it did not run, or that another overwrote it.
     """
 
-    def __init__(self, previous: Segment | None, wants_moments: bool) -> None:
+    def __init__(self, previous: Segment | None, mode: str) -> None:
         self.slots: list[Slot] = []
         values, ranges = (previous.values.stop, previous.ranges.stop) if previous else (0, 0)
         self.values: range = range(values, values)
@@ -101,7 +113,9 @@ class Segment:
         """By the tap's index."""
         self.token = secrets.randbits(40) | 1 << 40
         self.arena: Arena | None = None
-        self._wants_moments = wants_moments
+        self._mode = mode
+        self._projected: list[tuple[int, torch.Tensor]] = []
+        self._projection_bytes: int = previous._projection_bytes if previous else 0
         self._moment_bytes: int = previous._moment_bytes if previous else 0
 
     def put(self, arena: Arena, spec: Spec, tensor: torch.Tensor, place: Place) -> None:
@@ -141,16 +155,33 @@ class Segment:
         with torch.inference_mode(False):
             return [self._stack(run) for alike in runs.values() for run in alike]
 
+    @cached_property
+    def projected(self) -> list[Stack]:
+        """The graph's own projections of all rows, of the taps that the arena cannot hold."""
+        stacks = []
+        for _, run in itertools.groupby(self._projected, lambda p: (p[1].dtype, len(p[1]))):
+            indices, (first, *_) = zip(*run, strict=True)
+            strides = aligned(first.nbytes) // first.itemsize, COLUMNS, 1
+            rows = first.as_strided((len(indices), *first.shape), strides)
+            stacks.append(Stack(list(indices), rows, None))
+        return stacks
+
     def _reduce_in_graph(self, arena: Arena, slot: Slot, rows: torch.Tensor) -> None:
         if slot.ranges is not None and (dtype := reductions.range_dtype(rows.dtype)):
             out = arena.ranges.view(slot.ranges, dtype, (len(rows), 2), (2, 1))
             reductions.row_ranges(rows, out)
         shape, start = (len(rows), len(MOMENTS)), self._moment_bytes
         stop = start + aligned(8 * math.prod(shape))
-        if self._wants_moments and arena.moments is not None and stop <= arena.moments.size:
+        if self._mode == STATS and arena.moments is not None and stop <= arena.moments.size:
             out = arena.moments.view(start, torch.float64, shape, (shape[1], 1))
             self.moments[len(self.slots)] = out.copy_(reductions.row_moments(rows))
             self._moment_bytes = stop
+        if self._mode == FLIGHT and arena.projections and projector.can_project(slot.spec):
+            (matrices, buffer), start = arena.projections, self._projection_bytes
+            if (stop := start + aligned(len(rows) * COLUMNS * rows.itemsize)) <= buffer.size:
+                out = buffer.view(start, rows.dtype, (len(rows), COLUMNS), (COLUMNS, 1))
+                self._projected.append((len(self.slots), matrices.project(rows, out)))
+                self._projection_bytes = stop
 
     def _gaps(self, first: int, second: int) -> tuple[int, int]:
         """The distance in bytes between two taps' values, and between their ranges."""

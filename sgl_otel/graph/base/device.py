@@ -11,9 +11,10 @@ import torch
 
 from sgl_otel._core.guard import warn_once
 from sgl_otel.dumps.dtypes import Array
-from sgl_otel.graph.base import gate
+from sgl_otel.graph.base import gate, projector
 from sgl_otel.graph.base.buffer import Buffer
 from sgl_otel.graph.base.pool import Pool
+from sgl_otel.graph.base.projector import Projector
 from sgl_otel.graph.options import FLIGHT, FULL, Options, variable
 
 ARRIVED = 0x53474C5F4F54454C
@@ -59,6 +60,12 @@ class Device:
                 f"are checked and their tensors are not kept: lower {variable('queue_bytes')}",
             )
             return None
+
+    @cached_property
+    def projector(self) -> Projector:
+        """To be used on the side stream alone, which orders it behind its own upload."""
+        buffer = self._allocate(projector.BYTES) if self.is_gpu else Buffer(projector.BYTES)
+        return Projector(buffer, self._host_pool(projector.SOURCE_BYTES).buffer)
 
     def pool_for(self, mode: str) -> Pool | None:
         """Where a mode keeps tensors."""
@@ -128,6 +135,7 @@ class Device:
         if self.is_gpu and is_idle and not self.has_failed():
             with gate.no_capture(wait=False) as is_allowed:
                 while is_allowed and self._buffers:
+                    vars(self).pop("projector", None)
                     self._buffers.pop().free()
         self.abandon()
 

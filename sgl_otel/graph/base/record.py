@@ -13,11 +13,13 @@ import torch.distributed
 from opentelemetry.context import Context
 
 from sgl_otel.graph.base.copies import Copies
-from sgl_otel.graph.options import Options
+from sgl_otel.graph.base.fingerprint import OpenFingerprint
+from sgl_otel.graph.options import FULL, Options
 from sgl_otel.spans import contexts
 
+# The keys of `Copies.integers`.
 TOKEN_IDS, POSITIONS, SAMPLED = "token_ids", "positions", "sampled"
-"""The keys of `Copies.integers`."""
+ACCEPTED_COUNTS, ACCEPTED_ROWS = "accepted_counts", "accepted_rows"
 
 
 class Request(NamedTuple):
@@ -32,6 +34,24 @@ class Request(NamedTuple):
     """On its first step, the tokens that it found in the prefix cache."""
     samples: bool = True
     """False for an unfinished chunk of a prefill, whose sampled token the server discards."""
+    is_decode: bool = False
+    """Its first row is the last token that it sampled, and any others are drafts."""
+    prompt_tokens: int | None = None
+    is_resumed: bool = False
+    """It was retracted or preempted, and this step computes some of its tokens again."""
+    adapter: str | None = None
+    has_media: bool = False
+    is_private: bool = False
+    """Nothing of its rows may be kept, whatever the options."""
+    fingerprint: OpenFingerprint | None = None
+
+
+class PickedRow(NamedTuple):
+    """A row of a step that goes into a fingerprint."""
+
+    fingerprint: OpenFingerprint
+    row: int
+    is_decoded: bool
 
 
 @dataclass(eq=False)
@@ -44,10 +64,17 @@ class Step:
     requests: Sequence[Request] = ()
     attributes: Mapping[str, object] = field(default_factory=dict)
     model: Mapping[str, object] | None = None
+    roles: Mapping[tuple[str, int | None], str] = field(default_factory=dict)
+    """Of the taps that are a block's output, by name and layer."""
+    watched: Mapping[str, str] = field(default_factory=dict)
+    """The modules that should fire in every step of a server: each path, by its keys' prefix."""
+    picks: Sequence[PickedRow] = ()
     stores_tokens: bool = True
     """False with content capture off, or with a `redact` callback."""
     is_served: bool = False
     """Whether it is a server's batch, whose requests belong to different callers."""
+    follows_private: bool = False
+    """A private request has run, and the padding rows may still hold its tokens."""
     sampled: threading.Event | None = None
     """Set once the sampled tokens have been added, if they come after the step's end."""
     parent: Context = field(default_factory=contexts.get_current)
@@ -63,6 +90,11 @@ class Step:
     @property
     def is_traced(self) -> bool:
         return not self.is_served or any(r.context is not None for r in self.requests)
+
+    @property
+    def wants_every_tensor(self) -> bool:
+        """Whether a tensor that is checked but not kept is a loss."""
+        return self.options.mode == FULL and self.copies.wants_values
 
     def finish(self) -> None:
         self.end_ns, self.rank = time.time_ns(), rank()

@@ -16,7 +16,7 @@ from sgl_otel.dumps.records import Skipped
 from sgl_otel.graph.base import arena, gate
 from sgl_otel.graph.base.arena import Segment, Slot
 from sgl_otel.graph.base.spec import OVERFLOW, UNCAPTURED, Place, Spec, keys, spec_of
-from sgl_otel.graph.options import FULL, STATS
+from sgl_otel.graph.options import FULL
 from sgl_otel.graph.output.spans import describe_skipped, report_skipped
 from sgl_otel.graph.step import recorder
 from sgl_otel.graph.step.recorder import Recorder
@@ -48,7 +48,7 @@ class Capture:
     def allocate(self, device: torch.device) -> None:
         """Allocate all that a device's steps will need, while no stream is capturing."""
         mode = self._options.mode
-        arena.allocate(device, self._options.arena_bytes, with_moments=mode == STATS)
+        arena.allocate(device, self._options.arena_bytes, mode)
         if device.type == "cuda":
             self._owner.devices[device].pool_for(mode)
 
@@ -72,7 +72,7 @@ class Capture:
             return  # warm-up, or a tracer that keeps the tap op and runs it again
         if (segment := self._open) is None:
             previous = self.segments[-1] if self.segments else None
-            segment = self._open = Segment(previous, self._options.mode == STATS)
+            segment = self._open = Segment(previous, self._options.mode)
             self.segments.append(segment)
         target = arena.arenas.get((tensor.device, self._options.arena_bytes))
         if spec.skipped:

@@ -1,22 +1,27 @@
 """The checker thread: waits for each step's results, judges them, and decides what is saved.
 
-It never waits for the disk, so in flight and stats modes no step goes unchecked. Full mode's steps
-are checked on the writer thread, from the tensors that it is about to write.
+It never waits for the disk, so no step goes unchecked. A step whose tensors full mode has copied to
+the host is checked from those, on the writer thread that is about to write them.
 """
 
 from __future__ import annotations
 
 import time
 
-from sgl_otel._core.guard import lose, warn_once
+from sgl_otel._core.guard import containing, lose, warn_once
+from sgl_otel.dumps.records import BadRow
 from sgl_otel.graph.base.copies import Copies
+from sgl_otel.graph.base.fingerprint import OpenFingerprint
 from sgl_otel.graph.base.record import Step
 from sgl_otel.graph.base.spec import STALE
 from sgl_otel.graph.options import FLIGHT, FULL, Options
 from sgl_otel.graph.output.detector import Detector
+from sgl_otel.graph.output.fingerprints import Fingerprints
 from sgl_otel.graph.output.flight import History, Repeats
+from sgl_otel.graph.output.silent import SilentModules
 from sgl_otel.graph.output.snapshot import Snapshot
 from sgl_otel.graph.output.spans import StepSpans, describe_bad, describe_skipped
+from sgl_otel.graph.output.withholding import select_rows, with_requests
 from sgl_otel.graph.output.worker import Worker
 from sgl_otel.graph.output.writer import QUEUE_FULL, WRITE_PATIENCE, CheckedStep, Writer
 
@@ -36,18 +41,16 @@ class Checker:
         self.checked = 0
         self._writer, self._wait = writer, options.wait
         self._detector, self._history, self._repeats = Detector(), History(writer), Repeats(writer)
+        self._fingerprints, self._silent = Fingerprints(), SilentModules()
         self._is_waiting_for_gpu = False
 
     def submit(self, step: Step) -> None:
-        if step.options.mode != FULL:
-            while self._wait and self._writer.worker.pending + self.worker.pending > _MAX_UNWRITTEN:
-                time.sleep(0.005)
-            self.worker.submit(lambda: self._handle(step))
-        elif step.copies.queue_was_full and not step.copies.holds_memory():
-            # Nothing would bound how many such steps queue up.
-            self._writer.drop(StepSpans(step), "queue_full", QUEUE_FULL)
-        else:
+        if _goes_to_writer(step):
             self._writer.worker.submit(lambda: self._handle(step))
+            return
+        while self._wait and self._writer.worker.pending + self.worker.pending > _MAX_UNWRITTEN:
+            time.sleep(0.005)
+        self.worker.submit(lambda: self._handle(step))
 
     def discard(self, copies: Copies) -> None:
         def release() -> None:
@@ -58,6 +61,17 @@ class Checker:
 
     def save_recent(self) -> None:
         self.worker.submit(self._history.save)
+
+    def end_fingerprint(self, fingerprint: OpenFingerprint) -> None:
+        self.worker.submit(lambda: self._fingerprints.end(fingerprint))
+
+    def end_fingerprints(self) -> None:
+        self.worker.submit(self._fingerprints.end_all)
+
+    def wait(self, deadline: float) -> int:
+        """Returns how many steps and fingerprints are still pending."""
+        workers = self.worker, self._fingerprints.exchange.worker
+        return sum(worker.wait(deadline - time.monotonic()) for worker in workers)
 
     def has_unchecked(self) -> bool:
         return self.worker.pending > 0
@@ -71,7 +85,11 @@ class Checker:
     def close(self) -> int:
         """Returns how many steps were given up."""
         stuck = self.worker.drain(WRITE_PATIENCE)
-        self.worker.close()
+        if not stuck:
+            self._fingerprints.end_all()
+        for worker in (self.worker, self._fingerprints.exchange.worker):
+            worker.drain(0 if stuck else WRITE_PATIENCE)
+            worker.close()
         return stuck
 
     def _handle(self, step: Step) -> None:
@@ -81,10 +99,7 @@ class Checker:
         step.error = self._await(step.copies) or step.error
         is_passed_on = False
         try:
-            if step.copies.queue_was_full:
-                self._writer.drop(StepSpans(step), "queue_full", QUEUE_FULL)
-            else:
-                is_passed_on = self._check(step)
+            is_passed_on = self._check(step)
         finally:
             if not is_passed_on:
                 step.copies.release()
@@ -108,48 +123,73 @@ class Checker:
         """Returns whether the history or the writer has taken over the step's memory."""
         snapshot, mode = Snapshot(step), step.options.mode
         step.copies.release_results()
-        found, lost = self._detector.check(step, snapshot), snapshot.lost
+        found = _as_in_dump(step, snapshot, self._detector.check(step, snapshot))
         self.checked += 1
-        bad, error = (
-            next(iter(found), None),
-            None if step.error is None else type(step.error).__name__,
-        )
-        is_repeat = mode != FULL and self._repeats.is_repeat(step, found, error)
-        is_new_fault = bool(bad or error) and not is_repeat
-        spans = StepSpans(step, found, is_new_fault)
-        if not snapshot.taps and any(tap.reason == STALE for tap in lost):
+        if step.picks:
+            with containing("a fingerprint"):
+                self._fingerprints.add(step, snapshot)
+        error = None if step.error is None else type(step.error).__name__
+        is_repeat = not _goes_to_writer(step) and self._repeats.is_repeat(step, found, error)
+        is_new_fault = bool(found or error) and not is_repeat
+        spans = StepSpans(step, snapshot.info, found, is_new_fault)
+        if not snapshot.taps and any(tap.reason == STALE for tap in snapshot.lost):
             self._writer.drop(spans, "stale", f"step {step.number} was not saved, being {STALE}")
             return False
-        has_data = [data for data in snapshot.taps if mode != FULL or data.values is not None]
-        spans.describe(snapshot.info.mode, len(has_data), lost)
-        spans.blame(found, snapshot.info)
-        if lost:
-            lose("taps", describe_skipped(lost), len(lost))
-        elif not (snapshot.taps or error or step.copies.has_failed_device()):
-            warn_once("no taps", _NO_TAPS)
-        if bad is not None and is_new_fault:
-            key = "non-finite" if mode == FULL else f"non-finite in step {step.number}"
-            warn_once(key, f"{describe_bad(bad, snapshot.info)}: dumps are in {self._writer.store}")
-        checked = CheckedStep(step, snapshot, spans, bad, error)
+        taps = (
+            sum(data.values is not None for data in snapshot.taps)
+            if mode == FULL
+            else len(snapshot.taps)
+        )
+        spans.report_taps(taps, snapshot.lost)
+        spans.blame(found)
+        self._warn(step, snapshot, found[0] if found and is_new_fault else None)
+        victims = frozenset(bad.request for bad in found)
+        checked = CheckedStep(step, snapshot, spans, next(iter(found), None), error, victims)
         if mode == FLIGHT:
             self._keep_or_save(checked, is_new_fault)
-        elif not has_data or not (step.is_traced or is_new_fault):
-            spans.end()
-            return False
-        elif mode == FULL:
-            self._writer.save(checked)
-        elif self._writer.worker.pending > _MAX_UNWRITTEN and not is_new_fault:
+            return True
+        is_backed_up = step.copies.queue_was_full or (
+            mode != FULL and self._writer.worker.pending > _MAX_UNWRITTEN
+        )
+        is_wanted = taps and step.is_traced and not is_backed_up
+        if is_wanted or (is_new_fault and snapshot.taps):
+            (self._writer.save if _goes_to_writer(step) else self._writer.submit)(checked)
+            return True
+        if is_backed_up and step.is_traced:
             self._writer.drop(spans, "queue_full", QUEUE_FULL)
-            return False
         else:
-            self._writer.submit(checked)
-        return True
+            spans.end()
+        return False
+
+    def _warn(self, step: Step, snapshot: Snapshot, bad: BadRow | None) -> None:
+        if snapshot.lost:
+            lose("taps", describe_skipped(snapshot.lost), len(snapshot.lost))
+        elif step.watched and step.error is None:
+            self._silent.check(step, snapshot)
+        elif not (snapshot.taps or step.error or step.copies.has_failed_device()):
+            warn_once("no taps", _NO_TAPS)
+        if bad is not None:
+            key = "non-finite" if _goes_to_writer(step) else f"non-finite in step {step.number}"
+            warn_once(key, f"{describe_bad(bad, snapshot.info)}: dumps are in {self._writer.store}")
 
     def _keep_or_save(self, checked: CheckedStep, is_new_fault: bool) -> None:
         if is_new_fault:
             self._writer.submit(checked)
-            self._history.save(checked.step.options.keep - 1)
+            self._history.save(checked.step.options.keep - 1, checked.victims)
         else:
             checked.spans.mark_repeat()
             checked.spans.end()
             self._history.add(checked)
+
+
+def _goes_to_writer(step: Step) -> bool:
+    return step.wants_every_tensor and not step.copies.queue_was_full
+
+
+def _as_in_dump(step: Step, snapshot: Snapshot, found: list[BadRow]) -> list[BadRow]:
+    """Number the bad rows as the dump will."""
+    victims = {bad.request for bad in found}
+    if not found or not (rows := select_rows(step, with_requests(step, snapshot.info), victims)):
+        return found
+    taps = {data.tap.key: data.tap for data in snapshot.taps}
+    return [rows.renumber(bad, taps[bad.tap]) for bad in found]

@@ -3,22 +3,42 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from sgl_otel.dumps.dtypes import DTYPES, Array, non_finite
-from sgl_otel.dumps.records import RequestRows, Skipped, StepInfo, Tap
+from sgl_otel.dumps.records import (
+    OTHERS_SUFFIX,
+    RANGE_SUFFIX,
+    UNDIVIDED,
+    RequestRows,
+    Skipped,
+    StepInfo,
+    Tap,
+)
 from sgl_otel.dumps.statistics import Statistics, Summary, from_moments
-from sgl_otel.graph.base.record import POSITIONS, SAMPLED, TOKEN_IDS, Step
+from sgl_otel.dumps.subset import RowSelection
+from sgl_otel.graph.base.copies import Block
+from sgl_otel.graph.base.record import (
+    ACCEPTED_COUNTS,
+    ACCEPTED_ROWS,
+    POSITIONS,
+    SAMPLED,
+    TOKEN_IDS,
+    Request,
+    Step,
+)
 from sgl_otel.graph.base.spec import OVERFLOW
-from sgl_otel.graph.options import FLIGHT, STATS, variable
+from sgl_otel.graph.options import FLIGHT, FULL, STATS, variable
 from sgl_otel.graph.output.snapshot import Snapshot, TapData
+from sgl_otel.graph.output.withholding import ranged_rows, select_rows
 
-RANGE_SUFFIX = ".range"
-
-_NO_ROOM = f"the flight recorder had no room for it: raise {variable('queue_bytes')}"
+_NO_ROOM = {
+    FLIGHT: f"the flight recorder had no room for it: raise {variable('queue_bytes')}",
+    FULL: f"the dump queue had no room for it: raise {variable('queue_bytes')}",
+}
 _UNREADABLE = "a CUDA error made the GPU's memory unreadable"
 _NO_STATISTICS = "it has no statistics: it is 4-bit, or its graph was captured in another mode"
 _PRIVATE = "its statistics would show token ids that are withheld"
@@ -29,49 +49,104 @@ _CODES = {np.dtype(dtype.numpy): code for code, dtype in DTYPES.items()}
 class Contents:
     info: StepInfo
     taps: list[Tap] = field(default_factory=list)
-    data: list[Array] = field(default_factory=list)
-    """Each tap's bytes."""
+    tensors: dict[Tap, Array] = field(default_factory=dict)
+    """The bytes of the taps, and of the ranges of their withheld rows."""
     summaries: list[Summary] | None = None
-    """In stats mode, in place of `data`."""
+    """In stats mode, in place of `tensors`."""
 
 
-def contents(step: Step, snapshot: Snapshot, info: StepInfo, without_tensors: str = "") -> Contents:
+def contents(
+    step: Step,
+    snapshot: Snapshot,
+    info: StepInfo,
+    victims: Collection[str | None],
+    without_tensors: str = "",
+) -> Contents:
     """`without_tensors` is a reason to save only the rows' ranges."""
-    tokens = _Tokens(step, snapshot, info)
+    tokens, selection = _Tokens(step, snapshot, info), select_rows(step, info, victims)
     result = Contents(info, summaries=[] if step.options.mode == STATS else None)
-    skipped = list(snapshot.lost)
+    has_ranges = step.options.mode == FLIGHT or info.bad is not None
+    others = ranged_rows(step, info, victims) if selection and has_ranges else None
+    skipped = dict.fromkeys(snapshot.lost)
     for data in snapshot.taps:
+        tap = data.tap
         if result.summaries is not None:
             reason = _add_summary(result, result.summaries, data, tokens)
+        elif selection is not None and selection.of(tap) is None:
+            reason = UNDIVIDED
         else:
-            reason = without_tensors or _add_tensor(result, data, tokens)
-        if reason and step.options.mode == FLIGHT and data.ranges is not None:
-            tap, ranges = data.tap, data.ranges
-            key, name = tap.key + RANGE_SUFFIX, tap.name + RANGE_SUFFIX
-            result.taps.append(Tap(key, name, tap.layer, _CODES[ranges.dtype], ranges.shape))
-            result.data.append(ranges.reshape(-1).view(np.uint8))
-            reason = f"checked but not kept: {reason}; KEY{RANGE_SUFFIX} has its rows' min and max"
-        if reason and Skipped(data.tap.key, reason) not in snapshot.lost:
-            skipped.append(Skipped(data.tap.key, reason))
-    result.info = replace(tokens.described(), skipped=tuple(skipped))
+            reason = without_tensors or _add_tensor(result, step, data, tokens, selection)
+            if (
+                reason
+                and has_ranges
+                and (kept := _add_ranges(result, data, RANGE_SUFFIX, selection))
+            ):
+                result.taps.append(kept)
+                skipped.pop(Skipped(tap.key, reason), None)
+                reason = (
+                    f"checked but not kept: {reason}; KEY{RANGE_SUFFIX} has its rows' min and max"
+                )
+            if others is not None and others.rows:
+                _add_ranges(result, data, OTHERS_SUFFIX, others)
+        if reason:
+            skipped[Skipped(tap.key, reason)] = None
+    info = tokens.described() if selection is None else selection.describe(tokens.described())
+    withheld = () if others is None else tuple(others.requests)
+    result.info = replace(info, skipped=tuple(skipped), others=withheld)
     return result
 
 
-def _add_tensor(result: Contents, data: TapData, tokens: _Tokens) -> str:
-    if data.values is None:
-        return OVERFLOW if data.is_over_budget else _NO_ROOM
-    device = data.values.device
-    if data.values.buffer.device.type != "cpu" and device.error is not None:
+def _add_tensor(
+    result: Contents, step: Step, data: TapData, tokens: _Tokens, selection: RowSelection | None
+) -> str:
+    tap, rows = data.tap, selection and selection.of(data.tap)
+    if rows and not rows[1]:
+        stored = np.empty(0, np.uint8)
+    elif data.values is None:
+        return OVERFLOW if data.is_over_budget else _NO_ROOM[step.options.mode]
+    elif (read := _read(data.values, tap)) is None:
         return _UNREADABLE
-    try:
-        stored = data.values.read(data.tap.nbytes)
-    except RuntimeError:
-        if not device.has_failed():
-            raise
-        return _UNREADABLE
-    result.taps.append(data.tap)
-    result.data.append(tokens.masked(data.tap, stored))
+    else:
+        stored = tokens.masked(tap, read)
+    if rows:
+        dims, kept = rows
+        row = replace(tap, shape=tap.shape[dims:])
+        if DTYPES[tap.dtype].bits and not row.shape:  # a row is half a byte
+            return UNDIVIDED
+        if stored.size:
+            stored = stored.reshape(-1, row.nbytes)[kept].reshape(-1)
+        tap = replace(tap, shape=(len(kept), *row.shape))
+    result.taps.append(tap)
+    result.tensors[tap] = stored
     return ""
+
+
+def _read(values: Block, tap: Tap) -> Array | None:
+    if values.buffer.device.type != "cpu" and values.device.error is not None:
+        return None
+    try:
+        return values.read(tap.nbytes)
+    except RuntimeError:
+        if not values.device.has_failed():
+            raise
+        return None
+
+
+def _add_ranges(
+    result: Contents, data: TapData, suffix: str, selection: RowSelection | None
+) -> Tap | None:
+    tap, ranges = data.tap, data.ranges
+    if ranges is None:
+        return None
+    if selection is not None:
+        dims, rows = selection.of(tap) or (0, [])
+        count = math.prod(tap.shape[:dims])
+        if ranges.size != 2 * count:
+            return None
+        ranges = ranges.reshape(-1, 2)[[row for row in rows if row < count]]
+    stored = Tap(tap.key + suffix, tap.name + suffix, tap.layer, _CODES[ranges.dtype], ranges.shape)
+    result.tensors[stored] = ranges.reshape(-1).view(np.uint8)
+    return stored
 
 
 def _add_summary(result: Contents, summaries: list[Summary], data: TapData, tokens: _Tokens) -> str:
@@ -110,13 +185,11 @@ class _Tokens:
 
     def __init__(self, step: Step, snapshot: Snapshot, info: StepInfo) -> None:
         self._step, self._info = step, info
-        self._ids, self._positions, self._sampled = (
-            None if (values := snapshot.integers.get(name)) is None else np.asarray(values)
-            for name in (TOKEN_IDS, POSITIONS, SAMPLED)
-        )
+        self._integers = snapshot.integers
+        self._ids, self._positions = map(snapshot.integers.get, (TOKEN_IDS, POSITIONS))
         self._shown = np.full(info.rows or 0, step.stores_tokens and not step.is_served)
         for request, rows in zip(step.requests, info.requests, strict=True):
-            if self._shows(request.context) and rows.start is not None:
+            if self._shows(request) and rows.start is not None:
                 self._shown[rows.start : rows.stop] = True
 
     def described(self) -> StepInfo:
@@ -147,14 +220,39 @@ class _Tokens:
         masked[:count][self._shown] = values[:count][self._shown]
         return masked.view(np.uint8)
 
-    def _shows(self, context: object) -> bool:
-        return self._step.stores_tokens and (context is not None or not self._step.is_served)
+    def _shows(self, request: Request) -> bool:
+        is_asked = request.context is not None and not request.is_private
+        return self._step.stores_tokens and (is_asked or not self._step.is_served)
 
     def _requests(self) -> Iterator[RequestRows]:
-        sampled = [] if self._sampled is None else self._sampled.tolist()
         for at, request in enumerate(self._step.requests):
             rows = self._info.requests[at]
-            if self._shows(request.context):
-                token = sampled[at] if request.samples and at < len(sampled) else None
-                rows = replace(rows, sampled=token, prefix_ids=tuple(request.prefix_ids) or None)
-            yield rows
+            if self._shows(request):
+                rows = replace(rows, prefix_ids=tuple(request.prefix_ids) or None)
+                rows = self._with_sampled(rows, at) if request.samples else rows
+            yield replace(
+                rows,
+                prompt_tokens=request.prompt_tokens,
+                is_resumed=request.is_resumed,
+                adapter=request.adapter,
+                has_media=request.has_media,
+            )
+
+    def _with_sampled(self, rows: RequestRows, at: int) -> RequestRows:
+        sampled, counts, tree = map(self._integers.get, (SAMPLED, ACCEPTED_COUNTS, ACCEPTED_ROWS))
+        if sampled is None or at >= len(sampled if counts is None else counts):
+            return rows
+        if counts is None:
+            return replace(rows, sampled=int(sampled[at]))
+        if (count := int(counts[at])) < 1:
+            return rows
+        rows = replace(rows, sampled=int(sampled.reshape(len(counts), -1)[at, count - 1]))
+        if not self._step.requests[at].is_decode or rows.start is None or rows.stop is None:
+            return rows
+        path = (
+            np.arange(count)
+            if tree is None
+            else tree.reshape(len(counts), -1)[at, :count] - rows.start
+        )
+        is_own = ((path >= 0) & (path < rows.stop - rows.start)).all()
+        return replace(rows, accepted=tuple(path.tolist())) if is_own else rows

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter, deque
 from collections.abc import Sequence
+from dataclasses import replace
 
 from sgl_otel._core.guard import warn_once
 from sgl_otel.dumps.records import BadRow
@@ -47,13 +48,13 @@ class History:
                 f"raise {variable('queue_bytes')}",
             )
 
-    def save(self, most: int | None = None) -> None:
-        """Write the last `most` steps, newest first in case the disk budget runs out."""
+    def save(self, most: int | None = None, victims: frozenset[str | None] = frozenset()) -> None:
+        """Write the last `most` steps, newest first in case the process is about to die."""
         steps = [self._pop() for _ in range(len(self._steps))]
         for age, checked in enumerate(reversed(steps)):
             if most is None or age < most:
                 checked.spans.reopen()
-                self._writer.submit(checked)
+                self._writer.submit(replace(checked, victims=checked.victims | victims))
             else:
                 checked.step.copies.release()
 

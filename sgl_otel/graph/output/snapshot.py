@@ -14,6 +14,7 @@ import torch
 
 from sgl_otel._core.names.graph import MODE_REPLAY
 from sgl_otel.dumps.dtypes import DTYPES, Array
+from sgl_otel.dumps.fingerprint import COLUMNS
 from sgl_otel.dumps.records import Skipped, StepInfo, Tap
 from sgl_otel.dumps.statistics import MOMENTS
 from sgl_otel.graph.base import reductions
@@ -35,6 +36,8 @@ class TapData:
     """The `MOMENTS` of the real rows, and those of the others."""
     is_over_budget: bool
     row_shape: tuple[int, ...]
+    projection: Array | None = None
+    """`[picked rows, COLUMNS]`."""
     flat_ranges: Array | None = None
 
     @property
@@ -68,28 +71,32 @@ class Snapshot:
         reduced: dict[torch.dtype, list[tuple[TapData, Block]]] = defaultdict(list)
         for copy, tap in zip(copies, _as_taps(tuple(c.spec for c in copies)), strict=True):
             reason = copy.spec.skipped
-            if reason and (reason != OVERFLOW or step.options.mode == FULL):
+            if reason and (reason != OVERFLOW or step.wants_every_tensor):
                 self.lost.append(Skipped(tap.key, reason))
             if reason in ("", OVERFLOW):
                 data = TapData(tap, copy.values, _totals(copy), bool(reason), copy.row_shape)
                 self.taps.append(data)
+                if copy.projection is not None:
+                    data.projection = _projection(copy.projection, tap, len(step.picks))
                 if copy.ranges is not None:
                     reduced[copy.spec.dtype].append((data, copy.ranges))
         self.all_ranges = [_gather_ranges(dtype, taps) for dtype, taps in reduced.items()]
         """An array for each dtype, so that a clean step is checked in one pass."""
         self.lost += overwritten
-        self.integers = {
+        self.integers: dict[str, Array | None] = {
             name: _integers(copy) if isinstance(copy, IntegerCopy) else copy
             for name, copy in step.copies.integers.items()
         }
         mode, rows = MODE_REPLAY if used_graph else step.copies.mode, step.copies.rows
-        padded = None if rows is None else self._padded_rows(rows, step.key)
+        padded = None if rows is None else step.copies.padded_rows or 0
+        if rows is not None and (padded or 0) < rows:
+            padded = self._guess_padded_rows(rows, step.key)
         self.info = StepInfo(
             "", step.number, step.rank, mode, step.start_ns, step.label, None, None, rows, padded
         )
         """Without the run, the requests and the tokens, which only a saved step needs."""
 
-    def _padded_rows(self, rows: int, key: object) -> int:
+    def _guess_padded_rows(self, rows: int, key: object) -> int:
         """The size of the bucket: the key if taps have that many rows, else what most taps have."""
         sizes: Counter[int] = Counter()
         for shape, count in Counter([data.tap.shape for data in self.taps]).items():
@@ -107,7 +114,7 @@ def _lost(copy: TapCopy, reason: str) -> TapCopy:
 
 def _replayed_taps(part: ReplayCopy, step: Step) -> Iterator[TapCopy]:
     reason = _NOT_ARRIVED if not has_arrived(part.flag) else "" if _replays(part) else STALE
-    is_reduced = step.options.mode != FULL
+    is_reduced = step.options.mode != FULL or part.values is None
     for index, (spec, place, values, ranges) in enumerate(part.segment.slots):
         if not step.options.selects(spec.name, spec.layer):
             continue
@@ -116,13 +123,14 @@ def _replayed_taps(part: ReplayCopy, step: Step) -> Iterator[TapCopy]:
             continue
         has_ranges = ranges is not None and (is_reduced or values is None)
         yield TapCopy(
-            spec,
+            spec.skip(OVERFLOW) if part.is_over_budget and not spec.skipped else spec,
             place,
             part.values.plus(values) if part.values and values is not None else None,
             None,
             reductions.row_shape(spec),
             part.ranges.plus(ranges or 0) if part.ranges and has_ranges else None,
             part.totals.get(index) if part.totals else None,
+            part.projections.get(index) if part.projections else None,
         )
 
 
@@ -154,6 +162,11 @@ def _totals(copy: TapCopy) -> Sequence[Sequence[float]] | None:
     if copy.totals is None:
         return None
     return list(_MOMENTS.iter_unpack(copy.totals.read(reductions.TOTALS_BYTES).data))
+
+
+def _projection(block: Block, tap: Tap, rows: int) -> Array:
+    dtype, shape = DTYPES[tap.dtype], (rows, COLUMNS)
+    return dtype.view(block.read(dtype.nbytes(shape)).copy(), shape)
 
 
 def _integers(copy: IntegerCopy) -> Array | None:

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 from sgl_otel._core.names import graph as names
-from sgl_otel.dumps.records import BadRow, RequestRows, Skipped, StepInfo
-from sgl_otel.graph.base.record import Request, Step
+from sgl_otel.dumps.records import BadRow, Skipped, StepInfo
+from sgl_otel.graph.base.record import Step
 from sgl_otel.graph.options import FLIGHT
+from sgl_otel.graph.output.withholding import select_rows, with_requests
 from sgl_otel.spans.base import Span
-from sgl_otel.spans.regions import start_in_region
+from sgl_otel.spans.regions import region_name, start_in_region
 from sgl_otel.spans.span import start_span
 
 
@@ -28,25 +29,29 @@ made under the GIL, and 256 of them take longer than a GPU's step."""
 
 
 class StepSpans:
-    """A server's step has none for an untraced request, unless that request went wrong."""
+    """A server's step has none for an untraced request, unless that request went wrong.
+
+    Rows are numbered as in the step's dump, which may hold only some of the batch's.
+    """
 
     def __init__(
-        self, step: Step, found: Sequence[BadRow] = (), is_new_fault: bool = False
+        self, step: Step, info: StepInfo, found: Sequence[BadRow] = (), is_new_fault: bool = False
     ) -> None:
-        """`is_new_fault` says that a fault must show on some span, whichever request it hit."""
-        self._step = step
+        """A new fault must show on some span, whichever request it hit."""
+        self._step, self._info = step, info
         self._end_ns: int | None = step.end_ns
         self._spans: list[tuple[Span, str | None]] = []
         self._ended: list[tuple[Span, str | None]] = []
         self._ids: dict[int, tuple[str | None, str | None]] = {}
+        self._has_own = False
         self._has_failed: set[Span] = set()
         self._attributes = {
             **step.attributes,
-            names.MODE: step.copies.mode,
+            names.MODE: info.mode,
             names.STEP_NUMBER: step.number,
             names.RANK: step.rank,
             names.KEY: step.label,
-            names.ROWS: step.copies.rows,
+            names.ROWS: info.rows,
         }
         traced = [request.id for request in step.requests if request.context is not None]
         is_routine = step.options.mode == FLIGHT and not is_new_fault
@@ -54,40 +59,53 @@ class StepSpans:
             self._start_for({bad.request for bad in found})
         else:
             self._start_for(set(traced))
-        victim = found[0].request if found else None
-        is_shown = any(victim in (None, request) for _, request in self._spans)
-        if not step.is_served or (is_new_fault and not is_shown):
-            span = start_in_region(
-                names.STEP, self._attributes, parent=step.parent, force=True, start_ns=step.start_ns
-            )
-            self._spans.append((span, None))
+        if step.is_served:
+            victim = found[0].request if found else None
+            is_shown = any(victim in (None, request) for _, request in self._spans)
+            needs_own = is_new_fault and not is_shown
+        else:
+            is_clean = is_routine and not found and step.error is None
+            needs_own = not is_clean or region_name(step.parent) is not None
+        if needs_own:
+            self._start_own()
+
+    def _start_own(self) -> None:
+        step, self._has_own = self._step, True
+        span = start_in_region(
+            names.STEP, self._attributes, parent=step.parent, force=True, start_ns=step.start_ns
+        )
+        self._spans.append((span, None))
 
     def _start_for(self, ids: Collection[str | None]) -> None:
         step = self._step
-        for at, (request, start, stop) in enumerate(_row_ranges(step.requests) if ids else ()):
+        if not ids or not step.is_served:
+            return
+        info = with_requests(step, self._info)
+        selection = select_rows(step, info, ())
+        placed = {rows.id: rows for rows in (selection or info).requests if rows.start is not None}
+        for at, request in enumerate(step.requests):
             if request.context is not None and request.id in ids and at not in self._ids:
-                bounds = None if start is None else [start, stop]
+                bounds = (rows := placed.get(request.id)) and [rows.start, rows.stop]
                 own = {**self._attributes, names.REQUEST_ID: request.id, names.REQUEST_ROWS: bounds}
                 span = start_span(names.STEP, own, parent=request.context, start_ns=step.start_ns)
                 self._spans.append((span, request.id))
                 self._ids[at] = _ids(span)
 
-    def identify(self, info: StepInfo) -> StepInfo:
-        """Add the requests, and the ids of the spans."""
-        requests = tuple(
-            RequestRows(request.id, start, stop, *self._ids.get(at, (None, None)))
-            for at, (request, start, stop) in enumerate(_row_ranges(self._step.requests))
-        )
+    def identify(self) -> StepInfo:
+        """The step's description, with its requests and the ids of its spans."""
+        requests = list(with_requests(self._step, self._info).requests)
+        for at, (trace_id, span_id) in self._ids.items():
+            requests[at] = replace(requests[at], trace_id=trace_id, span_id=span_id)
         steps = self._ended or self._spans
         trace_id, span_id = _ids(steps[0][0]) if len(steps) == 1 else (None, None)
-        return replace(info, trace_id=trace_id, span_id=span_id, requests=requests)
+        return replace(self._info, trace_id=trace_id, span_id=span_id, requests=tuple(requests))
 
-    def describe(self, mode: str, taps: int, lost: Sequence[Skipped]) -> None:
+    def report_taps(self, taps: int, lost: Sequence[Skipped]) -> None:
         for span, _ in self._spans:
-            span.set({names.MODE: mode, names.TAPS: taps})
+            span.set({names.TAPS: taps})
             report_skipped(span, lost)
 
-    def blame(self, found: Sequence[BadRow], info: StepInfo) -> None:
+    def blame(self, found: Sequence[BadRow]) -> None:
         """Fail each span whose own rows went bad, naming the first tap at which they did."""
         for span, request in self._spans:
             own = (bad for bad in found if request is None or bad.request in (None, request))
@@ -100,7 +118,7 @@ class StepSpans:
                         names.BAD_POSITION: bad.position,
                     }
                 )
-                span.fail(describe_bad(bad, info), names.NON_FINITE)
+                span.fail(describe_bad(bad, self._info), names.NON_FINITE)
                 self._has_failed.add(span)
 
     def mark_repeat(self) -> None:
@@ -137,6 +155,8 @@ class StepSpans:
         attributes = {names.STEP_NUMBER: self._step.number, names.RANK: self._step.rank}
         ended, self._spans = self._spans, []
         self._start_for({request.id for request in self._step.requests})
+        if not (self._step.is_served or self._has_own):
+            self._start_own()
         self.end()
         self._ended, self._end_ns = ended + self._spans, None
         self._spans = [
@@ -166,11 +186,3 @@ def describe_bad(bad: BadRow, info: StepInfo) -> str:
 
 def _ids(span: Span) -> tuple[str | None, str | None]:
     return (span.trace_id, span.span_id) if span.get_span_context().is_valid else (None, None)
-
-
-def _row_ranges(requests: Sequence[Request]) -> Iterator[tuple[Request, int | None, int | None]]:
-    start: int | None = 0
-    for request in requests:
-        stop = None if start is None or request.rows is None else start + request.rows
-        yield request, None if stop is None else start, stop
-        start = stop

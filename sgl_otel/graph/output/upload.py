@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from contextlib import suppress
 from pathlib import Path
 
 from sgl_otel._core.guard import warn_once
@@ -32,6 +33,15 @@ class Uploader:
             self._keep_local(path)
         else:
             self.worker.submit(lambda: self._upload(path))
+
+    def add_note(self, path: Path) -> None:
+        """A small file that no span links to. It is tried once."""
+
+        def put() -> None:
+            with suppress(Exception):  # each store has errors of its own
+                self._put(path)
+
+        self.worker.submit(put)
 
     def close(self, patience: float) -> None:
         self.worker.drain(patience)

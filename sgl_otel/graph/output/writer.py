@@ -11,11 +11,12 @@ from safetensors import SafetensorError
 from sgl_otel._core.guard import lose
 from sgl_otel.dumps.records import BadRow
 from sgl_otel.graph.base.record import Step
-from sgl_otel.graph.options import FLIGHT, Options, variable
+from sgl_otel.graph.options import STATS, Options, variable
+from sgl_otel.graph.output.budget import OverBudget
 from sgl_otel.graph.output.contents import contents
 from sgl_otel.graph.output.snapshot import Snapshot
 from sgl_otel.graph.output.spans import Link, StepSpans
-from sgl_otel.graph.output.store import OverBudget, Store
+from sgl_otel.graph.output.store import Store
 from sgl_otel.graph.output.upload import Uploader
 from sgl_otel.graph.output.worker import Worker
 
@@ -24,9 +25,7 @@ UPLOAD_PATIENCE = 5.0
 QUEUE_FULL = (
     f"the dump queue was full: set {variable('wait')}=1, or raise {variable('queue_bytes')}"
 )
-_OVER_BUDGET = (
-    f"this run's dumps have reached their budget: delete some, or raise {variable('disk_bytes')}"
-)
+_OVER_BUDGET = f"the disk budget has no room for this step: raise {variable('disk_bytes')}"
 
 
 @dataclass(frozen=True)
@@ -36,6 +35,8 @@ class CheckedStep:
     spans: StepSpans
     bad: BadRow | None
     error: str | None
+    victims: frozenset[str | None]
+    """The requests whose rows went bad, in it or in the step for which it is saved."""
 
 
 class Writer:
@@ -45,6 +46,7 @@ class Writer:
         self.disk_bytes = options.disk_bytes
         self.dropped = 0
         """Steps that should have been saved, and were not."""
+        self._noted = 0
         self._uploader = None if self.store.url is None else Uploader(self.store.url)
 
     def submit(self, checked: CheckedStep) -> None:
@@ -57,7 +59,6 @@ class Writer:
             path, size = self._write(checked)
         except OverBudget:
             self.drop(spans, "disk_budget", _OVER_BUDGET)
-            self.store.note_dropped(self.dropped)
         except (OSError, SafetensorError) as error:
             cause, setting = getattr(error, "strerror", error), variable("directory")
             message = f"cannot write dumps in {self.store.folder} ({cause}): fix that, or set"
@@ -71,11 +72,22 @@ class Writer:
                 self._uploader.add(path, size, spans)
         finally:
             checked.step.copies.release()
+            self._note_dropped()
 
     def drop(self, spans: StepSpans, reason: str, message: str) -> None:
         self.dropped += 1
         lose(f"dumps ({reason})", message)
         spans.drop(reason, message, self.dropped)
+        if not self.worker.pending:  # or else the dump that is being written will do it
+            self.worker.submit(self._note_dropped)
+
+    def _note_dropped(self, stuck: int = 0) -> None:
+        """No later dump's header can tell of the steps that were lost at a run's end."""
+        count = self.dropped + stuck
+        if count != self._noted and (path := self.store.note_dropped(count)):
+            self._noted = count
+            if self._uploader is not None:
+                self._uploader.add_note(path)
 
     def flush(self, deadline: float) -> int:
         pending = self.worker.wait(deadline - time.monotonic())
@@ -87,8 +99,7 @@ class Writer:
         """Returns how many dumps were given up."""
         stuck = self.worker.drain(WRITE_PATIENCE)
         self.worker.close()
-        if self.dropped or stuck:
-            self.store.note_dropped(self.dropped + stuck)
+        self._note_dropped(stuck)
         if self._uploader is not None:
             self._uploader.close(UPLOAD_PATIENCE)
         return stuck
@@ -96,16 +107,18 @@ class Writer:
     def _write(self, checked: CheckedStep) -> tuple[Path, int]:
         step, snapshot = checked.step, checked.snapshot
         info = replace(
-            checked.spans.identify(snapshot.info),
+            checked.spans.identify(),
             run=self.store.run,
             dropped=self.dropped,
+            saved=self.store.saved,
             model=step.model,
             bad=checked.bad,
             error=checked.error,
         )
         try:
-            return self.store.save(contents(step, snapshot, info), self.disk_bytes)
+            return self.store.save(contents(step, snapshot, info, checked.victims), self.disk_bytes)
         except OverBudget:
-            if step.options.mode != FLIGHT or not (checked.bad or checked.error):
+            if step.options.mode == STATS or not (checked.bad or checked.error):
                 raise
-            return self.store.save(contents(step, snapshot, info, _OVER_BUDGET), self.disk_bytes)
+            ranges = contents(step, snapshot, info, checked.victims, _OVER_BUDGET)
+            return self.store.save(ranges, self.disk_bytes)

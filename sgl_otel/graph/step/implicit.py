@@ -17,6 +17,7 @@ import torch
 from sgl_otel._core.guard import warn_once
 from sgl_otel.graph.base.record import Step
 from sgl_otel.graph.base.spec import Place, Spec
+from sgl_otel.graph.step import copying
 
 WARM_UPS = 3
 """As many as torch's own examples run."""
@@ -41,21 +42,34 @@ class ImplicitSteps:
         self._lock = threading.RLock()
 
     def add_tap(self, spec: Spec, tensor: torch.Tensor, place: Place, compiled: bool) -> None:
-        if self._ignoring:
+        if self._ignoring and self.open_step() is None:
             return _warn()
         with self._lock:
             step, self._last_tap = self.open_step(), time.monotonic()
             if step is None or next(step.copies.specs(), ())[:2] == spec[:2]:
                 step = self._begin()
-            step.copies.add_tap(spec, tensor, place, compiled)
+            copying.add_tap(step.copies, spec, tensor, place, compiled)
 
     def open_step(self) -> Step | None:
         return self._open.get(threading.get_ident())
 
-    def begin(self) -> Step | None:
-        """End this thread's step, and start its next."""
+    def step_with_only_tokens(self) -> Step | None:
+        """A watched model has been called, and its compiled forward is about to replay a graph."""
+        step = self.open_step()
+        return step if step and step.copies.integers and not step.copies.parts else None
+
+    def begin(self, is_certain: bool = False) -> Step | None:
+        """End this thread's step, and start its next. A certain one cannot be a warm-up."""
         with self._lock:
-            return None if self._ignoring else self._begin()
+            return None if self._ignoring and not is_certain else self._begin()
+
+    def release_own(self) -> None:
+        """Submit this thread's steps, and leave other threads' open ones."""
+        with self._lock:
+            if self.open_step() is not None:
+                self._hold(threading.get_ident())
+            while self._held:
+                self._submit_oldest()
 
     def end_open_steps(self) -> None:
         with self._lock:

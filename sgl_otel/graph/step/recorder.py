@@ -39,10 +39,11 @@ class Recorder:
 
     def new_step(self, number: int = 0) -> Step:
         self.end_sampling()
-        options, settings = self.options, runtime.current and runtime.current.settings
-        stores_tokens = not settings or (settings.capture_content and settings.redact is None)
+        options = self.options
         copies = Copies(self.devices, options, self.checker)
-        return Step(copies, options, number, model=model, stores_tokens=stores_tokens)
+        return Step(
+            copies, options, number, model=model, roles=roles, stores_tokens=stores_tokens()
+        )
 
     def submit(self, step: Step) -> None:
         if step.sampled is not None:
@@ -70,7 +71,7 @@ class Recorder:
     def wait(self, seconds: float) -> int:
         """Wait for the steps submitted so far, and return how many are still pending."""
         deadline = time.monotonic() + seconds
-        return self.checker.worker.wait(seconds) + self.writer.flush(deadline)
+        return self.checker.wait(deadline) + self.writer.flush(deadline)
 
     def close(self) -> None:
         self.flush(0)
@@ -89,3 +90,18 @@ engine_driven = False
 
 model: Mapping[str, object] | None = None
 """What `describe_model` was told."""
+
+roles: dict[tuple[str, int | None], str] = {}
+"""Of the watched taps that are a block's output, by name and layer."""
+
+watched: dict[str, str] = {}
+"""The path of each watched module, by the prefix of its taps' keys. It is replaced, not changed."""
+
+has_seen_private = False
+"""Whether a private request has run, whose tokens may linger in the engine's static buffers."""
+
+
+def stores_tokens() -> bool:
+    """Token ids spell out text, in a form that a `redact` callback cannot read."""
+    settings = runtime.current and runtime.current.settings
+    return not settings or (settings.capture_content and settings.redact is None)

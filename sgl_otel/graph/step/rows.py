@@ -14,7 +14,9 @@ import torch
 
 from sgl_otel._core.errors import SettingError
 from sgl_otel.graph.base.copies import Integers
-from sgl_otel.graph.base.record import POSITIONS, TOKEN_IDS, Request, Step
+from sgl_otel.graph.base.record import POSITIONS, TOKEN_IDS, PickedRow, Request, Step
+from sgl_otel.graph.options import FLIGHT
+from sgl_otel.graph.step import copying
 
 RequestIds = Iterable[object] | Mapping[Any, int]
 
@@ -56,13 +58,28 @@ class Rows:
         if copies.rows is None and not step.requests:
             copies.rows, step.requests = self.count, self.requests
         if self.tokens and copies.rows is not None:
-            copies.add_integers(
+            copying.add_integers(
+                copies,
                 {
                     name: values
                     for name, values in self.tokens.items()
                     if name not in copies.integers and math.prod(values.shape) >= copies.rows
-                }
+                },
             )
+
+
+def pick_rows(step: Step, requests: Sequence[Request]) -> None:
+    """Choose the rows that go into the requests' fingerprints, before any tap fires."""
+    if step.options.mode != FLIGHT or not step.stores_tokens or step.copies.rows is None:
+        return
+    picks: list[PickedRow] = []
+    start = 0
+    for request in requests:
+        if request.rows and (fingerprint := request.fingerprint) is not None:
+            rows = fingerprint.pick(request.rows, request.is_decode)
+            picks += (PickedRow(fingerprint, start + row, request.is_decode) for row in rows)
+        start += request.rows or 0
+    step.picks, step.copies.picked_rows = picks, [pick.row for pick in picks]
 
 
 def as_integers(name: str, values: Any) -> Integers:

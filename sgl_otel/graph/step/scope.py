@@ -13,7 +13,7 @@ from sgl_otel._core.guard import contained, containing
 from sgl_otel.graph.base import arena, gate
 from sgl_otel.graph.base.arena import Segment
 from sgl_otel.graph.base.record import Step
-from sgl_otel.graph.step import recorder
+from sgl_otel.graph.step import copying, recorder
 from sgl_otel.graph.step.recorder import CRASH_SECONDS, Recorder
 from sgl_otel.graph.step.rows import RequestIds, Rows
 from sgl_otel.spans.base import is_failure
@@ -115,6 +115,8 @@ def replay(segment: Segment, launch: Callable[[], object]) -> object:
         return launch()
     if (block := current()) is not None:
         return _replay(block, segment, launch)
+    if (begun := owner.implicit.step_with_only_tokens()) is not None:
+        return _replay(StepBlock(begun), segment, launch)
     with containing("eager taps"):
         owner.implicit.release()
     with opened(owner, not recorder.engine_driven) as block:
@@ -127,7 +129,7 @@ def _replay(block: StepBlock, segment: Segment, launch: Callable[[], object]) ->
         result = launch()
         if block.step is not None:
             with containing("a graph replay"):
-                block.step.copies.add_replay(segment)
+                copying.add_replay(block.step.copies, segment)
         return result
 
 
@@ -157,7 +159,8 @@ def _unseen_replays(block: StepBlock, key: Hashable) -> Iterator[None]:
     if live and (key is None or live.issuperset(captured)):
         return  # the step ran eagerly instead
     _serialized(
-        reversed(segments), lambda segment: copies.add_replay(segment, position, bool(live))
+        reversed(segments),
+        lambda segment: copying.add_replay(copies, segment, position, bool(live)),
     )
 
 

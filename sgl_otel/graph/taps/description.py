@@ -12,12 +12,15 @@ import torch
 from sgl_otel.dumps.records import ModelInfo
 from sgl_otel.graph.batch import describe_model
 
+_UNQUANTIZED = ("auto", "bf16", "bfloat16", "float16", "float32")
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 
 
 def describe_transformers(model: Any) -> ModelInfo:
     config = model.config.get_text_config()
-    return _describe(config, "transformers", model.name_or_path, None, model.dtype)
+    plain = _model_info(config, "transformers", model.name_or_path, None, model.dtype)
+    method = getattr(model, "quantization_method", None)
+    return replace(plain, quantization=method and str(getattr(method, "value", method)))
 
 
 def describe_served(
@@ -29,6 +32,10 @@ def describe_served(
     revision: str | None,
     dtype: torch.dtype,
     ranks: int,
+    stages: int,
+    quantization: str | None,
+    kv_cache_dtype: str,
+    attention_groups: int = 1,
 ) -> None:
     """For a model built from the parallel layers of SGLang or vLLM. `config` is transformers'."""
     sections: dict[str, list[tuple[int, int]]] = {}
@@ -43,11 +50,21 @@ def describe_served(
         if name.isdecimal():
             is_split |= hasattr(module, "ffn_boundary")
             is_split |= "residual" in inspect.signature(module.forward).parameters
-    plain = _describe(config, engine, checkpoint, revision, dtype)
-    describe_model(vars(replace(plain, ranks=ranks, split_residual=is_split, sections=sections)))
+    plain = _model_info(config, engine, checkpoint, revision, dtype)
+    served = replace(
+        plain,
+        ranks=ranks,
+        stages=stages,
+        attention_groups=attention_groups,
+        split_residual=is_split,
+        sections=sections,
+        quantization=quantization,
+        kv_cache_dtype=None if kv_cache_dtype in _UNQUANTIZED else kv_cache_dtype,
+    )
+    describe_model(vars(served))
 
 
-def _describe(
+def _model_info(
     config: Any, engine: str, checkpoint: str, revision: str | None, dtype: torch.dtype
 ) -> ModelInfo:
     return ModelInfo(

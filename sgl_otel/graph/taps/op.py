@@ -20,7 +20,7 @@ from sgl_otel._core.guard import contain, lose, warn_once
 from sgl_otel.graph.base.spec import Place, spec_of
 from sgl_otel.graph.capture import captures
 from sgl_otel.graph.options import matches, within
-from sgl_otel.graph.step import recorder, scope
+from sgl_otel.graph.step import copying, recorder, scope
 from sgl_otel.graph.step.recorder import Recorder
 
 _NO_LAYER = -1
@@ -107,7 +107,8 @@ def _record(
             lose("taps", f"tap {name!r} is in a capture we did not see: use gdebug.capturing")
         elif (active := scope.current()) is not None:
             if active.step is not None:
-                active.step.copies.add_tap(spec_of(name, layer, tensor), tensor, place, compiled)
+                spec = spec_of(name, layer, tensor)
+                copying.add_tap(active.step.copies, spec, tensor, place, compiled)
         elif not recorder.engine_driven:
             owner.implicit.add_tap(spec_of(name, layer, tensor), tensor, place, compiled)
     except Exception as error:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import inspect
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -23,6 +24,17 @@ from sgl_otel.graph.taps.description import describe_transformers
 class _Forward(threading.local):
     is_supplied = False
     """The outer model has supplied the tokens that its base model is about to get."""
+    fingerprints: Sequence[batch.OpenFingerprint] = ()
+
+
+@contextmanager
+def rows_go_to(fingerprints: Sequence[batch.OpenFingerprint]) -> Iterator[None]:
+    """Each row of the forward passes in this block belongs to one fingerprint."""
+    outer, _forward.fingerprints = _forward.fingerprints, fingerprints
+    try:
+        yield
+    finally:
+        _forward.fingerprints = outer
 
 
 _forward = _Forward()
@@ -102,7 +114,7 @@ def _supply(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     grid = kwargs.get("inputs_embeds") if token_ids is None else token_ids
     if isinstance(grid, torch.Tensor) and grid.ndim > 1:
         batch.describe_model(vars(describe_transformers(model)))  # its dtype may have changed
-        batch.supply_tokens(token_ids, _positions(grid, kwargs))
+        batch.supply_tokens(token_ids, _positions(grid, kwargs), _forward.fingerprints)
 
 
 def _positions(grid: torch.Tensor, kwargs: dict[str, Any]) -> torch.Tensor:

@@ -22,8 +22,12 @@ def tap_inputs(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], layer: 
     _tap(leaves + _leaves(name, kwargs, False), layer, False)
 
 
-def tap_output(name: str, output: object, layer: int | None) -> None:
-    _tap(_leaves(name, output, True), layer, True)
+def tap_output(name: str, output: object, layer: int | None, only_first: bool = False) -> None:
+    leaves = _leaves(name, output, True)
+    if only_first:
+        tensors = [(name, value) for _, value in leaves if isinstance(value, torch.Tensor)]
+        leaves = tensors[:1] or leaves
+    _tap(leaves, layer, True)
 
 
 def _tap(leaves: list[tuple[str, Any]], layer: int | None, is_output: bool) -> None:

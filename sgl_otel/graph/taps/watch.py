@@ -13,6 +13,7 @@ import torch
 
 from sgl_otel._core.errors import SettingError
 from sgl_otel._core.guard import warn_once
+from sgl_otel.dumps.fingerprint import find_blocks
 from sgl_otel.graph.options import within
 from sgl_otel.graph.step import recorder
 from sgl_otel.graph.taps import op
@@ -30,6 +31,12 @@ class _Target:
     path: str
     prefix: str
     layer: int | None
+    only_first: bool = False
+    """Tap only the first tensor of its result, as `output`."""
+
+    @property
+    def key_prefix(self) -> str:
+        return self.prefix if self.layer is None else f"layers.{self.layer}.{self.prefix}"
 
     def before(self, _: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if recorder.current is not None:
@@ -37,7 +44,7 @@ class _Target:
 
     def after(self, _: object, args: object, output: object) -> None:
         if recorder.current is not None:
-            tap_output(f"{self.prefix}output", output, self.layer)
+            tap_output(f"{self.prefix}output", output, self.layer, self.only_first)
 
     def owns(self, name: str, layer: int | None) -> bool:
         rest = name.removeprefix(self.prefix).partition(".")[0]
@@ -85,8 +92,10 @@ class _Shared:
 class Watch:
     """The taps that one call of `watch` added. As a context manager, it removes them on exit."""
 
-    def __init__(self, targets: list[_Target], undo: list[Callable[[], None]]) -> None:
-        self._targets, self._undo = targets, undo
+    def __init__(
+        self, model: object, targets: list[_Target], undo: list[Callable[[], None]]
+    ) -> None:
+        self._model, self._targets, self._undo = model, targets, undo
 
     @property
     def paths(self) -> list[str]:
@@ -136,21 +145,28 @@ def watch(model: object, *patterns: str, inputs: bool = True, outputs: bool = Tr
 
     In a pattern, `*` stays within one part of the path and `**` spans any number of parts.
     `model.layers.3.mlp` gives the keys `layers.3.mlp.input` and `layers.3.mlp.output`.
+    With no pattern, it taps the outputs of each layer's attention and MLP, of the embedding and of
+    the final norm.
     """
-    if not patterns or not all(isinstance(pattern, str) for pattern in patterns):
+    if not all(isinstance(pattern, str) for pattern in patterns):
         raise SettingError("watch takes the model, then patterns such as 'model.layers.*'")
     if not (inputs or outputs):
         raise SettingError("watch would tap nothing: leave inputs or outputs on")
     modules = list(find_modules(model))
+    blocks = find_blocks((found.paths[0], found.module) for found in modules)
     chosen: dict[str, None] = {}
+    if not patterns:
+        if not blocks:
+            raise SettingError("the model has no numbered layers: give patterns such as 'blocks.*'")
+        chosen, inputs, outputs = dict.fromkeys(block.path for block in blocks), False, True
     for pattern in patterns:
         hits = [m for m in modules if any(match_path(pattern.strip(), p) for p in m.paths)]
         if not hits:
             raise SettingError(_no_match(pattern, modules))
         chosen |= dict.fromkeys(found.paths[0] for found in hits)
-    targets = list(_targets(list(chosen)))
+    targets = list(_targets(list(chosen), only_first=not patterns))
     undo: list[Callable[[], None]] = []
-    result = Watch(targets, undo)
+    result = Watch(model, targets, undo)
     try:
         for module, hooks in _hooks(modules, targets):
             is_caller = isinstance(hooks, _Caller)
@@ -161,17 +177,34 @@ def watch(model: object, *patterns: str, inputs: bool = True, outputs: bool = Tr
         result.remove()
         raise
     op.fired -= {tap for tap in list(op.fired) if any(t.owns(*tap) for t in targets)}
-    _active.append(result)
-    undo.append(lambda: _active.remove(result) if result in _active else None)
+    roles = {block.path: block.role for block in blocks}
+    for target in targets:
+        if role := roles.get(target.path):
+            for name in ("output", "output.0"):
+                recorder.roles[target.prefix + name, target.layer] = role
+    _set_active([*_active, result])
+    undo.append(lambda: _set_active([each for each in _active if each is not result]))
     return result
 
 
+def is_watched(model: torch.nn.Module) -> bool:
+    """Whether it, a part of it, or its compiled wrapper is."""
+    watched = {id(getattr(each._model, "_orig_mod", each._model)) for each in _active}
+    return bool(watched) and any(id(module) in watched for module in model.modules())
+
+
 def report_silent() -> None:
-    while _active:
-        _active.pop()._report()
+    for each in _active:
+        each._report()
+    _set_active([])
 
 
-def _targets(paths: list[str]) -> Iterator[_Target]:
+def _set_active(watches: list[Watch]) -> None:
+    _active[:] = watches
+    recorder.watched = {t.key_prefix: t.path for each in watches for t in each._targets}
+
+
+def _targets(paths: list[str], only_first: bool) -> Iterator[_Target]:
     """The first number in a path is its layer, and what follows it is the name."""
     splits = []
     for path in paths:
@@ -183,7 +216,7 @@ def _targets(paths: list[str]) -> Iterator[_Target]:
         # An encoder's and a decoder's layer 0 need what precedes the number to be told apart.
         kept = parts if at is None else parts[: at * (len(stacks) > 1)] + parts[at + 1 :]
         layer = None if at is None else int(parts[at])
-        yield _Target(path, "".join(f"{part}." for part in kept), layer)
+        yield _Target(path, "".join(f"{part}." for part in kept), layer, only_first)
 
 
 def _hooks(

@@ -22,22 +22,15 @@ def turn_on() -> None:
 
 @contained
 def watch(model: object) -> None:
-    """Tap the modules that `SGLANG_GRAPH_DEBUG_MODULES` names."""
-    from sgl_otel.graph import gdebug
+    """Tap the modules that `SGLANG_GRAPH_DEBUG_MODULES` names, or flight mode's default ones."""
+    from sgl_otel.graph import batch, gdebug
 
-    for pattern in process.options.modules:
+    watches: list[tuple[str, ...]] = [(pattern,) for pattern in process.options.modules]
+    for patterns in watches or ([()] if batch.is_flight_mode() else []):
         try:
-            gdebug.watch(model, pattern)
+            gdebug.watch(model, *patterns)
         except Error as error:
-            warn_once(f"modules {pattern}", f"SGLANG_GRAPH_DEBUG_MODULES: {error}")
-
-
-def wants_step(has_traced_request: bool) -> bool:
-    if not is_on:
-        return False
-    from sgl_otel.graph.batch import sees_every_step
-
-    return has_traced_request or sees_every_step()
+            warn_once(f"modules {patterns}", f"SGLANG_GRAPH_DEBUG_MODULES: {error}")
 
 
 def save_before_crash() -> None:

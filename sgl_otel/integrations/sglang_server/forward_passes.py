@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from typing import Any
-from weakref import WeakSet
+from weakref import finalize
 
 from opentelemetry.context import Context
 
@@ -22,9 +23,24 @@ _BACKENDS = {
 
 Block = AbstractContextManager[Any]
 
-_traced: dict[str, tuple[Context, Any]] = {}
-"""The context and the `Req` of each traced request of the batch being run, by id."""
-_begun: WeakSet[Any] = WeakSet()
+_OUTPUT = "sglang.srt.managers.scheduler_components.output_streamer"
+_FOLLOWED = "sgl_otel_followed"
+
+
+@dataclass
+class _Followed:
+    """What is kept on the `Req` of a traced request."""
+
+    context: Context
+    end_fingerprint: Callable[[], object] | None = None
+    fingerprint: Any = None
+    retractions: int = -1
+    """As of its last step."""
+
+
+_traced: dict[str, tuple[_Followed, Any]] = {}
+"""The traced requests of the batch being run, with their `Req`, by id."""
+_private: set[str] = set()
 
 
 def _initialize(original: Callable[..., Any], runner: Any, *args: Any, **kwargs: Any) -> Any:
@@ -58,18 +74,47 @@ def _run_batch(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return original(*args, **kwargs)
     finally:
         _traced.clear()
+        _private.clear()
 
 
 @contained
 def _note_traced(_scheduler: Any, batch: Any, *_: Any, **__: Any) -> None:
     for req in batch.reqs:
+        if handoff.is_private(req):
+            _private.add(req.rid)
         # A refused request still takes one row of one step, with a dummy token in it.
         if (context := handoff.context_of(req)) is not None and req.to_finish is None:
-            _traced[req.rid] = context, req
+            _traced[req.rid] = vars(req).get(_FOLLOWED) or _follow(req, context), req
+
+
+def _follow(req: Any, context: Context) -> _Followed:
+    from sgl_otel.graph.batch import OpenFingerprint, end_fingerprint
+
+    followed = vars(req)[_FOLLOWED] = _Followed(context)
+    if handoff.wants_logprobs(req):
+        followed.fingerprint = OpenFingerprint(req.rid, context)
+        # A request that is aborted while it waits in a queue streams no last output.
+        followed.end_fingerprint = finalize(req, end_fingerprint, followed.fingerprint)
+    return followed
+
+
+def _stream_output(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if dumping.is_on:
+        _end_fingerprints(*args, **kwargs)
+    return original(*args, **kwargs)
+
+
+@contained
+def _end_fingerprints(_streamer: Any, reqs: Sequence[Any], *_: Any, **__: Any) -> None:
+    for req in reqs:
+        followed = vars(req).get(_FOLLOWED)
+        if followed and followed.end_fingerprint and req.finished():
+            followed.fingerprint = None
+            followed.end_fingerprint()
 
 
 def _forward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    with (dumping.wants_step(bool(_traced)) and _step(*args, **kwargs)) or nullcontext():
+    with (dumping.is_on and _step(*args, **kwargs)) or nullcontext():
         return original(*args, **kwargs)
 
 
@@ -81,39 +126,60 @@ def _step(runner: Any, batch: Any, *_: Any, **__: Any) -> Block | None:
     if runner.is_draft_worker or not ids:
         return None
     requests = list(map(Request, ids, _row_counts(batch)))
-    for at, request in enumerate(requests if _traced else ()):
-        if request.id in _traced:
-            context, req = _traced[request.id]
-            requests[at] = request._replace(
-                context=context,
-                prefix_ids=_prefix(batch, at, req),
-                samples=_samples(batch, at, req),
-            )
+    for at, request in enumerate(requests if _traced or _private else ()):
+        traced = _traced_fields(batch, at, *_traced[request.id]) if request.id in _traced else {}
+        requests[at] = request._replace(is_private=request.id in _private, **traced)
     is_known = not getattr(batch, "input_ids_from_graph", False)
+    # Where ranks pad their batches to match, they do so after this. A replay tells its own size.
+    is_padded_later = not is_known or batch.global_num_tokens_cpu is not None
     return batch_step(
         requests,
         {names.FORWARD_MODE: mode.name.lower(), names.BATCH_SIZE: len(ids)},
         token_ids=batch.input_ids if is_known else None,
         positions=batch.positions if is_known else None,
-        samples_later=not (batch.is_prefill_only or mode.is_target_verify()),
+        padded_rows=None if is_padded_later else len(batch.input_ids),
+        samples_later=not batch.is_prefill_only,
     )
 
 
-def _prefix(batch: Any, at: int, req: Any) -> Sequence[int]:
-    """The tokens that a request found in the prefix cache, on its first step alone."""
-    if req in _begun:
-        return ()
-    _begun.add(req)
-    lengths = batch.extend_prefix_lens_cpu
-    return () if lengths is None else tuple(req.origin_input_ids[: lengths[at]])
+def _traced_fields(batch: Any, at: int, followed: _Followed, req: Any) -> dict[str, Any]:
+    fields = {
+        "context": followed.context,
+        "fingerprint": followed.fingerprint,
+        "prompt_tokens": len(req.origin_input_ids),
+        "adapter": req.lora_id,
+        "has_media": req.multimodal_inputs is not None or req.input_embeds is not None,
+        "is_decode": True,
+    }
+    mode, is_first = batch.forward_mode, followed.retractions != req.retraction_count
+    followed.retractions = req.retraction_count
+    if mode.is_decode() or mode.is_target_verify() or batch.extend_prefix_lens_cpu is None:
+        return fields
+    start, rows = batch.extend_prefix_lens_cpu[at], batch.extend_seq_lens_cpu[at]
+    if not is_first and rows == 1 and start >= len(req.origin_input_ids):
+        return fields  # it decodes in a mixed batch
+    known = len(req.origin_input_ids) + len(req.output_ids)
+    return fields | {
+        "is_decode": False,
+        "is_resumed": req.retraction_count > 0,
+        "prefix_ids": (*req.origin_input_ids, *req.output_ids)[:start] if is_first else (),
+        # The server discards what it samples from a chunk that does not end the prefill.
+        "samples": bool(start + rows >= known),
+    }
 
 
-def _samples(batch: Any, at: int, req: Any) -> bool:
-    """The server discards what it samples from a chunk that does not end the prompt."""
-    if batch.forward_mode.is_decode() or batch.extend_prefix_lens_cpu is None:
-        return True
-    done = batch.extend_prefix_lens_cpu[at] + batch.extend_seq_lens_cpu[at]
-    return bool(done >= len(req.origin_input_ids))
+def _commit(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    accept = original(*args, **kwargs)
+    if dumping.is_on and _traced:
+        _record_accepted(accept)
+    return accept
+
+
+@contained
+def _record_accepted(accept: Any) -> None:
+    from sgl_otel.graph.batch import record_sampled
+
+    record_sampled(accept.accept_tokens(), accept.accept_lens, accept.accept_rows())
 
 
 def _sample(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -151,14 +217,17 @@ def _capturing(backend: Any, shape_key: Any, *_: Any, **__: Any) -> Block:
 
 
 def _replay(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    with (dumping.wants_step(bool(_traced)) and _replaying(*args, **kwargs)) or nullcontext():
+    with (dumping.is_on and _replaying(*args, **kwargs)) or nullcontext():
         return original(*args, **kwargs)
 
 
 @contained
 def _replaying(backend: Any, shape_key: Any, *_: Any, **__: Any) -> Block:
     from sgl_otel.graph import gdebug
+    from sgl_otel.graph.batch import note_padded_rows
 
+    # A decode graph's size counts requests, each of which has a row for every draft.
+    note_padded_rows(shape_key.size * getattr(backend._cuda_graph_runner, "captured_req_width", 1))
     return gdebug.step(key=_key(backend, shape_key))
 
 
@@ -190,6 +259,8 @@ TARGETS = (
     Wrap(f"{_EXECUTOR}.model_runner", "ModelRunner.initialize", _initialize),
     Wrap(f"{_EXECUTOR}.model_runner", "ModelRunner.forward", _forward),
     Wrap(f"{_EXECUTOR}.model_runner", "ModelRunner.sample", _sample),
+    Wrap("sglang.srt.sampling.sampling_pipeline", "VerifyStep.commit", _commit),
+    Wrap(_OUTPUT, "SchedulerOutputStreamer.stream_output", _stream_output),
     *(
         Wrap(module, f"{backend}.{method}", wrap)
         for module, backend in _BACKENDS.items()

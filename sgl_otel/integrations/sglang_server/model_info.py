@@ -8,7 +8,7 @@ def describe(runner: Any) -> None:
 
     from sgl_otel.graph.taps.description import describe_served
 
-    config = runner.model_config
+    config, parallel = runner.model_config, get_parallel()
     describe_served(
         runner.model,
         config.hf_text_config,
@@ -16,5 +16,9 @@ def describe(runner: Any) -> None:
         checkpoint=config.model_path,
         revision=config.revision,
         dtype=config.dtype,
-        ranks=get_parallel().tp_size,
+        ranks=parallel.tp_size,
+        stages=parallel.pp_size,
+        attention_groups=parallel.tp_size // parallel.attn_tp_size,
+        quantization=config.quantization,
+        kv_cache_dtype=str(runner.kv_cache_dtype).removeprefix("torch."),
     )

@@ -4,9 +4,9 @@ A step spans two calls of the worker. It opens in `execute_model`, once the rows
 closes in `sample_tokens`, which computes the logits.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from sgl_otel._core.guard import contained
 from sgl_otel._core.names import server as names
@@ -15,12 +15,14 @@ from sgl_otel._core.version import __version__
 from sgl_otel.integrations.serving import dumping, process
 from sgl_otel.integrations.vllm import handoff
 
+if TYPE_CHECKING:
+    from sgl_otel.graph.batch import Request
+
 _HEADERS = "sgl_otel_headers"
 
-_requests: dict[str, handoff.Traced | None] = {}
-"""Each running request that came from the scheduler. The worker's own warm-up is not here."""
-_prefixes: dict[str, Sequence[int]] = {}
-"""The cached tokens of the traced requests that have not had their first step."""
+_requests: dict[str, "Request | None"] = {}
+"""Each running request that came from the scheduler, and what is known of it if it is traced.
+The worker's own warm-up is not here."""
 _open_step: AbstractContextManager[None] | None = None
 
 
@@ -76,6 +78,9 @@ def _watch(runner: Any) -> None:
         revision=config.revision,
         dtype=config.dtype,
         ranks=runner.parallel_config.tensor_parallel_size,
+        stages=runner.parallel_config.pipeline_parallel_size,
+        quantization=config.quantization,
+        kv_cache_dtype=runner.cache_config.cache_dtype,
     )
 
 
@@ -87,7 +92,7 @@ def _compile_factors(original: Callable[..., Any], *args: Any, **kwargs: Any) ->
     from sgl_otel.graph.step import recorder
 
     options = recorder.current and recorder.current.options
-    selection = options and (process.options.modules, options.names, options.layers)
+    selection = options and (process.options.modules or options.mode, options.names, options.layers)
     return {**factors, "sgl_otel": f"{__version__} {selection}"}
 
 
@@ -108,14 +113,36 @@ def _execute_model(original: Callable[..., Any], runner: Any, *args: Any, **kwar
 
 @contained
 def _follow_requests(scheduler_output: Any, *_: Any, **__: Any) -> None:
+    from sgl_otel.graph.batch import end_fingerprint
+
     for id_ in scheduler_output.finished_req_ids:
-        _requests.pop(id_, None)
-        _prefixes.pop(id_, None)
+        if (request := _requests.pop(id_, None)) and request.fingerprint is not None:
+            end_fingerprint(request.fingerprint)
     for data in scheduler_output.scheduled_new_reqs:
         if hasattr(data, _HEADERS):
-            traced = _requests[data.req_id] = handoff.read(data.req_id, getattr(data, _HEADERS))
-            if traced is not None:
-                _prefixes[data.req_id] = tuple(data.prefill_token_ids[: data.num_computed_tokens])
+            _requests[data.req_id] = _traced_request(data, _requests.get(data.req_id))
+
+
+def _traced_request(data: Any, preempted: "Request | None") -> "Request | None":
+    from sgl_otel.graph.batch import OpenFingerprint, Request
+
+    headers = getattr(data, _HEADERS)
+    if (traced := handoff.read(data.req_id, headers)) is None:
+        return None
+    fingerprint = preempted.fingerprint if preempted else None
+    if fingerprint is None and handoff.wants_logprobs(headers):
+        fingerprint = OpenFingerprint(traced.id, traced.context)
+    return Request(
+        traced.id,
+        None,
+        traced.context,
+        prefix_ids=tuple(data.prefill_token_ids[: data.num_computed_tokens]),
+        prompt_tokens=data.prompt_token_ids and len(data.prompt_token_ids),
+        is_resumed=preempted is not None,
+        adapter=data.lora_request and data.lora_request.lora_name,
+        has_media=bool(data.mm_features) or data.prompt_embeds is not None,
+        fingerprint=fingerprint,
+    )
 
 
 def _prepare_inputs(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -128,21 +155,28 @@ def _prepare_inputs(original: Callable[..., Any], *args: Any, **kwargs: Any) -> 
 @contained
 def _open(batch: Any) -> None:
     global _open_step
-    if not dumping.wants_step(any(map(_requests.get, batch.req_ids))):
-        return
     from sgl_otel.graph.batch import Request, batch_step
 
     sizes = batch.num_scheduled_tokens
     # vLLM discards what it samples from a chunk that does not end the prompt.
-    samples = batch.num_computed_prefill_tokens_np + sizes >= batch.prefill_len_np
-    requests = [
-        Request(traced.id, rows, traced.context, _prefixes.pop(id_, ()), is_kept)
-        if (traced := _requests.get(id_))
-        else Request(id_, rows)
-        for id_, rows, is_kept in zip(batch.req_ids, sizes.tolist(), samples.tolist(), strict=True)
-    ]
-    attributes = {names.FORWARD_MODE: _forward_mode(batch), names.BATCH_SIZE: len(requests)}
-    step = batch_step(requests, attributes, token_ids=batch.input_ids, positions=batch.positions)
+    samples = (batch.num_computed_prefill_tokens_np + sizes >= batch.prefill_len_np).tolist()
+    requests = list(map(Request, batch.req_ids, sizes.tolist()))
+    for at, (id_, rows, *_) in enumerate(requests):
+        if (traced := _requests.get(id_)) is not None:
+            is_decode = not batch.is_prefilling_np[at]
+            is_resumed = traced.is_resumed and not is_decode
+            requests[at] = traced._replace(
+                rows=rows, samples=samples[at], is_decode=is_decode, is_resumed=is_resumed
+            )
+            if traced.prefix_ids:  # they are for its first step alone
+                _requests[id_] = traced._replace(prefix_ids=())
+    step = batch_step(
+        requests,
+        {names.FORWARD_MODE: _forward_mode(batch), names.BATCH_SIZE: len(requests)},
+        token_ids=batch.input_ids,
+        positions=batch.positions,
+        padded_rows=batch.num_tokens_after_padding,
+    )
     step.__enter__()
     _open_step = step
 
@@ -169,6 +203,8 @@ def _record_sampled(result: Any) -> None:
     token_ids = result[0].sampled_token_ids
     if token_ids.shape[1] == 1:
         record_sampled(token_ids[:, 0])
+    else:
+        record_sampled(token_ids, counts=result[1])
 
 
 def _sample_tokens(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

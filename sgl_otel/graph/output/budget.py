@@ -1,0 +1,133 @@
+"""Keeps a folder of dumps within its budget, whichever runs and processes wrote them.
+
+The oldest clean steps are deleted first, then the later steps of a lasting fault, and last the
+steps in which a fault began.
+"""
+
+from __future__ import annotations
+
+import heapq
+import os
+import re
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from sgl_otel._core.guard import warn_once
+from sgl_otel.dumps.errors import DumpError
+from sgl_otel.dumps.reader import DumpReader
+from sgl_otel.dumps.records import StepInfo
+from sgl_otel.graph.options import variable
+
+# Nothing else in the folder is ours to count or delete.
+_RUN = re.compile(r"\d{8}-\d{6}-[0-9a-f]{8}")
+_DUMP = re.compile(r"step-\d+\.rank\d+\.safetensors")
+_CLEAN, _LASTING_FAULT, _FIRST_FAULT = range(3)
+
+
+class OverBudget(Exception):
+    pass
+
+
+class _File(NamedTuple):
+    """Files sort in the order in which they are deleted."""
+
+    worth: int
+    time_ns: int
+    path: str
+    size: int
+    is_read: bool
+    """Until its header has been read, it counts as clean."""
+
+
+class Budget:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._files: list[_File] = []
+        """A heap."""
+        self._used = 0
+        self._next_scan = 0.0
+        self._faults: dict[str, int] = {}
+        """By run, the last step that was seen to hold a fault."""
+
+    def make_room(self, size: int, budget: int, info: StepInfo) -> None:
+        """Delete what a new dump displaces, or raise `OverBudget`."""
+        if size > budget:
+            raise OverBudget
+        self._scan()
+        is_fault = bool(info.bad or info.error)
+        while self._used + size > budget:
+            first = self._files[0]
+            if not first.is_read:
+                heapq.heapreplace(
+                    self._files, first._replace(worth=self._read(first), is_read=True)
+                )
+                continue
+            # A clean step displaces neither a later one nor the only fault that is left.
+            is_last_fault = first.worth != _CLEAN and len(self._files) == 1
+            is_later = first.worth == _CLEAN and first.time_ns > info.time_ns
+            if not is_fault and (is_last_fault or is_later):
+                raise OverBudget
+            self._used -= heapq.heappop(self._files).size
+            self._delete(Path(first.path), budget)
+
+    def add(self, path: Path, info: StepInfo) -> int:
+        """Count a new dump, and return its size. It is dated by its step, not by its writing."""
+        with suppress(OSError):
+            os.utime(path, ns=(info.time_ns, info.time_ns))
+        size = path.stat().st_size
+        heapq.heappush(self._files, _File(self._worth(info), info.time_ns, str(path), size, True))
+        self._used += size
+        return size
+
+    def _scan(self) -> None:
+        """Notice what others wrote and deleted. Of many files, this takes a tenth of the time."""
+        if time.monotonic() < self._next_scan:
+            return
+        start, known = time.thread_time(), {file.path: file for file in self._files}
+        self._files = []
+        for run in _entries(self._folder, _RUN):
+            for entry in _entries(run.path, _DUMP):
+                with suppress(OSError):
+                    self._files.append(known.get(entry.path) or _found(entry))
+        heapq.heapify(self._files)
+        self._used = sum(file.size for file in self._files)
+        if len(self._files) > 100:
+            self._next_scan = time.monotonic() + 10 * (time.thread_time() - start)
+
+    def _read(self, file: _File) -> int:
+        with suppress(DumpError), DumpReader(file.path) as reader:
+            return self._worth(reader.info)
+        return _CLEAN
+
+    def _worth(self, info: StepInfo) -> int:
+        if not (info.bad or info.error):
+            return _CLEAN
+        previous, self._faults[info.run] = self._faults.get(info.run), info.step
+        return _LASTING_FAULT if previous == info.step - 1 else _FIRST_FAULT
+
+    def _delete(self, path: Path, budget: int) -> None:
+        try:
+            path.unlink()
+        except FileNotFoundError:  # uploaded, or deleted by another process
+            return
+        warn_once(
+            "dumps evicted",
+            f"the dumps in {self._folder} have reached their budget of {budget:,} bytes, so the "
+            "oldest steps are deleted, and those with a fault last: raise "
+            f"{variable('disk_bytes')} to keep more",
+        )
+
+
+def _found(entry: os.DirEntry[str]) -> _File:
+    status = entry.stat()
+    return _File(_CLEAN, status.st_mtime_ns, entry.path, status.st_size, False)
+
+
+def _entries(folder: str | Path, pattern: re.Pattern[str]) -> list[os.DirEntry[str]]:
+    with suppress(OSError), os.scandir(folder) as entries:
+        return [
+            entry for entry in entries if pattern.fullmatch(entry.name) and not entry.is_symlink()
+        ]
+    return []

@@ -1,0 +1,110 @@
+"""Gathers each request's projected rows, and puts its fingerprint into its trace when it ends."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Mapping, Sequence
+from functools import partial
+
+import numpy as np
+
+from sgl_otel._core.names import graph as names
+from sgl_otel.dumps.dtypes import Array
+from sgl_otel.dumps.fingerprint import COLUMNS, Fingerprint, ProjectedTap, encode
+from sgl_otel.dumps.fingerprint.encoding import MAX_TAPS, token_capacity
+from sgl_otel.dumps.header import as_model
+from sgl_otel.dumps.records import ModelInfo
+from sgl_otel.graph.base.fingerprint import OpenFingerprint, Token
+from sgl_otel.graph.base.record import POSITIONS, TOKEN_IDS, Step
+from sgl_otel.graph.output.ranks import RankExchange
+from sgl_otel.graph.output.snapshot import Snapshot, TapData
+from sgl_otel.spans.span import start_span
+
+
+class Fingerprints:
+    """Used by the checker thread alone."""
+
+    def __init__(self) -> None:
+        self.exchange = RankExchange()
+        self._open: dict[OpenFingerprint, tuple[ModelInfo, int]] = {}
+        """With its model and rank."""
+        self._taps: dict[tuple[str, int, str | None], ProjectedTap] = {}
+
+    def add(self, step: Step, snapshot: Snapshot) -> None:
+        token_ids, positions = snapshot.integers.get(TOKEN_IDS), snapshot.integers.get(POSITIONS)
+        found = self._projected(step, snapshot)
+        if not found or token_ids is None or positions is None:
+            return
+        taps, model = list(found), as_model(step.model)
+        values = np.stack(list(found.values()), axis=1, dtype=np.float32, casting="unsafe")
+        capacity = _capacity(taps, model)
+        for (fingerprint, row, is_decoded), own in zip(step.picks, values, strict=True):
+            self._open[fingerprint] = model, step.rank
+            token = Token(int(positions[row]), int(token_ids[row]), is_decoded, taps, own.copy())
+            fingerprint.add(token, capacity)
+
+    def end(self, fingerprint: OpenFingerprint) -> None:
+        if (entry := self._open.pop(fingerprint, None)) is None or not fingerprint.tokens():
+            return
+        own, emit = _finished(fingerprint, *entry), partial(_emit, fingerprint, time.time_ns())
+        if own.model.attention_ranks > 1:
+            self.exchange.join(own, fingerprint.context, emit)
+        else:
+            emit(own)
+
+    def end_all(self) -> None:
+        for fingerprint in list(self._open):
+            self.end(fingerprint)
+
+    def _projected(self, step: Step, snapshot: Snapshot) -> Mapping[ProjectedTap, Array]:
+        """The taps whose rows are the step's tokens. If there are too many, blocks come first."""
+        found: dict[ProjectedTap, Array] = {}
+        for data in snapshot.taps:
+            if data.projection is not None and _has_token_rows(data, snapshot):
+                tap, width = data.tap, math.prod(data.tap.shape[len(data.row_shape) :])
+                key = tap.key, width, step.roles.get((tap.name, tap.layer))
+                if key not in self._taps:
+                    self._taps[key] = ProjectedTap(tap.name, tap.layer, *key[1:])
+                found.setdefault(self._taps[key], data.projection)
+        if len(found) <= MAX_TAPS:
+            return found
+        kept = set(sorted(found, key=lambda tap: tap.role is None)[:MAX_TAPS])
+        return {tap: values for tap, values in found.items() if tap in kept}
+
+
+def _has_token_rows(data: TapData, snapshot: Snapshot) -> bool:
+    dims = snapshot.info.row_dims(data.tap)
+    return dims > 0 and math.prod(data.tap.shape[:dims]) == math.prod(data.row_shape)
+
+
+def _capacity(taps: Sequence[ProjectedTap], model: ModelInfo) -> int:
+    """A pipeline stage gets its layers' share of the bytes."""
+    layers = len({tap.layer for tap in taps} - {None})
+    share = layers / model.layers if model.stages > 1 and layers and model.layers else 1
+    return token_capacity(taps, share)
+
+
+def _finished(fingerprint: OpenFingerprint, model: ModelInfo, rank: int) -> Fingerprint:
+    fullest_first = sorted(fingerprint.tokens(), key=lambda token: -len(token.taps))
+    taps = list(dict.fromkeys(tap for token in fullest_first for tap in token.taps))
+    fingerprint.thin(_capacity(taps, model))
+    tokens, columns = fingerprint.tokens(), {tap: at for at, tap in enumerate(taps)}
+    values = np.zeros((len(tokens), len(taps), COLUMNS), np.float32)
+    shares = np.zeros(values.shape[:2], np.uint8)
+    for row, token in enumerate(tokens):
+        own = [columns[tap] for tap in token.taps]
+        values[row, own], shares[row, own] = token.values, 1
+    positions, ids, decoded = np.array([token[:3] for token in tokens]).T
+    return Fingerprint(
+        fingerprint.request, model, (rank,), tuple(taps), positions, ids, decoded, values, shares
+    )
+
+
+def _emit(source: OpenFingerprint, end_ns: int, fingerprint: Fingerprint) -> None:
+    attributes = {names.REQUEST_ID: fingerprint.request, names.TAPS: len(fingerprint.taps)}
+    span = start_span(
+        names.FINGERPRINT, attributes, parent=source.context, start_ns=source.start_ns
+    )
+    span.add_content(names.FINGERPRINT_EVENT, names.FINGERPRINT_DATA, encode(fingerprint))
+    span.end(end_ns)
