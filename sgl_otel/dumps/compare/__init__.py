@@ -29,8 +29,8 @@ from sgl_otel.dumps.compare.results import Comparison, Coverage, Divergence, Tap
 from sgl_otel.dumps.compare.table import ErrorTable
 from sgl_otel.dumps.dtypes import DTYPES, Array
 from sgl_otel.dumps.header import decode_model
-from sgl_otel.dumps.locations import Location, dropped_steps
-from sgl_otel.dumps.series import DumpFile, Dumps, TraceDumps, dump_files
+from sgl_otel.dumps.locations import Location
+from sgl_otel.dumps.series import DumpFile, Dumps, TraceDumps, dump_files, missing_steps
 
 _FEW_ROWS = 8
 
@@ -109,7 +109,7 @@ def compare_runs(
         not_compared=tuple(
             f"{key}: {reason}" for key, reason in table.not_compared.items() if key not in compared
         ),
-        dropped=_dropped(a, files_a) + _dropped(b, files_b),
+        dropped=missing_steps(a, files_a) + missing_steps(b, files_b),
         statistics_only=bool(table.statistics),
         notes=(*pairing.notes, *(() if findings else _blind_spots(taps, conditions))),
         coverage=_coverage(a, files_b[0], pairing, taps),
@@ -206,16 +206,6 @@ def _summarise(errors: RowErrors, noise: float, causes: list[TapFault]) -> TapEr
         noise=noise,
         in_fault=median(np.asarray(wrong)) if len(wrong) else None,
     )
-
-
-def _dropped(source: Dumps, files: list[DumpFile]) -> int:
-    """A trace knows its own losses. A run's are in its headers, and the last ones beside them."""
-    if isinstance(source, TraceDumps):
-        return source.dropped
-    if len(files) == 1 and files[0].location == str(source):
-        return 0
-    last = {file.info.run: file for file in files}
-    return sum(max(file.info.dropped, dropped_steps(file.location)) for file in last.values())
 
 
 def _blind_spots(taps: list[RowErrors], conditions: RunConditions) -> Iterator[str]:

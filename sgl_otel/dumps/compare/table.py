@@ -30,7 +30,7 @@ from sgl_otel.dumps.compare.results import Divergence
 from sgl_otel.dumps.compare.values import NotComparable, OpenStep, Values, paired_values
 from sgl_otel.dumps.dtypes import DTYPES, Array
 from sgl_otel.dumps.header import PLAIN
-from sgl_otel.dumps.records import Tap
+from sgl_otel.dumps.records import UNDIVIDED, Tap
 from sgl_otel.dumps.statistics import Statistics
 from sgl_otel.dumps.tokens import is_logits, request_spans
 
@@ -159,7 +159,11 @@ class ErrorTable:
     def _add(self, number: int, a: OpenStep, b: OpenStep) -> None:
         pair, matching = self.pairs[number], self._match(a, b)
         for file in pair.a + pair.b:
-            self.skipped |= {f"{tap.key}: {tap.reason}": None for tap in file.info.skipped}
+            for tap in file.info.skipped:
+                if tap.reason == UNDIVIDED:
+                    self.not_compared.setdefault(tap.key, tap.reason)
+                else:
+                    self.skipped[f"{tap.key}: {tap.reason}"] = None
         is_guessed = matching.is_translated or len(pair.a) + len(pair.b) > 2
         is_guessed |= a.model.ranks != b.model.ranks
         self._last = None

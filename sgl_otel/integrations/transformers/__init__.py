@@ -10,6 +10,7 @@ from opentelemetry.context import Context
 
 from sgl_otel._core.guard import contained, containing
 from sgl_otel._core.patcher import Integration, Wrap
+from sgl_otel.integrations.transformers.fingerprints import fingerprinting
 from sgl_otel.integrations.transformers.generate_call import GenerateCall
 from sgl_otel.integrations.transformers.tokenizers import note_encoding
 from sgl_otel.spans import contexts
@@ -26,7 +27,7 @@ def _generate(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any
     if kwargs.get("streamer") is not None:
         kwargs["streamer"] = _TimedStreamer(kwargs["streamer"], call)
     try:
-        with contexts.attached(call.context):
+        with contexts.attached(call.context), fingerprinting(args[0], kwargs):
             output = original(*args, **kwargs)
     except BaseException as error:
         call.fail(error)
