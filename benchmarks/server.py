@@ -1,4 +1,4 @@
-"""The SGLang server's throughput with every request traced and dumps off, beside the plugin off.
+"""The SGLang server's throughput with every request traced and logprobs on, beside the plugin off.
 
     make setup && .venv/bin/python -m benchmarks.server [--seconds 300] [--layers 2]
 
@@ -30,6 +30,7 @@ TARGET = 0.98
 CLIENTS, TOKENS = 8, 8
 TURN_SECONDS = 0.05
 SCHEMA = json.dumps({"type": "object", "properties": {"a_long_answer": {"type": "string"}}})
+PLUGIN = {"SGL_OTEL": "1", "SGL_OTEL_SERVER_PROMPTS": "1"}
 ORDER = ["off", "on", "on", "off"]
 
 
@@ -116,7 +117,7 @@ def main() -> int:
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         receiver = stack.enter_context(Receiver())
-        variables = {"off": {}, "on": {"SGL_OTEL": "1", **receiver.environment}}
+        variables = {"off": {}, "on": {**PLUGIN, **receiver.environment}}
         flags = ("--json-model-override-args", override)
         servers = [
             stack.enter_context(Server(folder / str(at), *flags, env=variables[kind]))
@@ -129,7 +130,8 @@ def main() -> int:
 
         for server in servers:
             os.killpg(server.process.pid, signal.SIGCONT)
-        expected = len(rounds) * ORDER.count("on") * (CLIENTS + CLIENTS // 2)
+        # The request, its prompt and its logprobs, and for half of them a compile.
+        expected = len(rounds) * ORDER.count("on") * (3 * CLIENTS + CLIENTS // 2)
         deadline = time.monotonic() + 15
         while (received := len({s.span_id for s in receiver.spans})) < expected:
             if time.monotonic() > deadline:

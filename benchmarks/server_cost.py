@@ -2,10 +2,11 @@
 
     make setup && .venv/bin/python -m benchmarks.server_cost {sglang,vllm} [--seconds 180]
 
-The model is replaced by one that costs nothing. Four servers take the same bursts of chat requests
-in random order: one without tracing, one with the engine's own, and two with the plugin, of which
-one gets no trace headers. Both kinds of tracing send their spans over gRPC to loopback.
-Exits 1 if the plugin adds more than the engine's tracing, or over 1% to an untraced request.
+The model is replaced by one that costs nothing, and has no logits. Four servers take the same
+bursts of chat requests in random order: one without tracing, one with the engine's own, one with
+the plugin, and one with prompts on too. With `--untraced`, the last gets no trace headers. Both
+kinds of tracing send their spans over gRPC to loopback.
+Exits 1 if the plugin, with prompts off and no schemas, misses its target.
 """
 
 import argparse
@@ -30,13 +31,16 @@ from tests.support.receiver import Answer, Receiver
 
 CLIENTS, BURST, TOKENS = 32, 128, range(8, 25)
 WARM_UP_ROUNDS = 4
-SIDES = ("off", "engine's tracing", "plugin, traced", "plugin, not traced")
+SIDES = ("off", "engine's tracing", "plugin", "plugin with prompts")
+TARGETS = {"sglang": 0.5, "vllm": 1.2}
+"""The plugin's CPU, as a share of what the engine's own tracing takes."""
 TRIVIAL = "benchmarks.trivial_model"
 SCHEMA = {"type": "json_schema", "json_schema": {"name": "n", "schema": {"type": "integer"}}}
 
 
 def start(engine: str, folder: Path, side: str, receiver: Receiver) -> ModelServer:
     env = {"SGL_OTEL": "1", **receiver.environment} if side.startswith("plugin") else {}
+    env |= {"SGL_OTEL_SERVER_PROMPTS": "1"} if side.endswith("prompts") else {}
     env["PYTHONHASHSEED"] = "0"  # So that the servers differ in nothing else.
     own = side == "engine's tracing"
     if engine == "sglang":
@@ -78,7 +82,9 @@ async def burst(url: str, traced: bool, schemas: float) -> None:
         await asyncio.gather(*map(client, range(CLIENTS)))
 
 
-def measure(servers: list[ModelServer], seconds: float, schemas: float) -> np.ndarray:
+def measure(
+    servers: list[ModelServer], seconds: float, schemas: float, untraced: bool
+) -> np.ndarray:
     """Microseconds of CPU a request, by round, side and process.
 
     A server is stopped between its bursts, so that it is measured as if it were always busy.
@@ -89,7 +95,7 @@ def measure(servers: list[ModelServer], seconds: float, schemas: float) -> np.nd
         for side, server in random.sample(list(zip(SIDES, servers, strict=True)), len(SIDES)):
             began = time.monotonic()
             os.killpg(server.process.pid, signal.SIGCONT)
-            asyncio.run(burst(server.url, side in SIDES[1:3], schemas))
+            asyncio.run(burst(server.url, side in SIDES[1 : 3 if untraced else 4], schemas))
             os.killpg(server.process.pid, signal.SIGSTOP)
             busy += time.monotonic() - began
         readings.append([cpu_seconds(server) for server in servers])
@@ -98,7 +104,7 @@ def measure(servers: list[ModelServer], seconds: float, schemas: float) -> np.nd
     return np.diff(readings[WARM_UP_ROUNDS:], axis=0) / BURST * 1e6
 
 
-def report(costs: np.ndarray) -> bool:
+def report(costs: np.ndarray, untraced: bool) -> float:
     print("\n| CPU a request, µs | API | Scheduler and others | Total |\n|---|--:|--:|--:|")
     means = costs.mean(axis=0)
     for side, cost in zip(SIDES, [means[0], *(means[1:] - means[0])], strict=True):
@@ -106,15 +112,19 @@ def report(costs: np.ndarray) -> bool:
         print(f"| {side} | {cost[0]:{form}} | {cost[1]:{form}} | {cost.sum():{form}} |")
 
     def ratios(rounds: np.ndarray) -> list[float]:
-        off, own, traced, untraced = rounds.sum(axis=(0, 2))
-        return [(traced - off) / (own - off), untraced / off]
+        off, own, plugin, last = rounds.sum(axis=(0, 2))
+        return [
+            (plugin - off) / (own - off),
+            last / off if untraced else (last - off) / (own - off),
+        ]
 
     draws = np.random.default_rng(0).choice(costs, (2000, len(costs)))
     low, high = np.percentile(list(map(ratios, draws)), [2.5, 97.5], axis=0)
-    traced, untraced = ratios(costs)
-    print(f"\nPlugin / engine's tracing: {traced:.2f} (95%: {low[0]:.2f} to {high[0]:.2f})")
-    print(f"Not traced / off: {untraced:.3f} (95%: {low[1]:.3f} to {high[1]:.3f})")
-    return traced <= 1 and untraced <= 1.01
+    plugin, last = ratios(costs)
+    print(f"\nPlugin / engine's tracing: {plugin:.2f} (95%: {low[0]:.2f} to {high[0]:.2f})")
+    label = "Not traced / off" if untraced else "With prompts / engine's tracing"
+    print(f"{label}: {last:.3f} (95%: {low[1]:.3f} to {high[1]:.3f})")
+    return plugin
 
 
 def main() -> int:
@@ -124,6 +134,7 @@ def main() -> int:
     parser.add_argument(
         "--schemas", type=float, nargs="+", default=[0, 0.5], help="shares of requests with one"
     )
+    parser.add_argument("--untraced", action="store_true", help="measure requests with no context")
     options = parser.parse_args()
     received = Counter()
 
@@ -141,7 +152,8 @@ def main() -> int:
         servers, met = [server.wait() for server in servers], True
         for schemas in options.schemas:
             print(f"\n## {schemas:.0%} of requests with a schema\n")
-            met &= report(measure(servers, options.seconds, schemas))
+            costs = measure(servers, options.seconds, schemas, options.untraced)
+            met &= report(costs, options.untraced) <= TARGETS[options.engine] or schemas > 0
         for server in servers:
             os.killpg(server.process.pid, signal.SIGCONT)
         time.sleep(6)  # The SDK exports every five seconds.

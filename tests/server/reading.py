@@ -3,6 +3,8 @@
 import time
 
 import sgl_otel
+from sgl_otel._core.logprobs import from_text, unpack
+from sgl_otel.diagnose import storage
 
 
 def named(region, name):
@@ -14,9 +16,10 @@ def only(region, name):
     return span
 
 
-def find(name, source, *, until=lambda region: True, steps=0, compiles=0, requests=1):
+def find(name, source, *, until=lambda region: True, steps=0, compiles=0, requests=1, logprobs=0):
     """The one region of this name, once it has ended and holds what is asked for."""
     counts = {"graph.step": steps, "grammar.compile": compiles, ".request": requests}
+    counts["sample.logprobs"] = logprobs
     deadline = time.monotonic() + 30
     while True:
         sgl_otel.flush()
@@ -28,6 +31,23 @@ def find(name, source, *, until=lambda region: True, steps=0, compiles=0, reques
                 return region
         assert time.monotonic() < deadline, [[span.name for span in r.spans] for r in found]
         time.sleep(0.1)
+
+
+def records_of(region):
+    """One for each prompt of the region's one request."""
+    (request,) = [span for span in region.spans if span.name.endswith(".request")]
+    return storage.read(request).records
+
+
+def logprobs_span(region, choice):
+    spans = named(region, "sample.logprobs")
+    (span,) = [s for s in spans if list(s.attributes["sgl.server.request.ids"]) == [choice.id]]
+    return span
+
+
+def logprobs_of(region, choice):
+    (event,) = logprobs_span(region, choice).events
+    return unpack(from_text(event.attributes["sgl.server.logprobs"]))
 
 
 def ancestors(region, span):

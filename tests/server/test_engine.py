@@ -9,8 +9,10 @@ import pytest
 import torch
 
 import sgl_otel
-from tests.server.reading import named, only
+from tests.server.reading import logprobs_of, named, only, records_of
+from tests.support.model_server import install_plugin
 from tests.support.sglang_server import PYTHON, environment, model_folder
+from tests.support.waiting import eventually
 
 PROGRAM = """
 import sys, time
@@ -31,7 +33,9 @@ if __name__ == "__main__":
     deadline = time.monotonic() + 30
     while len(sgl_otel.search("OFFLINE")[0].dumps) < 6 and time.monotonic() < deadline:
         time.sleep(0.1)
-    engine.shutdown()
+    sgl_otel.flush(60)
+    with sgl_otel.region("CRASH"):
+        engine.generate("The last prompt", {"regex": "crash"})
 """
 
 
@@ -40,6 +44,8 @@ def regions(tmp_path_factory):
     folder = tmp_path_factory.mktemp("engine")
     (folder / "program.py").write_text(PROGRAM)
     variables = {
+        "SGL_OTEL_SERVER_PROMPTS": "1",
+        **install_plugin("tests.server.faults", "sglang.srt.plugins", folder),
         "SGLANG_GRAPH_DEBUG": "1",
         "SGLANG_GRAPH_DEBUG_MODULES": "model.layers.1.mlp",
         "SGLANG_CPU_OMP_THREADS_BIND": "0|1",
@@ -52,22 +58,45 @@ def regions(tmp_path_factory):
         start_new_session=True,
     )
     try:
-        assert process.wait(280) == 0
+        assert process.wait(280) != 0  # SGLang ends the program when a scheduler dies.
     finally:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
-    return sgl_otel.search(None, source=folder / ".sgl-otel")
+    # An open span is found once the kernel has dropped the lock of its process.
+    eventually(lambda: "CRASH" in (found := read(folder)) and len(found["CRASH"].spans) >= 3)
+    return read(folder)
+
+
+def read(folder):
+    return {region.name: region for region in sgl_otel.search(None, source=folder / ".sgl-otel")}
 
 
 def test_the_callers_region_is_joined_and_nothing_else_is_traced(regions):
-    (region,) = regions
+    assert set(regions) == {"OFFLINE", "CRASH"}
+    region = regions["OFFLINE"]
     request = only(region, "sglang.request")
     assert (region.name, request.parent_id) == ("OFFLINE", region.span_id)
     assert request.service == "batch-job"
 
 
 def test_one_rank_reports_the_compile(regions):
-    assert only(regions[0], "grammar.compile").attributes["sgl.server.grammar.kind"] == "ebnf"
+    assert (
+        only(regions["OFFLINE"], "grammar.compile").attributes["sgl.server.grammar.kind"] == "ebnf"
+    )
+
+
+def test_an_offline_call_has_its_record_and_one_ranks_logprobs(regions):
+    (record,) = records_of(regions["OFFLINE"])
+    assert record.requested == {"temperature": 0, "max_tokens": 3}
+    assert (record.grammar, record.server.tensor_parallel) == ("ebnf", 2)
+    assert record.files.config["num_hidden_layers"] == 2
+    assert len(logprobs_of(regions["OFFLINE"], record.choices[0])) == 3
+
+
+def test_a_compile_that_kills_the_engine_is_found_unfinished(regions):
+    region = regions["CRASH"]
+    assert (region.status, only(region, "grammar.compile").status) == ("unfinished",) * 2
+    assert region.generations[0].prompt == "The last prompt"
 
 
 def test_each_rank_dumps_its_own_shard(regions):
@@ -75,7 +104,7 @@ def test_each_rank_dumps_its_own_shard(regions):
         step.attributes["sgl.graph.rank"]: sgl_otel.load_dump(
             step.attributes["sgl.dump.uri"], request=step.trace_id
         )
-        for step in named(regions[0], "graph.step")
+        for step in named(regions["OFFLINE"], "graph.step")
         if step.attributes["sgl.server.forward.mode"] == "extend"
     }
     assert sorted(prefills) == [0, 1]

@@ -140,10 +140,12 @@ def test_greedy_output_is_the_same_with_the_plugin_on_and_off(server, plain, nam
     assert len(find(name, server.data, steps=steps).dumps) == steps
 
 
-def test_without_its_variables_the_plugin_does_nothing(plain, name):
+def test_a_version_whose_hooks_have_moved_warns_once_and_serves(plain, name):
     assert plain.generate("Hello", headers={"x-sgl-region": name}).ok
+    (warning,) = plain.warnings()
+    assert "VerifyStep.commit" in warning
+    assert "Traceback" not in plain.log()
     assert not plain.data.exists()
-    assert plain.warnings() == []
 
 
 def test_only_steps_with_a_traced_request_are_written(server, name):

@@ -12,6 +12,7 @@ from sgl_otel.integrations.serving.callers import Engine
 from sgl_otel.integrations.serving.outputs import Constraint, EnginePrompt
 from sgl_otel.integrations.serving.records import LoadedModel, Setup
 from sgl_otel.integrations.serving.request_trace import RequestTrace
+from sgl_otel.integrations.vllm.grammars import grammar_start
 from tests.server.reading import only
 
 ENGINE = Engine("test", "test.request", "test.Engine")
@@ -78,3 +79,24 @@ def test_a_request_that_waited_too_long_keeps_its_record_and_says_that_it_was_no
     assert attributes["sgl.output.unchecked"] == "busy"
     assert "sgl.server.record" in attributes
     assert not prompt.begun.is_set()
+
+
+class EndsOnSeven:
+    """A reasoning parser like vLLM's for OLMo 3, which cannot tell an end from one token's id."""
+
+    def find_reasoning_end(self, ids):
+        return None
+
+    def is_reasoning_end_streaming(self, ids, new_ids):
+        return list(ids[-2:]) == [6, 7]
+
+    def extract_content_ids(self, ids):
+        return []
+
+
+@pytest.mark.parametrize(
+    ("prompt_ids", "output", "start"),
+    [([1], [7, 6, 7, 8, 6, 7], 3), ([6], [7, 8], 1), ([1], [2, 3], 2)],
+)
+def test_vllms_answer_begins_where_its_scheduler_began_the_grammar(prompt_ids, output, start):
+    assert grammar_start(EndsOnSeven(), prompt_ids, output) == start

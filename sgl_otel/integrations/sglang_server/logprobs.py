@@ -53,9 +53,7 @@ class _StepEntries:
                 own = entries[: len(kept.token_ids) * SIZE].tobytes()
                 log.put(kept.output_index, own, len(batch.reqs))
             if req.finished():
-                del vars(req)[_LOG]
-                _running.pop(req.rid, None)
-                log.end(len(req.output_ids_through_stop), req.retraction_count)
+                _end(req)
 
 
 _sampling: _Sampling | None = None
@@ -77,6 +75,25 @@ def _follow(scheduler: Any, req: Any) -> None:
     if scheduler.dp_tp_group.is_first_rank and get_parallel().pp_size == 1:
         setattr(req, _LOG, SampleLog(context, req.rid))
         _running[req.rid] = req
+
+
+def _end(req: Any) -> None:
+    _running.pop(req.rid, None)
+    vars(req).pop(_LOG).end(len(req.output_ids_through_stop), req.retraction_count)
+
+
+def _abort(original: Callable[..., Any], scheduler: Any, wanted: Any, *args: Any, **kw: Any) -> Any:
+    if _running:
+        _end_retracted(wanted)
+    return original(scheduler, wanted, *args, **kw)
+
+
+@contained
+def _end_retracted(wanted: Any) -> None:
+    """These leave from the queue. A running request ends with its next step."""
+    for req in list(_running.values()):
+        if req.is_retracted and wanted.matches(req.rid):
+            _end(req)
 
 
 @contained
@@ -154,6 +171,7 @@ def _end_verify(step: _Sampling, output: Any, accept: Any) -> None:
 
 TARGETS = (
     Wrap(SCHEDULER, "Scheduler.init_req_max_new_tokens", _admit),
+    Wrap(SCHEDULER, "Scheduler.abort_request", _abort),
     Wrap("sglang.srt.model_executor.model_runner", "ModelRunner.sample", _sample),
     Wrap(_PIPELINE, "_adjust_before_watermark", _apply_masks),
     Wrap(_PIPELINE, "VerifyStep.adjust", _adjust),
