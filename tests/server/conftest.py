@@ -71,7 +71,6 @@ def recording_vllm(jaeger, tmp_path_factory):
     flags += ["--speculative-config", json.dumps(drafts)]
     flags += ["--worker-cls", "tests.server.vllm.workers.FaultyWorker"]
     variables = EVERYTHING | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_SERVER_DEV_MODE": "1"}
-    variables["SGLANG_GRAPH_DEBUG_MODULES"] = "model.layers.*.mlp"
     folder = tmp_path_factory.mktemp("vllm")
     options = {"plugin": "tests.server.vllm.plugins", "model": two_layers(folder)}
     (options["model"] / "generation_config.json").write_text('{"eos_token_id": 2, "top_k": 50}')

@@ -71,6 +71,7 @@ def test_each_prompt_of_a_stream_gets_its_own_samples(either, name):
         (record.text.rendered, [choice.text.reply.content for choice in record.choices])
         for record in records_of(region)
     ] == wanted
+    assert {record.parameters["n"] for record in records_of(region)} == {2}
 
 
 def test_a_field_that_the_server_does_not_know_is_named_and_is_no_parameter(either, name):

@@ -132,8 +132,9 @@ class RequestTrace:
             )
         except Exception:  # The server has no tokenizer, or the client's ids are not tokens.
             text = token_ids_as_text(prompt.generation.span, list(prompt.ids))
-        prompt.generation.prompt(text or "")
-        return not text or secrets.strike(text) is text
+        struck = secrets.strike(text or "")
+        prompt.generation.prompt(struck)
+        return struck == (text or "")
 
     def correct_prompt(self, prompt: EnginePrompt, ids: Sequence[int]) -> None:
         prompt.ids = ids

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 from sgl_otel._core.guard import contained
 from sgl_otel._core.names import server as names
 from sgl_otel.integrations.serving import bodies, process
-from sgl_otel.integrations.serving.callers import AsgiScope, Engine, open_request
+from sgl_otel.integrations.serving.callers import AsgiScope, Engine, may_be_traced, open_request
 from sgl_otel.integrations.serving.outputs import Rendering
 
 MAX_REPLY_BYTES = 32 << 20
@@ -60,7 +60,7 @@ class Exchange:
             raise
         finally:
             self._close()
-            del self._scope[_KEY]
+            self._scope.pop(_KEY, None)
 
     def asks_for_no_logs(self) -> bool:
         return self._engine.has_no_logs and self.http.has_flag("no_logs")
@@ -105,6 +105,10 @@ class Exchange:
         for span in spans:
             span.fail(message, str(status))
             span.end()
+
+
+def is_watched(scope: AsgiScope) -> bool:
+    return scope.get("method") in ("POST", "PUT") and _KEY not in scope and may_be_traced(scope)
 
 
 def exchange_of(scope: AsgiScope | None) -> Exchange | None:

@@ -10,7 +10,7 @@ from sgl_otel._core.patcher import Wrap
 from sgl_otel.integrations.serving import process
 from sgl_otel.integrations.serving.callers import AsgiScope, Engine, may_be_traced
 from sgl_otel.integrations.serving.request_trace import Failure, RequestTrace, read_outputs
-from sgl_otel.integrations.serving.routes import Exchange, Receive, Send, exchange_of
+from sgl_otel.integrations.serving.routes import Exchange, Receive, Send, exchange_of, is_watched
 from sgl_otel.integrations.sglang_server import handoff, templates
 from sgl_otel.integrations.sglang_server.effective import SglangPrompt, loaded_model
 from sgl_otel.integrations.sglang_server.grammars import without_grammar
@@ -232,7 +232,7 @@ def _accept(obj: Any, tokenized: Any) -> None:
 def _handle(
     original: Callable[..., Any], route: Any, scope: AsgiScope, receive: Receive, send: Send
 ) -> Any:
-    if not may_be_traced(scope):
+    if not is_watched(scope):
         return original(route, scope, receive, send)
     return _serve(Exchange(SGLANG, route, scope), original, receive, send)
 

@@ -31,6 +31,7 @@ class _Sampling:
     reqs: dict[int, Any]
     """By place in the batch."""
     raw: RawLogits
+    output: Any
 
 
 @dataclass(frozen=True)
@@ -82,21 +83,20 @@ def _end(req: Any) -> None:
     vars(req).pop(_LOG).end(len(req.output_ids_through_stop), req.retraction_count)
 
 
-def _abort(original: Callable[..., Any], scheduler: Any, wanted: Any, *args: Any, **kw: Any) -> Any:
+def _abort(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if _running:
-        _end_retracted(wanted)
-    return original(scheduler, wanted, *args, **kw)
+        _end_retracted(*args, **kwargs)
+    return original(*args, **kwargs)
 
 
 @contained
-def _end_retracted(wanted: Any) -> None:
+def _end_retracted(_scheduler: Any, recv_req: Any) -> None:
     """These leave from the queue. A running request ends with its next step."""
     for req in list(_running.values()):
-        if req.is_retracted and wanted.matches(req.rid):
+        if req.is_retracted and recv_req.matches(req.rid):
             _end(req)
 
 
-@contained
 def _copy_logits(output: Any, ids: Sequence[str], width: int) -> _Sampling | None:
     logits = output.next_token_logits
     reqs = {at: req for at, id_ in enumerate(ids) if (req := _running.get(id_)) is not None}
@@ -104,31 +104,40 @@ def _copy_logits(output: Any, ids: Sequence[str], width: int) -> _Sampling | Non
     if not reqs or output.next_token_logits_layout is not None or len(logits) != len(ids) * width:
         return None
     temperatures = [req.sampling_params.temperature for req in reqs.values()]
-    return _Sampling(reqs, RawLogits(logits, list(reqs), temperatures, width))
+    return _Sampling(reqs, RawLogits(logits, list(reqs), temperatures, width), output)
 
 
-@contained
-def _send(step: _Sampling, output: Any, tokens: torch.Tensor, rows: torch.Tensor | None) -> None:
+def _send(step: _Sampling, tokens: torch.Tensor, rows: torch.Tensor | None) -> None:
     from sglang.srt.managers.auxiliary_output import append_auxiliary_output
 
-    ours = _StepEntries(step.reqs, step.raw.entries(tokens, rows))
+    output, ours = step.output, _StepEntries(step.reqs, step.raw.entries(tokens, rows))
     output.auxiliary_device_output = append_auxiliary_output(output.auxiliary_device_output, ours)
 
 
-def _sample(
-    original: Callable[..., Any], runner: Any, output: Any, batch: Any, *args: Any, **kwargs: Any
-) -> Any:
+def _sample(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     global _sampling
-    if not _running or runner.is_draft_worker:
-        return original(runner, output, batch, *args, **kwargs)
-    step = _sampling = _copy_logits(output, batch.rids or (), 1)
+    step = _sampling = _begin_sample(*args, **kwargs) if _running else None
     try:
-        tokens = original(runner, output, batch, *args, **kwargs)
+        tokens = original(*args, **kwargs)
     finally:
         _sampling = None
     if step is not None:
-        _send(step, output, tokens[:, None], None)
+        _end_sample(step, tokens)
     return tokens
+
+
+@contained
+def _begin_sample(
+    runner: Any, logits_output: Any, forward_batch: Any, **_: Any
+) -> _Sampling | None:
+    return (
+        None if runner.is_draft_worker else _copy_logits(logits_output, forward_batch.rids or (), 1)
+    )
+
+
+@contained
+def _end_sample(step: _Sampling, tokens: torch.Tensor) -> None:
+    _send(step, tokens[:, None], None)
 
 
 def _apply_masks(original: Callable[..., Any], logits: torch.Tensor, *args: Any, **kw: Any) -> Any:
@@ -144,29 +153,29 @@ def _note_masks(step: _Sampling, logits: torch.Tensor) -> None:
         step.raw.note_masks(logits)
 
 
-def _adjust(original: Callable[..., Any], verify: Any, output: Any, *args: Any, **kw: Any) -> Any:
+def _adjust(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     global _sampling
-    _sampling = _begin_verify(verify, output) if _running else None
-    return original(verify, output, *args, **kw)
+    _sampling = _begin_verify(*args, **kwargs) if _running else None
+    return original(*args, **kwargs)
 
 
 @contained
-def _begin_verify(verify: Any, output: Any) -> _Sampling | None:
-    return _copy_logits(output, [req.rid for req in verify.batch.reqs], verify.rows.width)
+def _begin_verify(verify: Any, logits_output: Any, **_: Any) -> _Sampling | None:
+    return _copy_logits(logits_output, [req.rid for req in verify.batch.reqs], verify.rows.width)
 
 
-def _commit(original: Callable[..., Any], *args: Any, logits_output: Any, **kwargs: Any) -> Any:
+def _commit(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     global _sampling
     step, _sampling = _sampling, None
-    accept = original(*args, logits_output=logits_output, **kwargs)
+    accept = original(*args, **kwargs)
     if step is not None:
-        _end_verify(step, logits_output, accept)
+        _end_verify(step, accept)
     return accept
 
 
 @contained
-def _end_verify(step: _Sampling, output: Any, accept: Any) -> None:
-    _send(step, output, accept.accept_tokens(), accept.accept_rows())
+def _end_verify(step: _Sampling, accept: Any) -> None:
+    _send(step, accept.accept_tokens(), accept.accept_rows())
 
 
 TARGETS = (

@@ -15,7 +15,7 @@ from sgl_otel._core.patcher import Wrap
 from sgl_otel.integrations.serving import process
 from sgl_otel.integrations.serving.callers import AsgiScope, Engine, may_be_traced
 from sgl_otel.integrations.serving.request_trace import Failure, RequestTrace, read_outputs
-from sgl_otel.integrations.serving.routes import Exchange, Receive, Send
+from sgl_otel.integrations.serving.routes import Exchange, Receive, Send, is_watched
 from sgl_otel.integrations.vllm import handoff, rendering
 from sgl_otel.integrations.vllm.effective import VllmPrompt, loaded_model
 
@@ -156,7 +156,7 @@ async def _handle(
         return await original(route, scope, receive, send)  # type: ignore[no-any-return]
     token = rendering.http.set(scope)
     try:
-        if may_be_traced(scope):
+        if is_watched(scope):
             await Exchange(VLLM, route, scope).serve(original, receive, send)
         else:
             await original(route, scope, receive, send)

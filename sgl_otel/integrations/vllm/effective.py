@@ -24,6 +24,7 @@ class VllmPrompt(EnginePrompt):
         super().__init__()
         self._llm, self._given, self._is_offline = llm, params, is_offline
         self._request: Any = None
+        self._params: Any = None
         notes = prompt if isinstance(prompt, dict) else {"prompt": prompt}
         self._text = notes.get("prompt")
         self._chat = notes.get(rendering.CHAT)
@@ -31,7 +32,8 @@ class VllmPrompt(EnginePrompt):
 
     def accept(self, request: Any) -> None:
         """`request` is the `EngineCoreRequest`, which has the final ids and parameters."""
-        self._request = request
+        # With `n`, vLLM goes on to put its last sample's parameters on this request.
+        self._request, self._params = request, request.sampling_params
         if request.prompt_token_ids is not None:
             self.ids = request.prompt_token_ids
             self.input_tokens = len(self.ids)
@@ -43,8 +45,8 @@ class VllmPrompt(EnginePrompt):
             return record
         record.adapter = request.lora_request and request.lora_request.lora_name
         record.media = len(request.mm_features or ()) + (request.prompt_embeds is not None)
-        if request.sampling_params is not None:
-            self._add_sampling(record, text, request.sampling_params)
+        if self._params is not None:
+            self._add_sampling(record, text, self._params)
         if (cut := self._truncation) is not None:
             record.parameters["truncate_prompt_tokens"] = cut.params.truncate_prompt_tokens
             if self._is_offline:

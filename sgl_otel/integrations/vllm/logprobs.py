@@ -31,13 +31,13 @@ _logs: dict[str, SampleLog] = {}
 _temperatures: dict[str, float] = {}
 
 
-def _add_request(original: Callable[..., Any], scheduler: Any, request: Any, *args: Any) -> Any:
-    _follow(request)
-    return original(scheduler, request, *args)
+def _add_request(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    _follow(*args, **kwargs)
+    return original(*args, **kwargs)
 
 
 @contained
-def _follow(request: Any) -> None:
+def _follow(_scheduler: Any, request: Any) -> None:
     if handoff.wants_logprobs(request.trace_headers) and request.request_id not in _logs:
         traced = handoff.read(request.request_id, request.trace_headers)
         assert traced is not None
@@ -53,13 +53,14 @@ def _schedule(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return scheduled
 
 
-def _update(original: Callable[..., Any], scheduler: Any, scheduled: Any, output: Any) -> Any:
-    _keep_entries(scheduler, output)
-    return original(scheduler, scheduled, output)
+def _update(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    _keep_entries(*args, **kwargs)
+    return original(*args, **kwargs)
 
 
 @contained
-def _keep_entries(scheduler: Any, output: Any) -> None:
+def _keep_entries(scheduler: Any, scheduler_output: Any, model_runner_output: Any) -> None:
+    output = model_runner_output
     for id_, entries in output.prompt_logprobs_dict.pop(_RESULT, {}).items():
         if id_ in _logs:
             _logs[id_].put(scheduler.requests[id_].num_output_tokens, entries, len(output.req_ids))
@@ -88,6 +89,7 @@ class _WorkerStep:
     temperatures: dict[str, float]
     batch: Any = None
     """Set while the runner samples."""
+    has_grammar: bool = False
     places: tuple[int, ...] = ()
     logits: torch.Tensor | None = None
     raw: RawLogits | None = None
@@ -125,26 +127,31 @@ def _hook_runner(wrapper: Any) -> None:
 
 
 def _execute_model(
-    original: Callable[..., Any], runner: Any, scheduled: Any, *args: Any, **kwargs: Any
+    original: Callable[..., Any], runner: Any, scheduler_output: Any, *args: Any, **kwargs: Any
 ) -> Any:
     global _step
-    temperatures = getattr(scheduled, _WANTED, None)
+    temperatures = getattr(scheduler_output, _WANTED, None)
     _step = _WorkerStep(temperatures) if temperatures else None
-    return original(runner, scheduled, *args, **kwargs)
+    return original(runner, scheduler_output, *args, **kwargs)
 
 
-def _sample(
-    original: Callable[..., Any], runner: Any, hidden: Any, batch: Any, grammar: Any
-) -> Any:
+def _sample(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if (step := _step) is None:
-        return original(runner, hidden, batch, grammar)
-    step.batch = batch
+        return original(*args, **kwargs)
+    _begin_sample(step, *args, **kwargs)
     try:
-        result = original(runner, hidden, batch, grammar)
-        _score(step, result, grammar)
+        result = original(*args, **kwargs)
+        _score(step, result)
     finally:
         step.batch = step.logits = step.raw = None
     return result
+
+
+@contained
+def _begin_sample(
+    step: _WorkerStep, _runner: Any, hidden_states: Any, input_batch: Any, grammar_output: Any
+) -> None:
+    step.batch, step.has_grammar = input_batch, grammar_output is not None
 
 
 def _compute_logits(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -168,10 +175,10 @@ def _copy_logits(step: _WorkerStep, logits: torch.Tensor) -> None:
 
 
 @contained
-def _score(step: _WorkerStep, result: Any, grammar: Any) -> None:
+def _score(step: _WorkerStep, result: Any) -> None:
     if step.raw is None or step.logits is None:
         return
-    if grammar is not None:  # Its mask is applied in place. All later stages work on a copy.
+    if step.has_grammar:  # Its mask is applied in place. All later stages work on a copy.
         step.raw.note_masks(step.logits)
     # vLLM waits for this stream before it reads the step's tokens.
     step.entries = step.raw.entries(result[0].sampled_token_ids).to("cpu", non_blocking=True)
