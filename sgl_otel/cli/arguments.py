@@ -28,33 +28,43 @@ def add_view_arguments(parser: ArgumentParser) -> None:
     )
 
 
-def add_filter_arguments(parser: ArgumentParser, *, limit: int | None) -> None:
+def add_filter_arguments(
+    parser: ArgumentParser, *, limit: int | None, noun: str = "regions"
+) -> None:
     add = parser.add_argument
     add("--region", metavar="NAME", help="a region's name, or a glob such as 'TEXT_*'")
-    add("--text", help="text in a prompt, a completion or a tool's definition, in any case")
+    add("--text", help="any recorded text, such as a prompt's or a tool's, in any case")
     add(
         "--attribute",
         metavar="KEY=VALUE",
-        type=key_and_value,
         action="append",
         default=[],
-        help="an attribute of the region or of a span below it; may be repeated",
+        help="an attribute, own or inherited; also 'KEY<0.5', with < <= > >= !=; may be repeated",
     )
     add("--status", choices=STATUSES)
     add("--since", metavar="TIME", help="an age such as 15m, or a time such as 2026-01-31T09:30")
     add("--until", metavar="TIME")
     add("--min-duration", metavar="DURATION", help="such as 250ms or 2s")
     add("--max-duration", metavar="DURATION")
-    newest = f"the newest so many regions, or 'all' (default: {limit or 'all'})"
+    newest = f"the newest so many {noun}, or 'all' (default: {limit or 'all'})"
     add("--limit", type=_limit, default=limit, help=newest)
     add_source_arguments(parser)
+
+
+def add_price_argument(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--prices",
+        metavar="FILE",
+        help='your own, in US dollars for a million tokens: {"my-model": {"input": 0.2, '
+        '"output": 0.6}} (default: SGL_OTEL_PRICES)',
+    )
 
 
 def read_filter(args: Namespace) -> Filter:
     return Filter.parse(
         args.region,
         text=args.text,
-        attributes=dict(args.attribute),
+        attributes=args.attribute,
         status=args.status,
         since=args.since,
         until=args.until,

@@ -4,24 +4,29 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
+from sgl_otel import wire
 from sgl_otel._core import names
-from sgl_otel._core.names import clients, genai, grammar, server
+from sgl_otel._core.names import clients, diagnose, genai, grammar, server, tools
 from sgl_otel.query.messages import parsed
-from sgl_otel.query.records import Generation, Region, Span
+from sgl_otel.query.records import Generation, Span
 from sgl_otel.query.request import sent_request
-from sgl_otel.query.traces import Trace
 
 FAILED, INVALID, CUT = "failed call", "invalid output", "cut output"
+FILTERED, FAILED_TOOL = "filtered output", "failed tool"
+UNKNOWN_TOOL, BROKEN_ARGUMENTS = "unknown tool", "broken tool call"
+CAUSE = "cause: "
+"""Followed by the stage at which the server's own checks found a fault."""
+STEP_KINDS = ("openinference.span.kind", "traceloop.span.kind")
+"""Where OpenInference and OpenLLMetry say that a span is a tool's."""
 
-_OUT_OF_TOKENS = ("length", "max_tokens")
+_TOOL_KINDS = (names.KIND, genai.OPERATION_NAME, *STEP_KINDS)
+_TOOL_WORDS = (tools.KIND_TOOL, tools.EXECUTE_TOOL, "retrieval", "retriever")
 _NOT_PARAMETERS = (
     *(clients.REQUEST_COUNT, clients.REQUEST_BODY, clients.REQUEST_PROMPT_FIELD),
     *(clients.REQUEST_PROTOCOL, clients.REQUEST_REDACTED),
 )
-_NOT_PARAMETER_FIELDS = ("tools", "functions", "instructions", "system", "external_trace_header")
 
 
 @dataclass(frozen=True)
@@ -45,15 +50,29 @@ class Call:
             None,
         )
 
+    def label(self, key: str) -> str | None:
+        """A name, such as the model's: the client's own, or else the server's."""
+        for each in (self.span, *reversed(self.served)):
+            if isinstance(value := each.attributes.get(key), str):
+                return value
+        return None
+
     @property
     def problems(self) -> list[str]:
         attributes = self.span.attributes
-        reasons = attributes.get(genai.RESPONSE_FINISH_REASONS)
+        reasons = _words(attributes.get(genai.RESPONSE_FINISH_REASONS))
+        of_tools = _words(attributes.get(clients.TOOL_CALL_PROBLEMS))
         found = {
             FAILED: self.span.status != "ok",
             INVALID: attributes.get(grammar.OUTPUT_VALID) is False,
-            CUT: isinstance(reasons, list) and any(each in _OUT_OF_TOKENS for each in reasons),
+            CUT: not wire.CUT_REASONS.isdisjoint(reasons),
+            FILTERED: not wire.FILTERED_REASONS.isdisjoint(reasons),
+            UNKNOWN_TOOL: clients.UNKNOWN_TOOL in of_tools,
+            BROKEN_ARGUMENTS: clients.BROKEN_ARGUMENTS in of_tools,
         }
+        if stage := self.label(diagnose.CAUSE_STAGE):
+            is_only_cut = found[CUT] and self.label(diagnose.CAUSE_KIND) == "token limit"
+            found[CAUSE + stage] = not is_only_cut
         return [problem for problem, applies in found.items() if applies]
 
     def body_parameters(self) -> dict[str, Any] | None:
@@ -61,7 +80,9 @@ class Call:
         request = sent_request(self.span)
         if request is None:
             return None
-        left_out = (request.prompt_field, *_NOT_PARAMETER_FIELDS)
+        protocol = wire.PROTOCOLS[request.protocol]
+        left_out = (request.prompt_field, *protocol.system_fields, *protocol.tool_fields)
+        left_out += ("external_trace_header",)
         return {key: value for key, value in request.body.items() if key not in left_out}
 
     def attribute_parameters(self) -> dict[str, Any]:
@@ -83,9 +104,9 @@ def stream_calls(walk: Iterable[tuple[int, Span]]) -> Iterator[Call]:
     for depth, span in walk:
         while enclosing and enclosing[-1][0] >= depth:
             yield from _calls(*enclosing.pop()[1:])
-        if _is_server_span(span) and enclosing:
+        if is_server_span(span) and enclosing:
             enclosing[-1][2].append(span)
-        elif _is_server_span(span) or isinstance(span, Generation):
+        elif is_server_span(span) or isinstance(span, Generation):
             enclosing.append((depth, span, []))
     for _, span, served in reversed(enclosing):
         yield from _calls(span, served)
@@ -96,9 +117,17 @@ def list_calls(walk: Iterable[tuple[int, Span]]) -> list[Call]:
     return sorted(stream_calls(walk), key=lambda call: call.span.start_ns)
 
 
-def region_calls(region: Region) -> list[Call]:
-    """Oldest first. Its spans are whole already, so no data folder is read."""
-    return list_calls(Trace(region.spans, Path()).walk(None)) if region.spans else []
+def step_problems(span: Span) -> tuple[str, ...]:
+    """Of a span that is no call: a tool or a retrieval that failed, whoever recorded it."""
+    if span.status != "error":
+        return ()
+    kinds = (str(span.attributes.get(key)).lower() for key in _TOOL_KINDS)
+    is_tool = tools.NAME in span.attributes or any(each in _TOOL_WORDS for each in kinds)
+    return (FAILED_TOOL,) if is_tool else ()
+
+
+def _words(value: Any) -> list[str]:
+    return [str(each).lower() for each in (value if isinstance(value, list) else [value])]
 
 
 def _calls(span: Span, served: list[Span]) -> list[Call]:
@@ -108,7 +137,7 @@ def _calls(span: Span, served: list[Span]) -> list[Call]:
     return rendered or [Call(Generation(**vars(span), prompt=None, completions=[]))]
 
 
-def _is_server_span(span: Span) -> bool:
+def is_server_span(span: Span) -> bool:
     if span.attributes.get(names.KIND) == names.KIND_GENERATION:
         return server.PROMPT_INDEX in span.attributes
     return span.name.endswith(".request") and server.REQUEST_IDS in span.attributes

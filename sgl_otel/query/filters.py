@@ -4,32 +4,64 @@ from __future__ import annotations
 
 import json
 import math
+import operator
 import re
 import time
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from datetime import datetime, timedelta
 from fnmatch import fnmatchcase
 from typing import Any
 
 from sgl_otel._core.errors import SettingError
-from sgl_otel.query.messages import searchable_text
-from sgl_otel.query.records import STATUSES, Generation, Span, nanoseconds
+from sgl_otel.query.records import STATUSES, Span, nanoseconds
 from sgl_otel.spans.text.values import clean_name
 
 Moment = datetime | timedelta | str
 Duration = timedelta | float | str
+Conditions = Mapping[str, Any] | Sequence[str]
 
 END_OF_TIME = 2**63 - 1
 _SECONDS = {"us": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 _AMOUNT = r"(\d+(?:\.\d*)?|\.\d+)\s*(us|ms|s|m|h|d|w)\s*"
+_ORDERS = {"<=": operator.le, ">=": operator.ge, "<": operator.lt, ">": operator.gt}
+_CONDITION = re.compile(r"(.+?)(<=|>=|!=|<|>|=)(.*)", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Condition:
+    """A test of one attribute. A span that does not have it passes none."""
+
+    key: str
+    value: Any
+    relation: str = "="
+
+    @classmethod
+    def parse(cls, text: str) -> Condition:
+        found = _CONDITION.fullmatch(text) if isinstance(text, str) else None
+        if found is None or not found[1].strip():
+            raise SettingError(f"{text!r} is not KEY=VALUE or a comparison, such as 'score<0.5'")
+        key, relation, value = found.groups()
+        if relation in _ORDERS and math.isnan(_number(value)):
+            raise SettingError(f"{text!r} must have a number after {relation}")
+        if key != key.rstrip():  # As in "plan = free".
+            value = value.strip()
+        return cls(key.strip(), _number(value) if relation in _ORDERS else value, relation)
+
+    def accepts(self, recorded: Any) -> bool:
+        if recorded is None:
+            return False
+        if self.relation not in _ORDERS:
+            return _equal(recorded, self.value) == (self.relation == "=")
+        items = recorded if isinstance(recorded, list) else [recorded]
+        return any(_ORDERS[self.relation](_number(each), self.value) for each in items)
 
 
 @dataclass(frozen=True)
 class Filter:
     name: str | None = None
     text: str | None = None
-    attributes: Mapping[str, Any] = field(default_factory=dict)
+    attributes: tuple[Condition, ...] = ()
     status: str | None = None
     since_ns: int = 0
     until_ns: int = END_OF_TIME
@@ -42,7 +74,7 @@ class Filter:
         name: str | None = None,
         *,
         text: str | None = None,
-        attributes: Mapping[str, Any] | None = None,
+        attributes: Conditions | None = None,
         status: str | None = None,
         since: Moment | None = None,
         until: Moment | None = None,
@@ -52,14 +84,12 @@ class Filter:
         for setting, value in (("name", name), ("text", text)):
             if not isinstance(value, str | None):
                 raise SettingError(f"{setting} must be a string or None, not {value!r}")
-        if not isinstance(attributes, Mapping | None):
-            raise SettingError(f"attributes must map names to values, not be {attributes!r}")
         if status is not None and status not in STATUSES:
             raise SettingError(f"status must be one of {', '.join(STATUSES)}, not {status!r}")
         wanted = cls(
             None if name is None else clean_name(name),
             text or None,
-            dict(attributes or {}),
+            _conditions(attributes),
             status,
             0 if since is None else _moment("since", since),
             END_OF_TIME if until is None else _moment("until", until),
@@ -99,31 +129,16 @@ class Filter:
             and self.status in (None, span.status)
         )
 
-    def accepts_contents(self, spans: Iterable[Span]) -> bool:
-        """The text and attribute filters, on a region's spans. Stops once all have passed."""
-        text, attributes = self.text, self.attributes
-        remaining = iter(spans)
-        while text is not None or attributes:
-            if (span := next(remaining, None)) is None:
-                return False
-            attributes = {
-                key: value
-                for key, value in attributes.items()
-                if not (key in span.attributes and _equal(span.attributes[key], value))
-            }
-            if text is not None and isinstance(span, Generation) and _has_text(span, text):
-                text = None
-        return True
 
-
-def _has_text(generation: Generation, text: str) -> bool:
-    text = _folded(text)
-    return any(text in _folded(string) for string in searchable_text(generation))
-
-
-def _folded(text: str) -> str:
-    # `lower` gives a final sigma at the end of a string, which a search term can cut mid-word.
-    return text.lower().replace("ς", "σ")
+def _conditions(attributes: Conditions | None) -> tuple[Condition, ...]:
+    if isinstance(attributes, Mapping):
+        return tuple(Condition(str(key), value) for key, value in attributes.items())
+    if not isinstance(attributes, list | tuple | None):
+        raise SettingError(
+            "attributes must map names to values, or be a list such as ['score<0.5'], "
+            f"not {attributes!r}"
+        )
+    return tuple(map(Condition.parse, attributes or ()))
 
 
 def _equal(recorded: Any, wanted: Any) -> bool:
@@ -133,11 +148,19 @@ def _equal(recorded: Any, wanted: Any) -> bool:
     if isinstance(wanted, str) and not isinstance(recorded, str):
         try:
             wanted = json.loads(wanted.lower())
-        except ValueError:
+        except (ValueError, RecursionError):
             return False
     if isinstance(wanted, tuple):
         wanted = list(wanted)
     return isinstance(recorded, bool) == isinstance(wanted, bool) and bool(recorded == wanted)
+
+
+def _number(value: Any) -> float:
+    """NaN, which passes no comparison, for what is not a number or its text."""
+    try:
+        return math.nan if isinstance(value, bool) else float(value)
+    except (TypeError, ValueError):
+        return math.nan
 
 
 def _seconds(value: object) -> float | None:

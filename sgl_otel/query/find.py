@@ -5,11 +5,9 @@ from __future__ import annotations
 import difflib
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from itertools import islice
 from pathlib import Path
-from typing import Any
 
 from sgl_otel._core.errors import Error, SettingError
 from sgl_otel._core.files import DEFAULT_DIRECTORY
@@ -17,11 +15,13 @@ from sgl_otel._core.guard import warn_once
 from sgl_otel._core.settings import data_directory, env
 from sgl_otel.journal import segments
 from sgl_otel.query.export.source import MANIFEST, SPANS, ExportSource
-from sgl_otel.query.filters import Duration, Filter, Moment
+from sgl_otel.query.filters import Conditions, Duration, Filter, Moment
 from sgl_otel.query.journal.source import JournalSource
-from sgl_otel.query.records import Generation, Region, Results, Span
+from sgl_otel.query.outline import ANNOTATION
+from sgl_otel.query.records import Results, is_region
+from sgl_otel.query.regions import StoredRegion
 from sgl_otel.query.source import Source, SourceError
-from sgl_otel.query.traces import Candidate, is_region
+from sgl_otel.query.text import TextQuery
 from sgl_otel.spans import runtime
 
 Location = str | os.PathLike[str] | None
@@ -35,7 +35,7 @@ def search(
     limit: int | None = 20,
     *,
     text: str | None = None,
-    attributes: Mapping[str, Any] | None = None,
+    attributes: Conditions | None = None,
     status: str | None = None,
     since: Moment | None = None,
     until: Moment | None = None,
@@ -45,9 +45,10 @@ def search(
     """Find recorded regions, newest first.
 
     `name` is exact or a glob, and None means every region. `source` is a data folder, an export,
-    or the URL of a Jaeger or a Tempo. `text` is looked for in prompts, completions and tools, in
-    any case, and each of `attributes` on the region and the spans below it. Times are datetimes or
-    ages such as "15m". The result is a list whose `complete` is false where more regions may match.
+    or the URL of a Jaeger or a Tempo. `text` is looked for in all recorded text, in any case.
+    `attributes` maps names to values, or lists conditions such as "score<0.5". Each must hold for
+    the region, what it inherits, or a span below it. Times are datetimes or ages such as "15m". The
+    result is a list whose `complete` is false where more regions may match.
     """
     wanted = Filter.parse(
         name,
@@ -59,66 +60,93 @@ def search(
         min_duration=min_duration,
         max_duration=max_duration,
     )
+    if limit is not None and (not isinstance(limit, int) or limit < 1):
+        raise SettingError(f"limit must be a number from 1 up, or None for all, not {limit!r}")
     with open_source(source) as opened:
-        results = find(opened, wanted, limit)
+        found = Search(opened, wanted, limit)
+        results = Results([each.region() for each in found], found.notes)
     cut = (span.incomplete for region in results for span in (region, *region.spans))
     for note in (*opened.notes, *filter(None, cut)):
         warn_once(note, note)
     return results
 
 
-def find(source: Source, wanted: Filter, limit: int | None) -> Results:
-    if limit is not None and (not isinstance(limit, int) or limit < 1):
-        raise SettingError(f"limit must be a number from 1 up, or None for all, not {limit!r}")
-    if limit is None:
-        source.verify(wanted)
-    regions, has_more = _first(source, wanted, limit)
-    if limit is not None and not has_more and source.verify(wanted):
-        regions, has_more = _first(source, wanted, limit)
-    more = f"More regions match than the {limit} listed: raise the limit to see them."
-    return Results(regions, [*source.notes, more] if has_more else source.notes)
+class Search:
+    """Gives the regions that pass every filter, newest first. Read each before taking the next."""
+
+    def __init__(
+        self, source: Source, wanted: Filter, limit: int | None = None, *, nested: bool = True
+    ) -> None:
+        """Without `nested`, regions inside another match are left out."""
+        self.source, self.wanted = source, wanted
+        self.text = None if wanted.text is None else TextQuery(wanted.text)
+        self.has_more = False
+        """Whether the limit has cut the results short."""
+        self._limit, self._nested = limit, nested
+        self._keys = tuple({each.key for each in wanted.attributes})
+
+    def __iter__(self) -> Iterator[StoredRegion]:
+        count = 0
+        for region in self.source.candidates(self.wanted):
+            self.source.on_progress(0)
+            # An outer region holds the inner one's text and attributes, so those filters pass too.
+            outer = () if self._nested else filter(is_region, region.ancestors())
+            if any(map(self.wanted.accepts_head, outer)):
+                continue
+            if self._has_attributes(region) and self._has_text(region):
+                if count == self._limit:
+                    self.has_more = True
+                    return
+                count += 1
+                yield region
+
+    @property
+    def notes(self) -> list[str]:
+        """Why regions may be missing from those given so far."""
+        more = f"More regions match than the {self._limit} listed: raise the limit to see them."
+        return self.source.notes + [more] * self.has_more
+
+    def _has_attributes(self, region: StoredRegion) -> bool:
+        unmet = self.wanted.attributes
+        for node in region.nodes(self._keys) if unmet else ():
+            if fields := node.attributes:
+                unmet = tuple(
+                    each
+                    for each in unmet
+                    if each.key not in fields or not each.accepts(region.value(node, each.key))
+                )
+                if not unmet:
+                    break
+        return not unmet
+
+    def _has_text(self, region: StoredRegion) -> bool:
+        if self.text is None:
+            return True
+        is_cut = False
+        for node in region.nodes():
+            if node.kind != ANNOTATION and region.may_hold(node, self.text):
+                span = region.read(node, brief=True)
+                if any(self.text.hits(span)):
+                    return True
+                is_cut |= bool(span.incomplete)
+        if is_cut:
+            self.source.note("Some texts are not whole here, and may hold the one looked for.")
+        return False
 
 
-def _first(source: Source, wanted: Filter, limit: int | None) -> tuple[list[Region], bool]:
-    """The first `limit` matching regions, and whether there are more."""
-    found = matching(source, wanted)
-    return [each.region() for each in islice(found, limit)], next(found, None) is not None
+def matching_trace_ids(source: Source, wanted: Filter) -> set[str]:
+    """Those of every region that `search` would find. See `source.notes` for what it may miss."""
+    return {region.head.trace_id for region in Search(source, wanted)}
 
 
-def matching(source: Source, wanted: Filter) -> Iterator[Candidate]:
-    """Regions that pass every filter, newest first. Read each one before taking the next."""
-    has_cut_text = False
-
-    def spans(candidate: Candidate) -> Iterator[Span]:
-        nonlocal has_cut_text
-        for _, span in candidate.walk():
-            has_cut_text |= isinstance(span, Generation) and bool(span.incomplete)
-            yield span
-
-    for candidate in source.candidates(wanted):
-        has_cut_text = False
-        if wanted.accepts_contents(spans(candidate)):
-            yield candidate
-        elif wanted.text is not None and has_cut_text:
-            source.note("Some prompts or completions are not whole here, and may hold the text.")
-
-
-def scan(source: Source, wanted: Filter, *, nested: bool) -> Iterator[Candidate]:
-    """Every matching region. Without `nested`, those inside another match are left out."""
-    source.verify(wanted)
-    for candidate in matching(source, wanted):
-        source.on_progress(0)
-        # An outer region holds the inner one's text and attributes, so those filters pass too.
-        outer = (span for span in candidate.ancestors() if is_region(span))
-        if nested or not any(map(wanted.accepts_head, outer)):
-            yield candidate
-
-
-def explain_miss(source: Source, wanted: Filter) -> str:
+def explain_miss(source: Source, wanted: Filter, noun: str = "region") -> str:
     """Says why nothing was found. A name that the source does not have is an error."""
     known = source.region_names()
     by_name_alone = wanted == Filter(wanted.name)
-    if wanted.name is not None and (by_name_alone or not any(map(wanted.accepts_name, known))):
+    is_known = any(map(wanted.accepts_name, known))
+    if is_known and noun != "region":
+        return f"No {noun} in {source.label} passes every filter."
+    if wanted.name is not None and (by_name_alone or not is_known):
         if trace_id := source.trace_below(wanted.name):
             advice = (
                 "it is still running, or ran in a program that records elsewhere. "

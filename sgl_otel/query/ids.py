@@ -30,7 +30,7 @@ class Selection:
     """Reasons why the trace may be incomplete."""
 
     def walk(self) -> list[tuple[int, Span]]:
-        """The selected spans as they were sent, depth first, each with its depth."""
+        """The selected spans, depth first, each with its depth."""
         if self.span is None:
             return list(self.trace.walk(None))
         below = self.trace.walk(self.span.span_id)
@@ -40,7 +40,8 @@ class Selection:
         return [span for _, span in self.walk()]
 
     def calls(self) -> list[Call]:
-        return list_calls((depth, self.trace.whole(span)) for depth, span in self.walk())
+        whole = self.trace.whole
+        return list_calls((depth, whole(span, brief=True)) for depth, span in self.walk())
 
     def call(self, number: int | None = None) -> Call:
         """The call with this number in the trace. With none, the selected or the only call."""
@@ -105,8 +106,8 @@ def last_runs(name: str, source: Location = None) -> tuple[Selection, Selection]
 
 
 def _newest(source: Source) -> tuple[Trace, None] | None:
-    newest = next(source.recent_traces(), None)
-    trace = newest and source.trace(newest.trace_id)
+    trace_id = source.last_trace_id()
+    trace = source.trace(trace_id) if trace_id else None
     return (trace, None) if trace else None
 
 

@@ -4,11 +4,16 @@ from __future__ import annotations
 
 import reprlib
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta, timezone
 from typing import Any, Literal, get_args
 
+from sgl_otel._core import names
+from sgl_otel._core.names import clients
 from sgl_otel._core.names.graph import DUMP_URI
+from sgl_otel.journal import derived
+from sgl_otel.journal.records import STATUS_ERROR, SpanRecord
+from sgl_otel.query.explain import notebook
 from sgl_otel.query.messages import TOOL_CALL, parsed, reply_parts
 from sgl_otel.query.request import sent_request
 
@@ -44,6 +49,8 @@ class Span:
     events: list[Event] = field(repr=False)
     incomplete: str | None
     """Why some of this span's text is not whole, or None where all of it is."""
+    resource: dict[str, Any] = field(repr=False)
+    """The attributes of the process that recorded it, such as `service.version`."""
 
     @property
     def start(self) -> datetime:
@@ -81,14 +88,17 @@ class Generation(Span):
         sent = sent_request(self)
         return None if sent is None else sent.body
 
+    @property
+    def response(self) -> Any:
+        """The reply's body, after redaction, or what a stream's events add up to. Else None."""
+        return parsed(self.attributes.get(clients.RESPONSE_BODY))
+
     def __repr__(self) -> str:
         said = self.error or self.completion or [call["name"] for call in self.tool_calls]
         return f"<Generation {self.name!r} {self.span_id} {self.status}: {_BRIEF.repr(said or '')}>"
 
     def _repr_html_(self) -> str:
-        from sgl_otel.query.notebook import generation_html
-
-        return generation_html(self)
+        return notebook.generation_html(self)
 
 
 @dataclass(frozen=True)
@@ -109,9 +119,7 @@ class Region(Span):
         return f"<Region {self.name!r} {self.trace_id} {facts}>"
 
     def _repr_html_(self) -> str:
-        from sgl_otel.query.notebook import region_html
-
-        return region_html(self)
+        return notebook.region_html(self)
 
 
 class Results(list[Region]):
@@ -126,9 +134,40 @@ class Results(list[Region]):
         return not self.notes
 
     def _repr_html_(self) -> str:
-        from sgl_otel.query.notebook import results_html
+        return notebook.results_html(self, self.notes)
 
-        return results_html(self)
+
+def to_span(record: SpanRecord) -> Span:
+    """It lacks the attributes that only restate its text, which `with_derived` adds."""
+    attributes, resource = record.attributes, record.origin.resource
+    status: Status = "error" if record.status == STATUS_ERROR else "ok"
+    events = [Event(*each) for each in record.events]
+    events += [Event(each.event, each.time_ns, {each.key: each.text}) for each in record.contents]
+    incomplete = (
+        f"{', '.join(record.cut)} of {record.name!r} is not whole: it was cut or damaged, or the "
+        "rest is in the data folder of the machine that recorded it (SGL_OTEL_DIR)."
+    )
+    service = resource.get("service.name")
+    fields = (
+        *(record.name, record.trace_id, record.span_id, record.parent_id or None),
+        *(record.start_ns, record.end_ns),
+        "unfinished" if attributes.get(names.UNFINISHED) else status,
+        *(record.message or None, service if isinstance(service, str) else None),
+        *(attributes, events, incomplete if record.cut else None, resource),
+    )
+    if attributes.get(names.KIND) != names.KIND_GENERATION:
+        return Span(*fields)
+    return Generation(*fields, record.prompt, [choice.text for choice in record.choices])
+
+
+def with_derived(span: Span, record: SpanRecord, *, brief: bool = False) -> Span:
+    """`brief` leaves out `gen_ai.input.messages`, which takes as long to make as the prompt is."""
+    added = derived.attributes(record, with_input=not brief)
+    return replace(span, attributes=span.attributes | added) if added else span
+
+
+def is_region(span: Span) -> bool:
+    return bool(span.attributes.get(names.KIND) == names.KIND_REGION)
 
 
 def dump_uris(spans: Iterable[Span]) -> list[str]:
@@ -158,6 +197,7 @@ def span_json(span: Span) -> dict[str, Any]:
         "error": span.error,
         "incomplete": span.incomplete,
         "attributes": span.attributes,
+        "resource": span.resource,
     }
     if isinstance(span, Generation):
         fields |= {
@@ -166,17 +206,10 @@ def span_json(span: Span) -> dict[str, Any]:
             "completions": span.completions,
             "tool_calls": span.tool_calls,
             "request": span.request,
+            "response": span.response,
         }
     fields["events"] = [
         {"name": each.name, "time": moment(each.time_ns).isoformat(), "attributes": each.attributes}
         for each in span.events
     ]
     return fields
-
-
-def region_json(region: Region) -> dict[str, Any]:
-    return {
-        **span_json(region),
-        "generations": [span_json(each) for each in region.generations],
-        "dumps": region.dumps,
-    }

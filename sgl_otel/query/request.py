@@ -2,25 +2,15 @@
 
 from __future__ import annotations
 
-import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from sgl_otel import wire
 from sgl_otel._core.names import clients, genai
+from sgl_otel.query.messages import Exchange
 
-if TYPE_CHECKING:
-    from sgl_otel.query.records import Generation
-
-_ROUTES = {
-    clients.OPENAI_CHAT: "/v1/chat/completions",
-    clients.OPENAI_COMPLETIONS: "/v1/completions",
-    clients.OPENAI_RESPONSES: "/v1/responses",
-    clients.OPENAI_EMBEDDINGS: "/v1/embeddings",
-    clients.ANTHROPIC_MESSAGES: "/v1/messages",
-    clients.SGLANG_GENERATE: "/generate",
-}
 _MEDIA_DIGEST = re.compile(r"data:[^;,]*;size=\d+;sha256=[0-9a-f]{64},")
 
 
@@ -36,6 +26,8 @@ class SentRequest:
     withheld: list[str]
     """The dotted names of the fields whose values were not recorded."""
     is_redacted: bool
+    is_struck: bool
+    """A credential was struck from within a text."""
     is_cut: bool
     has_media: bool
 
@@ -44,6 +36,7 @@ class SentRequest:
         """One sentence for each way in which `body` is not what was sent."""
         reasons = {
             "The redact callback changed its text.": self.is_redacted,
+            f"Credentials in its text were replaced by {clients.WITHHELD}.": self.is_struck,
             "Its text was cut, or its content file is gone.": self.is_cut,
             "Its images, audio or files were recorded as a size and hash.": self.has_media,
             f"Only the names of these fields were recorded: {', '.join(self.withheld)}.": bool(
@@ -61,13 +54,13 @@ class SentRequest:
         }
 
 
-def sent_request(generation: Generation) -> SentRequest | None:
+def sent_request(generation: Exchange) -> SentRequest | None:
     """None if no body was recorded: the call used no HTTP, or content capture was off."""
     attributes = generation.attributes
-    protocol = str(attributes.get(clients.REQUEST_PROTOCOL))
-    if protocol not in _ROUTES or clients.REQUEST_BODY not in attributes:
+    protocol = wire.PROTOCOLS.get(str(attributes.get(clients.REQUEST_PROTOCOL)))
+    if protocol is None or clients.REQUEST_BODY not in attributes:
         return None
-    body = _parsed(attributes[clients.REQUEST_BODY])
+    body = wire.parse_json(str(attributes[clients.REQUEST_BODY]))
     is_cut = not isinstance(body, dict)
     if is_cut:
         body = {}
@@ -77,34 +70,28 @@ def sent_request(generation: Generation) -> SentRequest | None:
     if isinstance(field, str):
         body[field] = _prompt_as_sent(generation, protocol, field)
         is_cut = is_cut or (body[field] is None and not is_redacted)
+    texts = list(_strings(body))
     return SentRequest(
         body=body,
-        protocol=protocol,
-        path=str(attributes.get(clients.URL_PATH, _ROUTES[protocol])),
-        route=_ROUTES[protocol],
+        protocol=protocol.name,
+        path=str(attributes.get(clients.URL_PATH, protocol.route)),
+        route=protocol.route,
         prompt_field=field if isinstance(field, str) else None,
         withheld=withheld,
         is_redacted=is_redacted,
+        is_struck=any(clients.WITHHELD in text for name, text in texts if name not in withheld),
         is_cut=is_cut or genai.PROMPT in (generation.incomplete or ""),
-        has_media=any(_MEDIA_DIGEST.fullmatch(text) for _, text in _strings(body)),
+        has_media=any(_MEDIA_DIGEST.fullmatch(text) for _, text in texts),
     )
 
 
-def _prompt_as_sent(generation: Generation, protocol: str, field: str) -> object:
+def _prompt_as_sent(generation: Exchange, protocol: wire.Protocol, field: str) -> object:
     prompt = generation.prompt
     if generation.attributes.get(clients.PROMPT_FORMAT) == clients.PROMPT_TOKEN_IDS:
-        return _parsed(prompt)
-    takes_messages = field == "messages" or protocol == clients.OPENAI_RESPONSES
-    if isinstance(prompt, list) and not takes_messages:  # A batch of texts.
-        return [message.get("content") for message in prompt]
+        return wire.parse_json(str(prompt))
+    if isinstance(prompt, list) and field not in protocol.message_fields:  # A batch of texts.
+        return [each.get("content") if isinstance(each, dict) else each for each in prompt]
     return prompt
-
-
-def _parsed(text: Any) -> Any:
-    try:
-        return json.loads(text)
-    except (TypeError, ValueError, RecursionError):
-        return None
 
 
 def _strings(value: object, name: str = "") -> Iterator[tuple[str, str]]:

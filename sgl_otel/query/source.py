@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from itertools import islice
+from collections.abc import Callable, Iterable, Iterator
 
 from sgl_otel._core.errors import Error
 from sgl_otel.query.filters import Filter
 from sgl_otel.query.records import Span
-from sgl_otel.query.traces import Candidate, Trace
-
-_RECENT_REGIONS = 500
+from sgl_otel.query.regions import StoredRegion
+from sgl_otel.query.traces import Trace
 
 
 class SourceError(Error):
@@ -34,15 +32,12 @@ class Source(ABC):
             self.notes.append(message)
 
     @abstractmethod
-    def candidates(self, wanted: Filter) -> Iterator[Candidate]:
+    def candidates(self, wanted: Filter) -> Iterator[StoredRegion]:
         """Regions that pass `wanted.accepts_head`, newest first, each once, read as needed."""
 
-    def verify(self, wanted: Filter) -> bool:
-        """The slow checks that are due before a result is called complete. Problems become notes.
-
-        Returns true if `candidates` may now give more than it did.
-        """
-        return False
+    def strays(self, wanted: Filter) -> Iterator[StoredRegion]:
+        """As `candidates`, the spans outside any ended region, if the source can tell."""
+        return iter(())
 
     @abstractmethod
     def trace(self, trace_id: str) -> Trace | None: ...
@@ -54,24 +49,28 @@ class Source(ABC):
     @abstractmethod
     def region_names(self) -> set[str]: ...
 
-    def recent_traces(self) -> Iterator[Trace]:
-        """Those of the newest regions, newest first. A very large one may come in part."""
-        return (each.trace for each in islice(self.candidates(Filter()), _RECENT_REGIONS))
+    def last_trace_id(self) -> str | None:
+        """That of the newest region."""
+        return next((each.head.trace_id for each in self.candidates(Filter())), None)
 
+    @abstractmethod
     def matching_ids(self, prefix: str) -> set[tuple[str, str | None]]:
         """(trace id, None) for traces whose id starts with `prefix`, or else (trace id, span id).
 
-        Two are enough to show that it is ambiguous. Backends cannot look an id up by its prefix,
-        so the default reads the newest regions.
+        Two are enough to show that it is ambiguous.
         """
-        traces: set[tuple[str, str | None]] = set()
-        spans: set[tuple[str, str | None]] = set()
-        for trace in self.recent_traces():
-            if trace.trace_id.startswith(prefix):
-                traces.add((trace.trace_id, None))
-            spans.update((trace.trace_id, each) for each in trace.sent if each.startswith(prefix))
-        return traces or spans
 
     @abstractmethod
     def follow(self) -> Iterator[Span]:
         """Yields each span that ends after this call, and never returns."""
+
+
+def ids_among(traces: Iterable[Trace], prefix: str) -> set[tuple[str, str | None]]:
+    """`Source.matching_ids`, for a source that cannot look an id up by its start."""
+    whole: set[tuple[str, str | None]] = set()
+    spans: set[tuple[str, str | None]] = set()
+    for trace in traces:
+        if trace.trace_id.startswith(prefix):
+            whole.add((trace.trace_id, None))
+        spans.update((trace.trace_id, each) for each in trace.sent if each.startswith(prefix))
+    return whole or spans

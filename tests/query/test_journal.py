@@ -1,5 +1,7 @@
 """Searching journals that are large, shared, damaged, moved or still being written."""
 
+import contextlib
+import json
 import os
 import shutil
 import subprocess
@@ -12,7 +14,7 @@ from opentelemetry import trace
 from opentelemetry.sdk.trace import TracerProvider
 
 import sgl_otel
-from sgl_otel.journal import segments as journal
+from sgl_otel.journal.reader import SegmentReader
 from sgl_otel.spans.regions import start_region
 from sgl_otel.spans.span import start_span
 
@@ -27,6 +29,12 @@ with sgl_otel.region("SLOW"), sgl_otel.generation("answer", prompt="still thinki
 
 def segments(directory):
     return sorted(directory.glob("journal/*.jsonl"))
+
+
+def is_json(line):
+    with contextlib.suppress(ValueError):
+        return bool(json.loads(line))
+    return False
 
 
 def record(name, prompt="p"):
@@ -161,8 +169,8 @@ def test_a_journal_cut_at_any_byte_gives_every_whole_region_and_owns_up(tracing)
     for size in range(len(data), -1, -1):
         os.truncate(segment, size)
         found = sgl_otel.search(None, tracing)
-        assert [each.name for each in found][::-1] == [*"AB"][: sum(e <= size for e in ends[1:])]
-        assert found.complete == (size == 0 or size in ends or size - 1 in ends)
+        assert [each.name for each in found][::-1] == [*"AB"][: sum(e < size for e in ends[1:])]
+        assert found.complete == (size == 0 or size - 1 in ends)
 
 
 def test_a_damaged_line_costs_only_its_span_and_a_warning(tracing, caplog):
@@ -194,7 +202,7 @@ def test_a_content_link_is_followed_only_inside_the_data_folder(tracing, tmp_pat
     (generation,) = sgl_otel.search("R", copy)[0].generations
     assert "bytes left out" in generation.prompt
     assert generation.incomplete in caplog.text
-    assert not sgl_otel.search("R", copy, text="z" * 5000).complete
+    assert not sgl_otel.search("R", copy, text="z" * 100_000).complete
 
 
 def test_the_source_is_the_configured_folder_then_the_variable(tracing, tmp_path, monkeypatch):
@@ -231,27 +239,27 @@ def test_damage_anywhere_in_a_segment_is_reported_when_it_hides_a_region(tracing
     for start in range(0, len(data) - 400, 411):
         segment.write_bytes(data[:start] + filler * 300 + data[start + 300 :])
         lines = segment.read_bytes().splitlines()
-        is_noticeable = not all(map(journal.is_whole, lines))
+        is_noticeable = not all(map(is_json, lines))
         for filters in ({}, {"limit": None}, {"text": "needle"}, {"since": "1h"}):
             found = sgl_otel.search("R", tracing, **filters)
             assert len(found) == 4 or not (found.complete and is_noticeable)
 
 
-def test_a_verified_segment_is_parsed_again_only_when_its_bytes_change(tracing, monkeypatch):
+def test_an_indexed_segment_is_parsed_again_only_when_its_bytes_change(tracing, monkeypatch):
     for _ in range(6):
-        record("R", "x" * 900_000)
+        record("R")
     sgl_otel.shutdown()
     assert sgl_otel.search("RARE", tracing).complete
     with monkeypatch.context() as patch:
-        patch.setattr(journal, "is_whole", None)
+        patch.setattr(SegmentReader, "scan", None)
         assert sgl_otel.search("RARE", tracing).complete
 
     (segment,) = segments(tracing)
     status = segment.stat()
-    segment.write_bytes(segment.read_bytes().replace(b'"name":"R"', bytes(10), 1))
+    segment.write_bytes(segment.read_bytes().replace(b'"R"', bytes(3), 1))
     os.utime(segment, ns=(status.st_atime_ns, status.st_mtime_ns))  # As a failing disk leaves it.
     assert not sgl_otel.search("R", tracing).complete
-    (tracing / "verified.json").write_text("[torn")
+    (tracing / "index.sqlite").write_text("[torn")
     assert not sgl_otel.search("R", tracing).complete
 
 
@@ -310,6 +318,7 @@ def test_a_large_trace_gives_the_records_that_a_small_one_does(tracing, monkeypa
     (segment,) = segments(tracing)
     segment.with_name("1-1-copy.000001.jsonl").write_bytes(segment.read_bytes())
     small = sgl_otel.search()
-    monkeypatch.setattr("sgl_otel.query.journal.index._LARGE_TRACE_LINES", 1)
+    (tracing / "index.sqlite").unlink()
+    monkeypatch.setattr("sgl_otel.query.journal.outlines._LARGE_TRACE_SPANS", 1)
     assert sgl_otel.search() == small
     assert [len(region.spans) for region in small] == [1, 3]

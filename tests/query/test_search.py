@@ -93,10 +93,14 @@ def test_a_glob_finds_regions_newest_first(source):
         ("straddling", ["TEXT_LONG"]),
         ("buried", ["TEXT_LONG"]),
         ("system", []),
-        ("free", []),
+        ("free", ["TEXT_QA"]),
+        ("no answer", ["FAILS"]),
+        ("short", ["TEXT_QA"]),
+        ("generation", []),
+        ("stop", []),
     ],
 )
-def test_text_is_found_in_prompts_and_completions_only(source, text, expected):
+def test_any_recorded_text_is_found_and_no_word_of_a_protocol(source, text, expected):
     assert names(source, text=text, since="30m") == expected
 
 

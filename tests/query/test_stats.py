@@ -58,7 +58,7 @@ def test_tokens_problems_and_compile_time_by_region(traffic, cli):
 @pytest.mark.parametrize("large", [False, True])
 def test_by_an_attribute_each_call_counts_once(traffic, cli, monkeypatch, large):
     if large:
-        monkeypatch.setattr("sgl_otel.query.journal.index._LARGE_TRACE_LINES", 1)
+        monkeypatch.setattr("sgl_otel.query.journal.outlines._LARGE_TRACE_SPANS", 1)
     tiers, models = stats(cli, "--by", "user.tier"), stats(cli, "--by", "gen_ai.request.model")
     assert {name: (row["count"], row["calls"]) for name, row in tiers.items()} == {
         "free": (2, 4),
@@ -81,7 +81,7 @@ def test_a_request_that_the_server_also_recorded_counts_once(tracing, cli, is_cl
 
 
 def test_a_long_scan_shows_progress(traffic, cli, monkeypatch):
-    assert cli("stats").err == ""
+    assert "Reading" not in cli("stats").err
     monkeypatch.setattr("sgl_otel.cli.explain.scanning._QUIET_SECONDS", 0)
     assert cli("stats").err.startswith("Reading…")
 

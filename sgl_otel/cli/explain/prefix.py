@@ -31,10 +31,10 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> int:
     scan, analysis = Scan(args), PrefixAnalysis()
     for region in scan.regions(nested=False):
-        for call in stream_calls(region.walk()):
+        for call in stream_calls(region.walk(brief=True)):
             analysis.add(call)
     places = analysis.places()
-    notes = [scan.miss, *scan.notes] if scan.miss else list(scan.notes)
+    notes = [*filter(None, [scan.miss]), *scan.remarks, *scan.notes]
     if analysis.skipped:
         left_out = counted(analysis.skipped, "call")
         notes.append(f"Left out {left_out}: failed, an embedding, or with no whole prompt.")

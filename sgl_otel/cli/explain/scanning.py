@@ -9,12 +9,16 @@ from collections.abc import Iterator
 
 from sgl_otel.cli.arguments import read_filter
 from sgl_otel.cli.render.terminal import counted
-from sgl_otel.query.find import explain_miss, open_source, scan
-from sgl_otel.query.traces import Candidate
+from sgl_otel.query.find import Search, explain_miss, open_source
+from sgl_otel.query.outline import CALL
+from sgl_otel.query.regions import StoredRegion
 
 _QUIET_SECONDS = 1.0
 _TERMINAL_SECONDS = 0.2
 _LOG_SECONDS = 5.0
+_STRAYS = (
+    "Calls that are in no region, or in a running one, are left out: `sgl-otel calls` has them."
+)
 
 
 class Scan:
@@ -22,24 +26,29 @@ class Scan:
         self._args, self._wanted = args, read_filter(args)
         self.notes: list[str] = []
         """Why regions may be missing. Filled once `regions` has ended."""
+        self.remarks: list[str] = []
+        """What is left out by design."""
         self.miss: str | None = None
         """Why no region matched, if none did."""
         self._regions = self._spans = 0
         self._report_at = time.monotonic() + _QUIET_SECONDS
 
-    def regions(self, *, nested: bool) -> Iterator[Candidate]:
-        count, limit = 0, self._args.limit
+    def regions(self, *, nested: bool) -> Iterator[StoredRegion]:
+        limit = self._args.limit
         try:
             with open_source(self._args.source) as source:
                 source.on_progress = self._report
-                for count, region in enumerate(scan(source, self._wanted, nested=nested), 1):
-                    if limit is not None and count > limit:
-                        source.note(f"Only the newest {counted(limit, 'region')} were read.")
-                        break
-                    self._regions = count
+                search = Search(source, self._wanted, limit, nested=nested)
+                for region in search:
+                    self._regions += 1
                     yield region
+                if search.has_more:
+                    source.note(f"Only the newest {counted(limit, 'region')} were read.")
+                strays = source.strays(self._wanted)
+                if any(node.kind == CALL for each in strays for node in each.nodes()):
+                    self.remarks.append(_STRAYS)
                 self.notes = source.notes
-                self.miss = None if count else explain_miss(source, self._wanted)
+                self.miss = None if self._regions else explain_miss(source, self._wanted)
         finally:
             if sys.stderr.isatty():
                 print("\r\x1b[K", end="", file=sys.stderr, flush=True)

@@ -1,86 +1,133 @@
-"""Counts, latencies and tokens, by region or by an attribute."""
+"""Counts, latencies, tokens and cost, by region or by attributes."""
 
 from __future__ import annotations
 
 from argparse import ArgumentParser, Namespace
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from rich.cells import cell_len
 from rich.text import Text
 
-from sgl_otel.cli.arguments import add_filter_arguments
+from sgl_otel.cli.arguments import add_filter_arguments, add_price_argument
 from sgl_otel.cli.explain.scanning import Scan
 from sgl_otel.cli.render.terminal import (
+    counted,
+    dollars,
     duration,
     excerpt,
+    padded,
     plain,
     print_json,
     print_lines,
     print_notes,
 )
-from sgl_otel.query.explain.stats import MOST_GROUPS, OTHERS, Statistics
+from sgl_otel.query.explain.prices import Prices
+from sgl_otel.query.explain.stats import MOST_GROUPS, OTHERS, Group, Statistics
 
+_Row = dict[str, Any]
 _NAME_WIDTH = 40
+_MOST_MODELS = 5
 _NUMBER = "{:,}".format
-_COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
-    "count": ("count", _NUMBER),
-    "errors": ("errors", _NUMBER),
-    "calls": ("calls", _NUMBER),
-    "invalid_outputs": ("invalid", _NUMBER),
-    "cut_outputs": ("cut", _NUMBER),
-    "duration_p50": ("p50", duration),
-    "duration_p95": ("p95", duration),
-    "first_chunk_p50": ("TTFT p50", duration),
-    "first_chunk_p95": ("TTFT p95", duration),
-    "input_tokens": ("tokens in", _NUMBER),
-    "output_tokens": ("out", _NUMBER),
-    "cached_share": ("cached", "{:.0%}".format),
-    "compile_time": ("compile", duration),
+
+
+def _cell(key: str, form: Callable[[Any], str] = _NUMBER) -> Callable[[_Row], str]:
+    return lambda row: "-" if row[key] is None else form(row[key])
+
+
+def _sum(key: str, form: Callable[[Any], str], unknown: str) -> Callable[[_Row], str]:
+    """One that leaves calls out is marked as a lower bound."""
+    return lambda row: "?" if row[key] is None else "≥" * bool(row[unknown]) + form(row[key])
+
+
+_TOOL_ERRORS = ("failed_tools", "unknown_tools", "broken_tool_calls")
+_COLUMNS: dict[str, Callable[[_Row], str]] = {
+    "count": _cell("count"),
+    "errors": _cell("errors"),
+    "calls": _cell("calls"),
+    "invalid": _cell("invalid_outputs"),
+    "cut": _cell("cut_outputs"),
+    "filtered": _cell("filtered_outputs"),
+    "tool errors": lambda row: _NUMBER(sum(row[key] for key in _TOOL_ERRORS)),
+    "causes": lambda row: _NUMBER(sum(row["causes"].values())),
+    "p50": _cell("duration_p50", duration),
+    "p95": _cell("duration_p95", duration),
+    "TTFT p50": _cell("first_chunk_p50", duration),
+    "TTFT p95": _cell("first_chunk_p95", duration),
+    "tokens in": _sum("input_tokens", _NUMBER, "calls_without_tokens"),
+    "out": _sum("output_tokens", _NUMBER, "calls_without_tokens"),
+    "cached": _cell("cached_share", "{:.0%}".format),
+    "cost": _sum("cost", dollars, "calls_without_cost"),
+    "compile": _cell("compile_time", duration),
 }
-_HIDDEN_WHEN_EMPTY = ("cut_outputs", "first_chunk_p50", "first_chunk_p95", "compile_time")
+_HIDDEN_WHEN_EMPTY = ("cut", "filtered", "tool errors", "causes", "TTFT p50", "TTFT p95", "compile")
+_EMPTY = {"0", "-", duration(0)}
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
-        "--by", metavar="KEY", help="group by this attribute, such as gen_ai.request.model"
+        "--by",
+        metavar="KEY",
+        action="append",
+        default=[],
+        help="group by this attribute, such as gen_ai.request.model or user.id; may be repeated",
     )
     add_filter_arguments(parser, limit=None)
+    add_price_argument(parser)
 
 
 def run(args: Namespace) -> int:
-    scan, statistics = Scan(args), Statistics()
-    for region in scan.regions(nested=not args.by):
-        if args.by:
-            statistics.add_by_attribute(region, args.by)
-        else:
-            statistics.add_by_name(region)
-    rows = [group.as_json() for group in statistics.groups()]
-    remarks = [scan.miss] if scan.miss else []
-    if len(rows) > MOST_GROUPS:
-        remarks.append(f"Past {MOST_GROUPS:,} groups, the rest are counted as {OTHERS}.")
-    if args.by and [row["name"] for row in rows] == [None]:
-        remarks.append(f"No span has {args.by!r}: `sgl-otel show last --full` lists attributes.")
+    keys = list(dict.fromkeys(args.by))
+    scan, statistics = Scan(args), Statistics(keys, Prices(args.prices))
+    for region in scan.regions(nested=not keys):
+        statistics.add(region)
+    groups = statistics.groups()
+    rows = [group.as_json() for group in groups]
+    notes = [*_remarks(keys, groups), *scan.remarks, *scan.notes]
     if args.json:
-        print_json(
-            {"regions": rows, "by": args.by, "complete": not scan.notes, "notes": scan.notes}
-        )
+        by = keys[0] if len(keys) == 1 else keys or None
+        print_json({"regions": rows, "by": by, "complete": not scan.notes, "notes": notes})
     elif rows:
-        print_lines(_table(args.by or "region", rows))
-    print_notes([*remarks, *scan.notes])
+        print_lines(_table(keys or ["region"], groups, rows))
+    print_notes([scan.miss, *notes] if scan.miss else notes)
     return 0
 
 
-def _table(title: str, rows: list[dict[str, Any]]) -> list[Text]:
-    names = [title, *("(none)" if row["name"] is None else plain(row["name"]) for row in rows)]
-    names = [excerpt(name, _NAME_WIDTH) for name in names]
-    width = max(map(cell_len, names))
-    lines = [Text(name + " " * (width - cell_len(name))) for name in names]
-    for key, (heading, form) in _COLUMNS.items():
-        if key not in _HIDDEN_WHEN_EMPTY or any(row[key] for row in rows):
-            cells = [heading, *("-" if row[key] is None else form(row[key]) for row in rows)]
-            width = max(map(len, cells))
-            for line, cell in zip(lines, cells, strict=True):
-                line.append(f"  {cell:>{width}}")
+def _remarks(keys: list[str], groups: list[Group]) -> Iterator[str]:
+    if len(groups) > MOST_GROUPS:
+        yield f"Past {MOST_GROUPS:,} groups, the rest are counted as {OTHERS}."
+    for at, key in enumerate(keys):
+        if groups and all(group.values[at] is None for group in groups):
+            yield f"No span has {key!r}: `sgl-otel calls --json --limit 1` lists attributes."
+    if any(group.without_tokens for group in groups):
+        yield (
+            "Some calls report no token counts, so their tokens and cost are unknown. A stream of "
+            'OpenAI\'s needs stream_options={"include_usage": true}.'
+        )
+    unpriced = sum((group.unpriced for group in groups), Counter[str | None]())
+    if unpriced:
+        models = [repr(m) if m else "calls with no model" for m, _ in unpriced.most_common()]
+        more = [counted(len(models) - _MOST_MODELS, "more model")] * (len(models) > _MOST_MODELS)
+        listed = ", ".join(models[:_MOST_MODELS] + more)
+        yield f"No price is known for {listed}: give your own with --prices FILE."
+    if any(row["causes"] for row in map(Group.as_json, groups)):
+        yield "The server found a cause in some calls: `sgl-otel why` with the same filters."
+
+
+def _table(titles: list[str], groups: list[Group], rows: list[_Row]) -> list[Text]:
+    columns = []
+    for at, title in enumerate(titles):
+        values = (
+            "(none)" if each.values[at] is None else plain(each.values[at]) for each in groups
+        )
+        cells = [excerpt(each, _NAME_WIDTH) for each in (title, *values)]
+        columns.append((cells, max(map(cell_len, cells))))
+    for title, form in _COLUMNS.items():
+        cells = [title, *map(form, rows)]
+        if title not in _HIDDEN_WHEN_EMPTY or not _EMPTY.issuperset(cells[1:]):
+            columns.append((cells, -max(map(len, cells))))
+    fitted = ([padded(cell, width) for cell in cells] for cells, width in columns)
+    lines = [Text("  ".join(line)) for line in zip(*fitted, strict=True)]
     lines[0].stylize("dim")
     return lines

@@ -1,76 +1,132 @@
-"""A region in a few lines, for `search`."""
+"""A region in a few lines, for `search`. Only the spans that are shown are read."""
 
 from __future__ import annotations
 
+import heapq
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from rich.text import Text
 
+from sgl_otel._core.names import diagnose
+from sgl_otel._core.names.graph import DUMP_URI
 from sgl_otel.cli.render.messages import labelled_replies
 from sgl_otel.cli.render.terminal import console, counted, excerpt, local_time, one_line
+from sgl_otel.cli.render.tools import label_of
 from sgl_otel.cli.render.tree import heading
-from sgl_otel.query.calls import Call, region_calls
-from sgl_otel.query.filters import Filter
+from sgl_otel.query.calls import CAUSE
 from sgl_otel.query.messages import TEXT, TOOL_RESULT, prompt_parts, tool_parts
-from sgl_otel.query.records import Generation, Region
+from sgl_otel.query.outline import ANNOTATION, CALL, Node
+from sgl_otel.query.records import Generation, Span
+from sgl_otel.query.regions import StoredRegion
+from sgl_otel.query.text import Hit, TextQuery
 
-_MOST_CALLS = 3
+_MOST_SHOWN = 3
 
 
-def region_lines(region: Region, text: str | None) -> Iterator[Text]:
-    calls = region_calls(region)
-    problems = Counter(problem for call in calls for problem in call.problems)
+def region_lines(region: StoredRegion, text: TextQuery | None) -> Iterator[Text]:
+    head = region.read(next(region.nodes()))
+    problems: Counter[str] = Counter()
+    dumps, calls = set(), 0
+    for node in region.nodes([DUMP_URI]):
+        problems.update(node.problems)
+        calls += node.kind == CALL
+        if isinstance(uri := region.value(node, DUMP_URI), str):
+            dumps.add(uri)
     yield Text.assemble(
-        (f"{local_time(region.start)}  ", "dim"),
-        (f"{region.trace_id}  ", "yellow"),
-        heading(region),
-        *((f"  {counted(count, problem)}", "bold red") for problem, count in problems.items()),
-        (f"  {counted(len(region.dumps), 'dump')}" if region.dumps else "", "dim"),
+        (f"{local_time(head.start)}  ", "dim"),
+        (f"{head.trace_id}  ", "yellow"),
+        heading(head),
+        *((f"  {_counted(count, problem)}", "bold red") for problem, count in problems.items()),
+        (f"  {counted(len(dumps), 'dump')}" if dumps else "", "dim"),
     )
-    if region.status == "error" and region.error:
-        yield Text(f"  {excerpt(region.error, _width())}", "red")
-    yield from _calls(region, calls) if text is None else _first_match(calls, text)
+    if head.status == "error" and head.error:
+        yield Text(f"  {excerpt(head.error, _width())}", "red")
+    yield from _first_few(region, calls) if text is None else _first_match(region, text, calls)
 
 
-def _calls(region: Region, calls: list[Call]) -> Iterator[Text]:
-    """The first few, and those with a problem before the others."""
-    shown = sorted(calls, key=lambda call: not call.problems)[:_MOST_CALLS]
-    for call in sorted(shown, key=lambda call: call.span.start_ns):
-        yield from _exchange(call.span, None)
-        if call.problems:
-            said = ": ".join(filter(None, [", ".join(call.problems), call.span.error]))
+def matches(region: StoredRegion, text: TextQuery) -> Iterator[tuple[Node, Span, list[Hit]]]:
+    """Each span that has the text, oldest first, less the messages that an earlier one had."""
+    nodes = (n for n in region.nodes() if n.kind != ANNOTATION and region.may_hold(n, text))
+    seen: set[int] = set()
+    for node in sorted(nodes, key=lambda each: each.start_ns):
+        span = region.read(node, brief=True)
+        if hits := {hash(hit.text): hit for hit in text.hits(span)}:
+            yield node, span, [hit for key, hit in hits.items() if key not in seen]
+            seen.update(hits)
+
+
+def _counted(count: int, problem: str) -> str:
+    if problem.startswith(CAUSE):
+        return one_line(problem) + f" ×{count}" * (count > 1)
+    return counted(count, problem)
+
+
+def _first_few(region: StoredRegion, calls: int) -> Iterator[Text]:
+    """Its first calls, and before those the calls and tools that have a problem."""
+    nodes = (n for n in region.nodes([diagnose.CAUSE_KIND]) if n.kind == CALL or n.problems)
+    shown = heapq.nsmallest(_MOST_SHOWN, nodes, key=lambda node: (not node.problems, node.start_ns))
+    for node in sorted(shown, key=lambda each: each.start_ns):
+        span = region.read(node, brief=True)
+        yield from _exchange(span, [])
+        if node.problems:
+            name = None if node.kind == CALL else span.name
+            said = ": ".join(filter(None, [", ".join(node.problems), name, span.error]))
+            if any(each.startswith(CAUSE) for each in node.problems):
+                kind = region.value(node, diagnose.CAUSE_KIND)
+                said += f" ({kind}): sgl-otel why {span.span_id}"
             yield Text(f"  {excerpt(said, _width())}", "red")
-    if (hidden := len(calls) - _MOST_CALLS) > 0:
-        yield Text(f"  … and {hidden} more: sgl-otel show {region.trace_id[:12]}", "dim")
+    if hidden := calls - sum(node.kind == CALL for node in shown):
+        yield Text(f"  … and {hidden} more: sgl-otel show {region.head.trace_id[:12]}", "dim")
 
 
-def _first_match(calls: list[Call], text: str) -> Iterator[Text]:
-    """A conversation repeats a text in every later prompt, so only its first call is shown."""
-    has_text = Filter(text=text).accepts_contents
-    matches = [
-        (number, span)
-        for number, call in enumerate(calls, 1)
-        if (span := next((each for each in (call.span, *call.served) if has_text([each])), None))
-    ]
-    if matches and isinstance(first := matches[0][1], Generation):
-        yield from _exchange(first, text)
-        if len(calls) > 1:
-            later = f", then in {counted(len(matches) - 1, 'later one')}" * (len(matches) > 1)
-            where = f"first in call {matches[0][0]} of {len(calls)}{later}"
-            yield Text(f"  {where}: sgl-otel show {first.span_id}", "dim")
+def _first_match(region: StoredRegion, text: TextQuery, calls: int) -> Iterator[Text]:
+    """A conversation repeats a text in every later prompt, so only its first span is shown."""
+    found = matches(region, text)
+    if (first := next(found, None)) is None:
+        return
+    node, span, hits = first
+    yield from _exchange(span, hits)
+    later = sum(each.kind == CALL for each, _, _ in found)
+    if node.kind == CALL:
+        number = sum(n.kind == CALL and n.start_ns <= node.start_ns for n in region.nodes())
+        where = f"call {number} of {calls}" + f", then in {counted(later, 'later one')}" * (
+            later > 0
+        )
+    else:
+        where = one_line(span.name) + f", then in {counted(later, 'call')}" * (later > 0)
+    if calls > 1 or node.kind != CALL:
+        yield Text(f"  first in {where}: sgl-otel show {span.span_id}", "dim")
 
 
-def _exchange(generation: Generation, text: str | None) -> Iterator[Text]:
-    """The end of the prompt, where requests differ, and the start of the completion."""
-    asked = [(part.label, part) for part in (*tool_parts(generation), *prompt_parts(generation))]
-    for said, from_end in ((asked, True), (list(labelled_replies(generation)), False)):
-        matching = [each for each in said if text and text.lower() in each[1].text.lower()]
-        readable = [each for each in said if not from_end or each[1].kind in (TEXT, TOOL_RESULT)]
-        for label, part in matching[:1] or readable[-1:]:
-            shown = Text(excerpt(part.text, _width(), around=text, from_end=from_end) or "(empty)")
-            shown.highlight_words([text] if text else [], "reverse", case_sensitive=False)
-            yield Text.assemble((f"  {one_line(label):11} ", "dim"), shown)
+def _exchange(span: Span, hits: Sequence[Hit]) -> Iterator[Text]:
+    """The end of the prompt, where requests differ, and the start of the reply, or their hits."""
+    unshown = list(hits)
+    if isinstance(span, Generation):
+        asked = [(part.label, part) for part in (*tool_parts(span), *prompt_parts(span))]
+        for said, from_end in ((asked, True), (list(labelled_replies(span)), False)):
+            labels = {"completion" if not from_end and p.kind == TEXT else p.label for _, p in said}
+            readable = [
+                each for each in said if not from_end or each[1].kind in (TEXT, TOOL_RESULT)
+            ]
+            if hit := next((each for each in unshown if each.where in labels), None):
+                unshown.remove(hit)
+                yield _hit_line(hit)
+            elif readable:
+                label, part = readable[-1]
+                yield _line(label, Text(excerpt(part.text, _width(), from_end=from_end)))
+    if hits and len(unshown) == len(hits):
+        yield _hit_line(hits[0])
+
+
+def _hit_line(hit: Hit) -> Text:
+    shown = Text(excerpt(hit.text, _width(), around=(hit.start, hit.stop)))
+    shown.highlight_words([one_line(hit.text[hit.start : hit.stop])], "reverse")
+    return _line(label_of(hit.where), shown)
+
+
+def _line(label: str, text: Text) -> Text:
+    return Text.assemble((f"  {one_line(label):11} ", "dim"), text or "(empty)")
 
 
 def _width() -> int:

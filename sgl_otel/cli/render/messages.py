@@ -8,7 +8,7 @@ from itertools import groupby
 
 from sgl_otel._core.names import clients
 from sgl_otel.cli.render.rows import MESSAGE, Row, View
-from sgl_otel.cli.render.terminal import counted, excerpt, one_line
+from sgl_otel.cli.render.terminal import counted, excerpt
 from sgl_otel.query.calls import Call
 from sgl_otel.query.explain.align import Pair, Piece, align_words
 from sgl_otel.query.explain.conversation import Turn
@@ -21,8 +21,6 @@ from sgl_otel.query.messages import (
     reply_parts,
 )
 from sgl_otel.query.records import Generation
-
-__all__ = ["generation_rows", "labelled_replies", "one_line"]
 
 _SHORTEST_FOLD = 200
 _CONTEXT = 40

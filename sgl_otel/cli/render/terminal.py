@@ -4,7 +4,7 @@ import json
 import math
 import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
@@ -28,11 +28,12 @@ def one_line(text: str) -> str:
     return safe(text.replace("\n", "↵").replace("\t", " "))
 
 
-def excerpt(text: str, width: int, *, around: str | None = None, from_end: bool = False) -> str:
-    """One line of the text: where `around` occurs, or else its start or its end."""
-    found = text.lower().find(around.lower()) if around else -1
-    if around and found >= 0:
-        start = found - max(width - len(around), 0) // 2
+def excerpt(
+    text: str, width: int, *, around: tuple[int, int] | None = None, from_end: bool = False
+) -> str:
+    """One line of the text: around a range in it, or else its start or its end."""
+    if around:
+        start = around[0] - max(width - (around[1] - around[0]), 0) // 2
     else:
         start = len(text) if from_end else 0
     start = max(min(start, len(text) - width), 0)
@@ -52,6 +53,21 @@ def plain(value: Any) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def padded(cell: str, width: int) -> str:
+    """Aligned to the left, or for a negative width to the right."""
+    if width < 0 or cell.isascii():
+        return cell.rjust(-width).ljust(width)
+    from rich.cells import cell_len
+
+    return cell + " " * (width - cell_len(cell))
+
+
+def dollars(amount: float) -> str:
+    """With two significant digits at least, so that no cost reads as nothing."""
+    places = max(1 - math.floor(math.log10(amount)), 2) if 0 < amount < 1 else 2
+    return f"${amount:,.{places}f}"
 
 
 def duration(seconds: float) -> str:
@@ -87,10 +103,31 @@ def print_notes(notes: Iterable[str]) -> None:
 
 
 def print_json(value: Any, *, indent: int | None = 2) -> None:
-    """Strict JSON, in which NaN and the infinities are strings."""
+    """Strict JSON, in which NaN and the infinities are strings.
+
+    In a dict, an iterator is printed as a list while it is read, and a function is called when its
+    turn comes.
+    """
+    for piece in _pieces(value, indent, "\n" if indent else ""):
+        sys.stdout.write(piece)
+    print(flush=True)
+
+
+def _pieces(value: Any, indent: int | None, margin: str) -> Iterator[str]:
+    value = value() if callable(value) else value
+    is_lazy = isinstance(value, dict) and any(isinstance(v, Iterator) for v in value.values())
+    if is_lazy or isinstance(value, Iterator):
+        brackets, inner, comma = "{}" if is_lazy else "[]", margin + " " * (indent or 0), ""
+        yield brackets[0]
+        for key, item in value.items() if is_lazy else enumerate(value):
+            yield comma + inner + f"{json.dumps(key)}: " * is_lazy
+            yield from _pieces(item, indent, inner)
+            comma = ","
+        yield margin * bool(comma) + brackets[1]
+        return
     is_utf8 = (sys.stdout.encoding or "").lower() in ("utf-8", "utf8")
     text = json.dumps(_finite(value), indent=indent, ensure_ascii=not is_utf8, default=str)
-    print(_UNSAFE.sub(lambda found: f"\\u{ord(found[0]):04x}", text), flush=True)
+    yield _UNSAFE.sub(lambda found: f"\\u{ord(found[0]):04x}", text).replace("\n", margin)
 
 
 def _finite(value: Any) -> Any:

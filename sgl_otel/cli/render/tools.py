@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from sgl_otel.cli.render.rows import MESSAGE, Row
+from sgl_otel.query.calls import STEP_KINDS
 from sgl_otel.query.messages import parsed
 
 # The GenAI conventions and @traced, then Pydantic AI.
@@ -19,7 +20,6 @@ _LABELS = {
 }
 _DOCUMENTS = "gen_ai.retrieval.documents"
 # OpenInference and OpenLLMetry give every span an input and an output, so its kind decides.
-_KINDS = ("openinference.span.kind", "traceloop.span.kind")
 _LABELS_BY_KIND = {
     "tool": ("arguments", "returned"),
     "retriever": ("query", "returned"),
@@ -31,9 +31,13 @@ _DOCUMENT_FIELD = re.compile(
 )
 
 
+def label_of(key: str) -> str:
+    return _LABELS.get(key, key)
+
+
 def tool_rows(attributes: Mapping[str, Any]) -> Iterator[Row]:
     rows = {label: attributes[key] for key, label in _LABELS.items() if key in attributes}
-    kind = next((str(attributes[key]).lower() for key in _KINDS if key in attributes), "")
+    kind = next((str(attributes[key]).lower() for key in STEP_KINDS if key in attributes), "")
     for label, keys in zip(_LABELS_BY_KIND.get(kind, ()), _VALUES, strict=False):
         rows.update((label, attributes[key]) for key in keys if key in attributes)
     documents = _documents(attributes)

@@ -17,8 +17,8 @@ from sgl_otel.cli.render.terminal import duration, one_line, plain, print_lines
 from sgl_otel.cli.render.tools import tool_rows
 from sgl_otel.query.explain.conversation import Conversation, Turn
 from sgl_otel.query.ids import Selection
-from sgl_otel.query.records import Generation, Span
-from sgl_otel.query.traces import Trace, is_region
+from sgl_otel.query.records import Generation, Span, is_region
+from sgl_otel.query.traces import Trace
 
 _LONGEST_RUN = 5
 _OURS = ("sgl.", "gen_ai.", "error.")
@@ -65,7 +65,11 @@ def print_tree(selection: Selection, view: View) -> None:
         if isinstance(entry, list):
             print_lines([Text.assemble((first + _summary(entry), "dim"))])
             continue
-        span, turn, number = trace.whole(entry), None, numbers.get(entry.span_id)
+        span, turn, number = (
+            trace.whole(entry, brief=not view.full),
+            None,
+            numbers.get(entry.span_id),
+        )
         if isinstance(span, Generation) and not view.whole_text:
             label = number or rendered.get(span.span_id, "an earlier call")
             turn = (sent if number else served).add(span, label)

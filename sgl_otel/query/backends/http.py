@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 from urllib.parse import urlsplit
 
-import orjson
+import msgspec
 import requests
 from opentelemetry.util.re import parse_env_headers
 
@@ -89,8 +89,8 @@ class QueryApi:
 
 def json_object(reply: requests.Response) -> dict[str, Any] | None:
     try:
-        body = orjson.loads(reply.content) if reply.status_code in (200, 206) else None
-    except orjson.JSONDecodeError:
+        body = msgspec.json.decode(reply.content) if reply.status_code in (200, 206) else None
+    except (ValueError, RecursionError):
         return None
     return body if isinstance(body, dict) else None
 

@@ -5,23 +5,24 @@ from __future__ import annotations
 import heapq
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-import orjson
+import msgspec
 
 from sgl_otel._core import names
 from sgl_otel._core.names import genai
-from sgl_otel.query import otlp
+from sgl_otel.journal.records import SpanRecord
+from sgl_otel.query.backends import otlp
 from sgl_otel.query.backends.http import QueryApi, json_object
 from sgl_otel.query.backends.paging import Page, newest_first
 from sgl_otel.query.backends.remote import CLOCK_SLACK_NS, DAY_NS, RemoteSource
 from sgl_otel.query.filters import Filter
-from sgl_otel.query.records import Span, moment
+from sgl_otel.query.records import moment
+from sgl_otel.query.regions import Candidate
 from sgl_otel.query.source import SourceError
-from sgl_otel.query.traces import Candidate, Trace, group
+from sgl_otel.query.traces import Trace
 
 _SERVICES = "/api/v3/services"
 _TRACES = "/api/v3/traces"
@@ -131,8 +132,8 @@ class Jaeger(RemoteSource):
                 self.note(f"Nothing before {moment(edge):%Y-%m-%d} was searched: {error}")
 
     def _traces(self, path: str, parameters: dict[str, str | int]) -> list[Trace]:
-        spans = otlp.spans(self._api.json(path, parameters).get("result") or {})
-        return group(map(_as_sent, spans), self._directory)
+        records = otlp.records(self._api.json(path, parameters).get("result") or {})
+        return self._group(map(_as_sent, records))
 
 
 def _newest_start(trace: Trace, until_ns: int, operation: str | None) -> int:
@@ -144,11 +145,12 @@ def _rfc3339(time_ns: int) -> str:
     return moment(time_ns).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
 
 
-def _as_sent(span: Span) -> Span:
+def _as_sent(span: SpanRecord) -> SpanRecord:
     _restore_arrays(span.attributes)
+    _restore_arrays(span.origin.resource)
     # Jaeger gives a span that took no time one nanosecond, and a warning.
     if span.attributes.pop(_OWN_WARNINGS, None) and span.end_ns == span.start_ns + 1:
-        return replace(span, end_ns=span.start_ns)
+        return msgspec.structs.replace(span, end_ns=span.start_ns)
     return span
 
 
@@ -158,8 +160,8 @@ def _restore_arrays(attributes: dict[str, Any]) -> None:
         if not isinstance(text, str) or text[:1] != "[" or key in _NEVER_ARRAYS:
             continue
         try:
-            items = orjson.loads(text)
-        except orjson.JSONDecodeError:
+            items = msgspec.json.decode(text)
+        except (ValueError, RecursionError):
             continue
         flat = not any(isinstance(item, list | dict) for item in items)
         spaces = sum(item.count(" ") for item in items if isinstance(item, str))

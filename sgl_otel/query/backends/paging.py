@@ -11,7 +11,8 @@ from dataclasses import dataclass
 from statistics import median_high
 
 from sgl_otel.query.records import Span
-from sgl_otel.query.traces import Candidate, Trace
+from sgl_otel.query.regions import Candidate
+from sgl_otel.query.traces import Trace
 
 PAGE = 64
 LARGEST_PAGE = 8192

@@ -3,13 +3,21 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator
+from functools import partial
+from itertools import islice
 from pathlib import Path
 
+from sgl_otel.journal.otlp_form import join
+from sgl_otel.journal.reader import linked_text
+from sgl_otel.journal.records import SpanRecord
 from sgl_otel.query.backends.http import QueryApi
 from sgl_otel.query.filters import Filter
 from sgl_otel.query.records import Span
-from sgl_otel.query.source import Source
+from sgl_otel.query.regions import Candidate
+from sgl_otel.query.source import Source, ids_among
+from sgl_otel.query.traces import Trace, group
 
 DAY_NS = 86_400 * 10**9
 CLOCK_SLACK_NS = 3600 * 10**9
@@ -17,6 +25,7 @@ CLOCK_SLACK_NS = 3600 * 10**9
 
 _POLL_SECONDS = 1.0
 _POLLED_REGIONS = 50
+_RECENT_REGIONS = 500
 
 
 class RemoteSource(Source):
@@ -27,6 +36,17 @@ class RemoteSource(Source):
 
     def close(self) -> None:
         self._api.close()
+
+    @abstractmethod
+    def candidates(self, wanted: Filter) -> Iterator[Candidate]: ...
+
+    def matching_ids(self, prefix: str) -> set[tuple[str, str | None]]:
+        recent = islice(self.candidates(Filter()), _RECENT_REGIONS)
+        return ids_among((each.trace for each in recent), prefix)
+
+    def _group(self, sent: Iterable[SpanRecord]) -> list[Trace]:
+        fetch = partial(linked_text, self._directory)
+        return group((join(record, fetch) for record in sent), self._directory)
 
     def follow(self) -> Iterator[Span]:
         return self._poll(time.time_ns())

@@ -9,13 +9,15 @@ from pathlib import Path
 from typing import Any
 
 from sgl_otel._core import names
-from sgl_otel.query import otlp
+from sgl_otel.journal.records import SpanRecord
+from sgl_otel.query.backends import otlp
 from sgl_otel.query.backends.http import QueryApi
 from sgl_otel.query.backends.paging import Page, newest_first
 from sgl_otel.query.backends.remote import CLOCK_SLACK_NS, DAY_NS, RemoteSource
 from sgl_otel.query.filters import END_OF_TIME, Filter
-from sgl_otel.query.records import Span, moment
-from sgl_otel.query.traces import Candidate, Trace, group
+from sgl_otel.query.records import moment
+from sgl_otel.query.regions import Candidate
+from sgl_otel.query.traces import Trace
 
 _SECOND_NS = 10**9
 _RETENTION_DAYS = 14
@@ -74,13 +76,13 @@ class Tempo(RemoteSource):
         if body.get("status") == "PARTIAL":
             reason = body.get("message") or "it passes max_bytes_per_trace"
             self.note(f"Tempo returned only part of trace {trace_id}: {reason}")
-        spans = list(otlp.spans(body.get("trace") or {}))
+        spans = list(otlp.records(body.get("trace") or {}))
         if any(map(_looks_cut, spans)):
             self.note(
                 f"Tempo seems to cut values at {_DEFAULT_CUT_BYTES:,} bytes: set "
                 "distributor.max_attribute_bytes to 0 in its configuration."
             )
-        found = group(spans, self._directory)
+        found = self._group(spans)
         return found[0] if found else None
 
     def region_names(self) -> set[str]:
@@ -165,9 +167,9 @@ def _quoted(text: str) -> str:
     return '"' + "".join(c if c.isprintable() else f"\\U{ord(c):08x}" for c in text) + '"'
 
 
-def _looks_cut(span: Span) -> bool:
+def _looks_cut(span: SpanRecord) -> bool:
     """Tempo leaves no mark where it cuts. A cut inside a character comes back as U+FFFD."""
-    texts = [value for event in span.events for value in event.attributes.values()]
+    texts = [value for _, _, fields in span.events for value in fields.values()]
     return any(
         isinstance(text, str) and len(text.replace("\ufffd", "?").encode()) == _DEFAULT_CUT_BYTES
         for text in (*span.attributes.values(), *texts)

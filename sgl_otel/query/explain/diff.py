@@ -117,11 +117,11 @@ def _parameters(a: Call, b: Call, response_ids: set[str]) -> Iterator[Difference
 
 
 def _cache_marks(value: Any, path: str = "") -> dict[str, Any]:
-    """Anthropic's `cache_control` in the system prompt and the messages, by dotted name."""
+    """The cache's breakpoints in the system prompt and the messages, by dotted name."""
     marks = {}
     if isinstance(value, dict | list):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            if path and key == "cache_control":
+            if path and key in ("cache_control", "cachePoint"):
                 marks[f"{path}{key}"] = item
             elif isinstance(key, int) or key in ("system", "messages", "content"):
                 marks |= _cache_marks(item, f"{path}{key}.")

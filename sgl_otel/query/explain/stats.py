@@ -1,22 +1,30 @@
-"""Totals and percentiles of regions, by name or by an attribute, in one pass."""
+"""Totals and percentiles of regions, by name or by attributes, in one pass over their outlines."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate, groupby
+from itertools import accumulate
 from typing import Any
 
-from sgl_otel._core.names import genai, grammar
-from sgl_otel.query.calls import CUT, FAILED, INVALID, Call, stream_calls
-from sgl_otel.query.records import Span
-from sgl_otel.query.traces import Candidate
+from sgl_otel.query import calls
+from sgl_otel.query.explain.prices import Prices
+from sgl_otel.query.outline import CALL, COMPILE, REGION, Node, Usage
+from sgl_otel.query.regions import StoredRegion
 
 MOST_GROUPS = 2000
 OTHERS = "(others)"
 
-Walk = Iterable[tuple[int, Span]]
+_COUNTED = {
+    "failed_calls": calls.FAILED,
+    "invalid_outputs": calls.INVALID,
+    "cut_outputs": calls.CUT,
+    "filtered_outputs": calls.FILTERED,
+    "failed_tools": calls.FAILED_TOOL,
+    "unknown_tools": calls.UNKNOWN_TOOL,
+    "broken_tool_calls": calls.BROKEN_ARGUMENTS,
+}
 
 
 class Histogram:
@@ -35,9 +43,9 @@ class Histogram:
         return next((v for v, total in zip(values, totals, strict=True) if total >= rank), None)
 
 
-@dataclass
+@dataclass(slots=True)
 class Group:
-    name: Any
+    values: tuple[Any, ...]
     count: int = 0
     errors: int = 0
     """How many of `count` failed, or hold a call that did."""
@@ -45,104 +53,141 @@ class Group:
     problems: Counter[str] = field(default_factory=Counter)
     input_tokens: int = 0
     output_tokens: int = 0
+    without_input: int = 0
+    without_output: int = 0
+    without_tokens: int = 0
+    """Calls that report no count of input tokens, none of output tokens, and not both."""
     cached_tokens: int | None = None
     """None if no call reported any."""
-    compile_seconds: float = 0.0
+    cost: float = 0.0
+    unpriced: Counter[str | None] = field(default_factory=Counter)
+    """By model, the calls that have token counts and no price."""
+    compile_ns: int = 0
     durations: Histogram = field(default_factory=Histogram)
     first_chunks: Histogram = field(default_factory=Histogram)
 
-    def add(self, head: Span, calls: Iterable[Call]) -> None:
-        failed_before = self.problems[FAILED]
-        for call in calls:
-            self.calls += 1
-            self.problems.update(call.problems)
-            self.input_tokens += int(call.number(genai.USAGE_INPUT_TOKENS) or 0)
-            self.output_tokens += int(call.number(genai.USAGE_OUTPUT_TOKENS) or 0)
-            if (cached := call.number(genai.USAGE_CACHED_TOKENS)) is not None:
-                self.cached_tokens = (self.cached_tokens or 0) + int(cached)
-            if (waited := call.number(genai.RESPONSE_TIME_TO_FIRST_CHUNK)) is not None:
-                self.first_chunks.add(waited)
-        self.count += 1
-        self.errors += head.status != "ok" or self.problems[FAILED] > failed_before
-        if head.status != "unfinished":
-            self.durations.add(head.duration)
-
-    def timing_compiles(self, walk: Walk) -> Iterator[tuple[int, Span]]:
-        """Passes the spans on, and adds up the compiles that are not inside another."""
-        inside: int | None = None
-        for depth, span in walk:
-            if inside is None or depth <= inside:
-                inside = depth if span.name == grammar.COMPILE_SPAN else None
-                self.compile_seconds += 0 if inside is None else span.duration
-            yield depth, span
+    def add_call(self, usage: Usage, cost: float | None) -> None:
+        self.calls += 1
+        sent, received = usage.input_tokens, usage.output_tokens
+        self.input_tokens += sent or 0
+        self.output_tokens += received or 0
+        if cost is not None:
+            self.cost += cost
+        elif sent is None or received is None:
+            self.without_tokens += 1
+            self.without_input += sent is None
+            self.without_output += received is None
+        else:
+            self.unpriced[usage.model or usage.response_model] += 1
+        if usage.cached_tokens is not None:
+            self.cached_tokens = (self.cached_tokens or 0) + usage.cached_tokens
+        if usage.first_chunk is not None:
+            self.first_chunks.add(usage.first_chunk)
 
     def as_json(self) -> dict[str, Any]:
-        """Times are in seconds."""
+        """Times are in seconds. A sum is of the calls that have its figure, or else None."""
+
+        def known(total: float, unknown: int) -> Any:
+            return None if 0 < unknown == self.calls else total
+
         cached, sent = self.cached_tokens, self.input_tokens
+        without_cost = self.without_tokens + self.unpriced.total()
+        causes = {k: count for k, count in self.problems.items() if k.startswith(calls.CAUSE)}
         return {
-            "name": self.name,
+            "name": self.values[0] if len(self.values) == 1 else list(self.values),
             "count": self.count,
             "errors": self.errors,
             "calls": self.calls,
-            "failed_calls": self.problems[FAILED],
-            "invalid_outputs": self.problems[INVALID],
-            "cut_outputs": self.problems[CUT],
+            **{name: self.problems[problem] for name, problem in _COUNTED.items()},
+            "causes": {name.removeprefix(calls.CAUSE): count for name, count in causes.items()},
             "duration_p50": self.durations.percentile(50),
             "duration_p95": self.durations.percentile(95),
             "first_chunk_p50": self.first_chunks.percentile(50),
             "first_chunk_p95": self.first_chunks.percentile(95),
-            "input_tokens": sent,
-            "output_tokens": self.output_tokens,
+            "input_tokens": known(sent, self.without_input),
+            "output_tokens": known(self.output_tokens, self.without_output),
             "cached_tokens": cached,
             "cached_share": cached / sent if cached is not None and sent else None,
-            "compile_time": self.compile_seconds,
+            "cost": known(float(f"{self.cost:.12g}"), without_cost),
+            "calls_without_tokens": self.without_tokens,
+            "calls_without_cost": without_cost,
+            "compile_time": self.compile_ns / 1e9,
         }
 
 
+@dataclass(slots=True)
+class _Run:
+    """A span that has brought new values, with the spans below it that keep them."""
+
+    node: Node
+    values: tuple[Any, ...]
+    group: Group | None = None
+    """Set once it has something to count."""
+    has_failure: bool = False
+    has_inner: bool = False
+
+
 class Statistics:
-    def __init__(self) -> None:
+    def __init__(self, keys: Sequence[str], prices: Prices) -> None:
+        """With no keys, regions are grouped by name."""
+        self._keys, self._prices = tuple(keys), prices
         self._groups: dict[str, Group] = {}
 
     def groups(self) -> list[Group]:
         """The largest first."""
-        return sorted(self._groups.values(), key=lambda group: (-group.count, str(group.name)))
+        return sorted(self._groups.values(), key=lambda group: (-group.count, str(group.values)))
 
-    def add_by_name(self, region: Candidate) -> None:
-        self._add(region.head.name, region.head, region.walk())
+    def add(self, region: StoredRegion) -> None:
+        """By attributes, a call counts once: under the values that it has, or else inherits."""
+        keys, cost = self._keys, self._prices.cost
+        runs: list[_Run] = []
+        for node in region.nodes(keys):
+            if not runs:
+                own = tuple(region.value(node, key) for key in keys)
+                runs.append(run := _Run(node, own or (region.head.name,)))
+            elif keys:
+                while node.depth <= run.node.depth:
+                    self._close(runs.pop())
+                    run = runs[-1]
+                if node.attributes and (values := self._values(region, node, run)) != run.values:
+                    run.has_inner = True
+                    runs.append(run := _Run(node, values))
+            if node.usage or node.problems or node.kind == COMPILE:
+                group = run.group = run.group or self._group(run.values)
+                if node.usage:
+                    group.add_call(node.usage, cost(node.usage, node.start_ns))
+                if node.problems:
+                    group.problems.update(node.problems)
+                    run.has_failure |= calls.FAILED in node.problems
+                if node.kind == COMPILE:
+                    group.compile_ns += node.duration_ns
+        for run in runs:
+            self._close(run)
 
-    def add_by_attribute(self, region: Candidate, key: str) -> None:
-        """Counts each outermost span that has the attribute, be it a region or a call.
+    def _values(self, region: StoredRegion, node: Node, outer: _Run) -> tuple[Any, ...]:
+        """A region or a call can replace a value. Another span can only fill a gap."""
+        fields, may_replace = node.attributes or {}, node.kind in (REGION, CALL)
+        return tuple(
+            [
+                region.value(node, key) if key in fields and (may_replace or old is None) else old
+                for key, old in zip(self._keys, outer.values, strict=True)
+            ]
+        )
 
-        A region with no such span, and a call outside any, count under the name None.
-        """
-        if not any(key in span.attributes for _, span in region.walk()):
-            self._add(None, region.head, region.walk())
+    def _close(self, run: _Run) -> None:
+        """A run that lacks a value, and only holds runs that have it, is not counted."""
+        if run.group is None and run.has_inner and None in run.values:
             return
-        for owner, spans in groupby(_owned(region.walk(), key), lambda each: each[0]):
-            walk = ((depth, span) for _, depth, span in spans)
-            if owner is not None:
-                self._add(owner.attributes[key], owner, walk)
-            else:
-                for call in stream_calls(walk):
-                    self._group(None).add(call.span, [call])
+        group = run.group or self._group(run.values)
+        group.count += 1
+        group.errors += run.has_failure or run.node.status != "ok"
+        if run.node.status != "unfinished":
+            group.durations.add(run.node.duration_ns / 1e9)
 
-    def _add(self, name: Any, head: Span, walk: Walk) -> None:
-        group = self._group(name)
-        group.add(head, stream_calls(group.timing_compiles(walk)))
-
-    def _group(self, name: Any) -> Group:
-        key = repr(name)  # Lists are not hashable, and True equals 1.
+    def _group(self, values: tuple[Any, ...]) -> Group:
+        key = repr(values)  # Lists are not hashable, and True equals 1.
         if key not in self._groups and len(self._groups) >= MOST_GROUPS:
-            key = name = OTHERS
+            key, values = OTHERS, (OTHERS,) * len(values)
         if key not in self._groups:
-            self._groups[key] = Group(name)
+            self._groups[key] = Group(values)
         return self._groups[key]
-
-
-def _owned(walk: Walk, key: str) -> Iterator[tuple[Span | None, int, Span]]:
-    """Each span with the outermost span around it, or itself, that has the attribute."""
-    owner, owner_depth = None, 0
-    for depth, span in walk:
-        if owner is None or depth <= owner_depth:
-            owner, owner_depth = span if key in span.attributes else None, depth
-        yield owner, depth, span

@@ -1,160 +1,204 @@
-"""Searches the journal in pages, newest first, so that memory does not grow with its size.
-
-A page takes two sweeps: one picks the newest matching regions, and one indexes the lines of their
-traces. Segments last written before the page's oldest region are not read. A search that reaches
-the end then verifies every line, since damage or a clock change can hide a region from the sweeps.
-"""
+"""Finds regions and traces through the journal's index, and reads only the spans needed."""
 
 from __future__ import annotations
 
-import time
-from collections import Counter
-from collections.abc import Iterable, Iterator
-from contextlib import closing, suppress
-from itertools import chain
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
-
-import orjson
+from typing import Any
 
 from sgl_otel._core import names
 from sgl_otel.journal import segments, unfinished
-from sgl_otel.query import otlp
+from sgl_otel.journal.index import Index
+from sgl_otel.journal.index.files import OFFSET_BITS
+from sgl_otel.journal.records import UNREAD, SpanRecord
 from sgl_otel.query.filters import Filter
-from sgl_otel.query.journal import prefilter
-from sgl_otel.query.journal.index import LargeCandidate, LineIndex
-from sgl_otel.query.journal.pages import LARGEST_PAGE, Head, pages
-from sgl_otel.query.journal.segment import SegmentFile, lines_where, open_segments
-from sgl_otel.query.journal.verification import Verifier
-from sgl_otel.query.records import Span
-from sgl_otel.query.source import Source
-from sgl_otel.query.traces import Candidate, Trace
+from sgl_otel.query.foreign import as_generation, is_foreign_call
+from sgl_otel.query.journal import outlines
+from sgl_otel.query.journal.following import follow
+from sgl_otel.query.outline import CALL, Node
+from sgl_otel.query.records import Span, to_span, with_derived
+from sgl_otel.query.regions import StoredRegion
+from sgl_otel.query.source import Source, SourceError
+from sgl_otel.query.text import TextQuery
+from sgl_otel.query.traces import Trace
 
 _MOST_NAMES = 10_000
-_POLL_SECONDS = 0.2
-_POLLS_PER_DEATH_CHECK = 10
+_HEADS = """
+SELECT name, id, span_id, start_ns, end_ns, status, is_region, trace, first, last, outer
+FROM head JOIN trace ON trace = number
+"""
+_REGION = {names.KIND: names.KIND_REGION}
+_DELETED = "Some spans were deleted while they were being read."
 
 
 class JournalSource(Source):
+    """It sees the journal as it was when it was first asked for something."""
+
     def __init__(self, directory: Path) -> None:
         super().__init__(str(directory))
         self.directory = directory
-        self._verified_newest: dict[Path | None, int] = {}
+        self.places_with = lru_cache(maxsize=64)(self._places_with)
 
-    def candidates(self, wanted: Filter) -> Iterator[Candidate]:
-        files = [each for each in self._segments() if each.newest_ns >= wanted.since_ns]
-        with closing(LineIndex(files, self._parse, self.directory)) as index:
-            for page in pages(files, wanted):
-                # A long search indexes whole segments, so that it reads each of them once.
-                trace_ids = None if len(page) == LARGEST_PAGE else {each.trace_id for each in page}
-                index.add(page[-1].start_ns, trace_ids)
-                yield from (
-                    each for each in self._load(index, page) if wanted.accepts_head(each.head)
-                )
+    @cached_property
+    def index(self) -> Index:
+        with self._reading():
+            return Index(self.directory, outlines.SCHEMA, outlines.refill, self.on_progress)
 
-    def _load(self, index: LineIndex, page: list[Head]) -> Iterator[Candidate]:
-        """Parses a trace when its first region is reached, and drops it after its last."""
-        left = Counter(each.trace_id for each in page)
-        traces: dict[bytes, Trace | None] = {}
-        for _, span_id, trace_id in page:
-            if trace_id not in traces:
-                traces[trace_id] = index.small_trace(trace_id.decode())
-            left[trace_id] -= 1
-            trace = traces[trace_id] if left[trace_id] else traces.pop(trace_id)
-            if trace is not None:
-                if head := trace.sent.get(span_id.decode()):
-                    yield Candidate(head, trace)
-            elif head := index.span(trace_id.decode(), span_id.decode()):
-                yield LargeCandidate(head, Trace([head], self.directory), index)
+    @cached_property
+    def chunk(self) -> Any:
+        return lru_cache(maxsize=2)(partial(outlines.load, self.index))
 
-    def verify(self, wanted: Filter) -> bool:
-        verifier, is_corrected = Verifier(self.directory), False
-        for segment in self._segments():
-            self.on_progress(0)
-            is_intact, newest_ns = verifier.verify(segment)
-            if not is_intact and max(newest_ns, segment.newest_ns) >= wanted.since_ns:
-                self._note_damage()
-            if newest_ns > segment.newest_ns:
-                self._verified_newest[segment.path], is_corrected = newest_ns, True
-        verifier.save()
-        return is_corrected
+    def close(self) -> None:
+        if "index" in vars(self):
+            self.index.close()
+
+    def candidates(self, wanted: Filter) -> Iterator[IndexedRegion]:
+        return self._heads(wanted, "is_region")
+
+    def strays(self, wanted: Filter) -> Iterator[IndexedRegion]:
+        return self._heads(wanted, "NOT is_region")
 
     def trace(self, trace_id: str) -> Trace | None:
-        found = lines_where(self._segments(), prefilter.contains(trace_id.encode()))
-        spans = [span for span in self._parse(found) if span.trace_id == trace_id]
-        return Trace(spans, self.directory) if spans else None
+        self._note_damage(0)
+        query = "SELECT place FROM span JOIN trace ON trace = number WHERE trace.id = ? ORDER BY 1"
+        loaded = (self.load(place) for (place,) in self._rows(query, trace_id))
+        records = [record for record in loaded if record is not None]
+        return Trace(records, self.directory) if records else None
 
     def trace_below(self, name: str) -> str | None:
-        mark = prefilter.attribute(names.REGION_NAME, name)
-        line = next(lines_where(self._segments(), prefilter.contains(mark)), None)
-        return None if line is None else prefilter.trace_id(line).decode(errors="replace")
+        return next((each.head.trace_id for each in self.strays(Filter(name))), None)
 
     def matching_ids(self, prefix: str) -> set[tuple[str, str | None]]:
-        ids: set[tuple[str, str | None]] = set()
-        for key in (prefilter.TRACE_ID, prefilter.SPAN_ID):
-            mark = key + prefix.encode()
-            for line in lines_where(self._segments(), prefilter.contains(mark)):
-                if (head := prefilter.HEAD.search(line)) and mark in head[0]:
-                    is_span = key == prefilter.SPAN_ID
-                    ids.add((head[1].decode(), head[2].decode() if is_span else None))
-                    if len(ids) > 1:
-                        break
-            if ids:
-                break
-        return ids
+        traces = "SELECT id, NULL FROM trace WHERE id BETWEEN ?1 AND ?1 || 'g' LIMIT 2"
+        spans = (
+            "SELECT DISTINCT trace.id, span.id FROM span CROSS JOIN trace ON trace = number "
+            "WHERE span.id BETWEEN ?1 AND ?1 || 'g' LIMIT 2"
+        )
+        return set(self._rows(traces, prefix)) or set(self._rows(spans, prefix))
 
     def region_names(self) -> set[str]:
-        found: set[bytes] = set()
-        for line in lines_where(self._segments(), prefilter.contains(prefilter.REGION)):
-            if head := prefilter.HEAD.search(line):
-                found.add(head[4])
-                if len(found) >= _MOST_NAMES:
-                    break
-        return {prefilter.name(each) for each in found}
+        query = f"SELECT DISTINCT name FROM head WHERE is_region LIMIT {_MOST_NAMES}"
+        return {name for (name,) in self._rows(query)}
 
     def follow(self) -> Iterator[Span]:
-        known = {span.span_id for span in self._parse(unfinished.unfinished_lines(self.directory))}
-        return self._poll({each.path: each.size for each in self._segments()}, known)
+        with self._reading():
+            return follow(self.directory, self._note_damaged_lines)
 
-    def _poll(self, offsets: dict[Path | None, int], known_dead: set[str]) -> Iterator[Span]:
-        while True:
-            fresh: Iterable[bytes] = unfinished.unfinished_lines(self.directory)
-            for _ in range(_POLLS_PER_DEATH_CHECK):
-                for span in self._parse(chain(fresh, self._appended(offsets))):
-                    if span.span_id not in known_dead:
-                        yield Trace([span], self.directory).whole(span)
-                    if span.status == "unfinished":  # It appears again once it is recovered.
-                        known_dead.add(span.span_id)
-                fresh = ()
-                time.sleep(_POLL_SECONDS)
+    def load(self, place: int) -> SpanRecord | None:
+        self.on_progress(1)
+        if (record := self.index.readers.load(place)) is None:
+            self.note(_DELETED)
+        return record
 
-    def _appended(self, offsets: dict[Path | None, int]) -> Iterator[bytes]:
-        for path in segments.journal_files(self.directory):
-            with suppress(FileNotFoundError):
-                if path.stat().st_size == offsets.setdefault(path, 0):
-                    continue
-                for line in segments.read_lines(path, offsets[path]):
-                    if not line.endswith(b"\n"):
-                        break
-                    offsets[path] += len(line)
-                    yield line
+    def head_at(self, trace: int, first: int) -> IndexedRegion:
+        (row,) = self._rows(f"{_HEADS} WHERE trace = ? AND first = ?", trace, first)
+        return self._region(row)
 
-    def _segments(self) -> list[SegmentFile]:
-        files = open_segments(self.directory, self.note)
-        for each in files:
-            each.newest_ns = max(each.newest_ns, self._verified_newest.get(each.path, 0))
-        return files
+    def _heads(self, wanted: Filter, condition: str) -> Iterator[IndexedRegion]:
+        self._note_damage(wanted.since_ns)
+        query = (
+            f"{_HEADS} WHERE {condition} AND start_ns BETWEEN ?1 AND ?2 "
+            "AND (?3 IS NULL OR name = ?3) ORDER BY start_ns DESC, span_id DESC"
+        )
+        for row in self._rows(query, wanted.since_ns, wanted.until_ns, wanted.exact_name):
+            if wanted.accepts_head((region := self._region(row)).head):
+                yield region
 
-    def _parse(self, found: Iterable[bytes]) -> Iterator[Span]:
-        for line in found:
-            try:
-                spans = list(otlp.spans(orjson.loads(line)))
-            except (AttributeError, LookupError, TypeError, ValueError):
-                # `open_segments` reports a torn last line, unless it is still being written.
-                if line.endswith(b"\n"):
-                    self._note_damage()
-                continue
-            self.on_progress(len(spans))
-            yield from spans
+    def _region(self, row: tuple[Any, ...]) -> IndexedRegion:
+        name, trace_id, span_id, start_ns, end_ns, status, is_region, *positions = row
+        name, attributes = name if isinstance(name, str) else "", _REGION if is_region else {}
+        fields = name, trace_id, span_id, None, start_ns, end_ns, status, None, None, attributes
+        return IndexedRegion(Span(*fields, [], None, {}), self, *positions)
 
-    def _note_damage(self) -> None:
+    def _places_with(self, file: int, text: TextQuery) -> set[int]:
+        """Each text is tried once in a file, however many prompts repeat it."""
+        found = self.index.readers.of_file(file).search(text.may_be_in)
+        return {file << OFFSET_BITS | position for position in found}
+
+    def _rows(self, query: str, *values: object) -> Iterator[Any]:
+        return iter(self.index.database.execute(query, values))
+
+    def _note_damage(self, since_ns: int) -> None:
+        query = "SELECT name, is_damaged, is_torn FROM file WHERE newest_ns >= ?"
+        for name, is_damaged, is_torn in self._rows(query, since_ns):
+            path = self.index.segments[name].path
+            if is_damaged:
+                self._note_damaged_lines()
+            if is_torn and not unfinished.is_running(self.directory, segments.writer_of(path)):
+                self.note(f"Skipped the last line of {path}, which was cut short.")
+
+    def _note_damaged_lines(self) -> None:
         self.note(f"Skipped damaged lines in {self.directory / segments.FOLDER}.")
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise SourceError(
+                f"cannot read {error.filename or self.directory} ({error.strerror}): a journal is "
+                "private to the user who recorded it"
+            ) from None
+
+
+@dataclass
+class IndexedRegion(StoredRegion):
+    source: JournalSource
+    trace_number: int
+    first: int
+    last: int
+    outer: int | None
+
+    def nodes(self, keys: Collection[str] | None = ()) -> Iterator[Node]:
+        size, wanted = outlines.CHUNK_NODES, None if keys is None else tuple(keys)
+        for number in range(self.first // size, self.last // size + 1):
+            nodes = self.source.chunk(self.trace_number << outlines.CHUNK_BITS | number, wanted)
+            yield from nodes[max(self.first - number * size, 0) : self.last + 1 - number * size]
+
+    def read(self, node: Node, *, brief: bool = False) -> Span:
+        if (record := self.source.load(node.place)) is None:
+            lost = replace(self.head, name="(deleted)", attributes={}, incomplete=_DELETED)
+            return lost if node.place != next(self.nodes()).place else self.head
+        span = with_derived(to_span(record), record, brief=brief)
+        if node.kind == CALL and is_foreign_call(span.attributes):
+            span = as_generation(span)
+        if node.added:
+            added = {key: self._stored_value(value, key, node) for key, value in node.added.items()}
+            span = replace(span, attributes=span.attributes | added)
+        return span
+
+    @cached_property
+    def trace(self) -> Trace:
+        """It has only the spans of this region."""
+        loaded = (self.source.load(node.place) for node in self.nodes())
+        if not (records := [record for record in loaded if record is not None]):
+            raise SourceError(f"trace {self.head.trace_id} was deleted while it was being read")
+        return Trace(records, self.source.directory)
+
+    def value(self, node: Node, key: str) -> Any:
+        return self._stored_value((node.attributes or {}).get(key), key, node)
+
+    def may_hold(self, node: Node, text: TextQuery) -> bool:
+        places = self.source.places_with(node.place >> OFFSET_BITS, text)
+        return node.place in places or node.added is not None
+
+    def ancestors(self) -> Iterator[Span]:
+        region = self
+        while region.outer is not None:
+            region = self.source.head_at(self.trace_number, region.outer)
+            yield region.head
+
+    def _stored_value(self, stored: Any, key: str, node: Node) -> Any:
+        """The index has only a marker for what may be text: the place of the span that has it."""
+        if type(stored) is not bytes:
+            return stored
+        place, readers = int.from_bytes(stored, "big") or node.place, self.source.index.readers
+        for read in (readers.head, self.source.load):
+            record = read(place)
+            value = record and record.attributes.get(key, record.origin.resource.get(key))
+            if value is not UNREAD:
+                return value
+        return None

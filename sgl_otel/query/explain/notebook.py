@@ -3,30 +3,55 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from datetime import datetime
 from html import escape
+from typing import Protocol
 
 from sgl_otel.query.explain.conversation import Conversation
-from sgl_otel.query.messages import Part, prompt_parts, reply_parts
-from sgl_otel.query.records import Generation, Region, Results
+from sgl_otel.query.messages import Exchange, Part, prompt_parts, reply_parts
 
 _MOST_ROWS = 200
 _LONGEST_CELL = 2000
 _STYLE = "text-align:left;vertical-align:top;white-space:pre-wrap"
 
 
-def results_html(results: Results) -> str:
+class _Outcome(Protocol):
+    @property
+    def name(self) -> str: ...
+    @property
+    def status(self) -> str: ...
+    @property
+    def error(self) -> str | None: ...
+
+
+class _Call(_Outcome, Exchange, Protocol):
+    pass
+
+
+class _Run(_Outcome, Protocol):
+    @property
+    def trace_id(self) -> str: ...
+    @property
+    def start(self) -> datetime: ...
+    @property
+    def duration(self) -> float: ...
+    @property
+    def generations(self) -> Sequence[_Call]: ...
+
+
+def results_html(results: Sequence[_Run], notes: Iterable[str]) -> str:
     rows = [("start", "region", "trace", "seconds", "status", "calls", "last completion")]
     for region in results[:_MOST_ROWS]:
         calls = region.generations
         start, seconds = f"{region.start.astimezone():%Y-%m-%d %H:%M:%S}", f"{region.duration:.3f}"
-        last = (calls[-1].completion or "")[:120] if calls else ""
+        last = "".join(calls[-1].completions[:1])[:120] if calls else ""
         rows.append(
             (start, region.name, region.trace_id, seconds, region.status, str(len(calls)), last)
         )
-    return _table(" ".join([f"{len(results):,} regions.", *results.notes]), rows)
+    return _table(" ".join([f"{len(results):,} regions.", *notes]), rows)
 
 
-def region_html(region: Region) -> str:
+def region_html(region: _Run) -> str:
     """Each generation with only the messages that are new in it."""
     conversation = Conversation()
     rows: list[Sequence[str]] = []
@@ -38,12 +63,12 @@ def region_html(region: Region) -> str:
     return _table(title, rows)
 
 
-def generation_html(generation: Generation) -> str:
+def generation_html(generation: _Call) -> str:
     title = f"{generation.name}: {generation.error or generation.status}"
     return _table(title, _rows(generation, prompt_parts(generation)))
 
 
-def _rows(generation: Generation, prompt: Iterable[Part]) -> list[Sequence[str]]:
+def _rows(generation: _Call, prompt: Iterable[Part]) -> list[Sequence[str]]:
     replies = (part for choice in reply_parts(generation) for part in choice)
     return [(part.label, part.text) for part in (*prompt, *replies)]
 

@@ -1,0 +1,89 @@
+"""List model calls, one flat row for each, newest first."""
+
+from __future__ import annotations
+
+from argparse import ArgumentParser, Namespace
+from datetime import datetime
+from itertools import islice
+from typing import Any
+
+from sgl_otel.cli.arguments import add_filter_arguments, add_price_argument, read_filter
+from sgl_otel.cli.render.terminal import (
+    console,
+    counted,
+    dollars,
+    duration,
+    excerpt,
+    local_time,
+    padded,
+    print_json,
+    print_notes,
+)
+from sgl_otel.query.explain.prices import Prices
+from sgl_otel.query.explain.table import CallTable
+from sgl_otel.query.find import explain_miss, open_source
+
+_COLUMNS = {
+    "start": 19,
+    "span": 16,
+    "region": 16,
+    "model": 24,
+    "time": -9,
+    "tokens in": -9,
+    "out": -7,
+    "cached": -7,
+    "cost": -9,
+    "problems": 0,
+}
+"""The width of each, which is negative for numbers. Rows are printed as they are read."""
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add_filter_arguments(parser, limit=None, noun="calls")
+    add_price_argument(parser)
+    parser.add_argument(
+        "--full", action="store_true", help="add each prompt, completion and tool call"
+    )
+
+
+def run(args: Namespace) -> int:
+    wanted, prices, count = read_filter(args), Prices(args.prices), 0
+    with open_source(args.source) as source:
+        rows = iter(CallTable(source, wanted, prices, full=args.full))
+        for count, row in enumerate(islice(rows, args.limit), 1):
+            if args.json:
+                print_json(row, indent=None)
+                continue
+            if count == 1:
+                console().print(_line(list(_COLUMNS)), style="dim", soft_wrap=True)
+            print(_line(_cells(row)))
+            for key in ("prompt", "completion") * args.full:
+                print(f"  {key:11} {excerpt(str(row[key] or ''), 160, from_end=key == 'prompt')}")
+        notes = source.notes if count else [explain_miss(source, wanted, "call"), *source.notes]
+        if next(rows, None) is not None:
+            notes.append(f"More match than the {counted(count, 'call')} listed: raise --limit.")
+    print_notes(notes)
+    return 0
+
+
+def _cells(row: dict[str, Any]) -> list[str]:
+    def count(key: str, absent: str) -> str:
+        return absent if row[key] is None else f"{row[key]:,}"
+
+    return [
+        *(local_time(datetime.fromisoformat(row["start"])), row["span_id"]),
+        *(str(row["region"] or "-"), row["model"] or "-"),
+        "-" if row["duration"] is None else duration(row["duration"]),
+        *(count("input_tokens", "?"), count("output_tokens", "?"), count("cached_tokens", "-")),
+        "?" if row["cost"] is None else dollars(row["cost"]),
+        ", ".join(row["problems"]),
+    ]
+
+
+def _line(cells: list[str]) -> str:
+    pairs = zip(cells, _COLUMNS.values(), strict=True)
+    fitted = (
+        padded(excerpt(cell, width - 1) if len(cell) > width > 0 else excerpt(cell, 200), width)
+        for cell, width in pairs
+    )
+    return "  ".join(fitted).rstrip()

@@ -1,0 +1,120 @@
+"""A trace without its text: what filters, counts and listings need of each span.
+
+The journal's index stores outlines. For any other source they are made as its traces are read.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import msgspec
+
+from sgl_otel._core import names
+from sgl_otel._core.names import clients, diagnose, genai, grammar
+from sgl_otel.query.calls import Call, is_server_span, step_problems, stream_calls
+from sgl_otel.query.records import Generation, Span, Status, is_region
+
+OTHER, REGION, CALL, RENDERED, COMPILE, ANNOTATION = range(6)
+"""Kinds of node. RENDERED is the server's generation for a call that its client recorded too."""
+NOT_INHERITED = (names.KIND, names.UNFINISHED, names.ERROR_TYPE)
+
+_FROM_SERVER = (diagnose.CAUSE_STAGE, diagnose.CAUSE_KIND)
+
+
+class Usage(msgspec.Struct, array_like=True, frozen=True, gc=False):
+    """What a call is counted and priced by. None is unknown."""
+
+    model: str | None
+    response_model: str | None
+    provider: str | None
+    host: str | None
+    input_tokens: int | None
+    output_tokens: int | None
+    cached_tokens: int | None
+    cache_write_tokens: int | None
+    first_chunk: float | None
+
+
+class Node(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
+    """One span. They come depth first."""
+
+    depth: int
+    kind: int
+    start_ns: int
+    duration_ns: int
+    status: Status
+    place: int = 0
+    """Where its source finds the span."""
+    usage: Usage | None = None
+    problems: tuple[str, ...] = ()
+    added: dict[str, Any] | None = None
+    """The attributes that other spans give it, such as annotations."""
+    attributes: dict[str, Any] | None = None
+    """A region's include all that it inherits. Others' have what differs from their region's."""
+
+
+def outline(walk: Iterable[tuple[int, Span]]) -> Iterator[tuple[Span, Node]]:
+    """A whole trace's nodes. Only the spans within one call are held at a time."""
+    regions: list[tuple[int, dict[str, Any], Span]] = []
+    in_call: list[tuple[Span, Node]] = []
+    compiling: int | None = None
+    for depth, span in walk:
+        if in_call and depth <= in_call[0][1].depth:
+            yield from _with_calls(in_call)
+            in_call = []
+        while regions and regions[-1][0] >= depth:
+            regions.pop()
+        inherited = regions[-1][1] if regions else {}
+        node = Node(depth, OTHER, span.start_ns, max(span.end_ns - span.start_ns, 0), span.status)
+        node.problems = step_problems(span)
+        if compiling is None or depth <= compiling:
+            compiling = depth if span.name == grammar.COMPILE_SPAN else None
+            node.kind = OTHER if compiling is None else COMPILE
+        if is_region(span):
+            node.kind, node.attributes = REGION, span.resource | inherited | span.attributes
+            own = {k: v for k, v in span.attributes.items() if k not in NOT_INHERITED}
+            regions.append((depth, inherited | own, span))
+        elif span.attributes.get(names.KIND) == names.KIND_ANNOTATION:
+            node.kind = ANNOTATION
+        elif regions and span.resource == regions[-1][2].resource:
+            node.attributes = dict(span.attributes)
+        else:
+            resource = {k: v for k, v in span.resource.items() if k not in inherited}
+            node.attributes = resource | span.attributes
+        if in_call or isinstance(span, Generation) or is_server_span(span):
+            in_call.append((span, node))
+        else:
+            yield span, node
+    yield from _with_calls(in_call)
+
+
+def _with_calls(pairs: list[tuple[Span, Node]]) -> list[tuple[Span, Node]]:
+    nodes = {span.span_id: node for span, node in pairs}
+    for span, node in pairs:
+        node.kind = RENDERED if isinstance(span, Generation) else node.kind
+    for call in stream_calls((node.depth, span) for span, node in pairs):
+        node = nodes[call.span.span_id]
+        node.kind, node.usage, node.problems = CALL, _usage(call), tuple(call.problems)
+        found = {key: value for key in _FROM_SERVER if (value := call.label(key))}
+        node.attributes = found | (node.attributes or {})
+    return pairs
+
+
+def _usage(call: Call) -> Usage:
+    def count(key: str) -> int | None:
+        return None if (number := call.number(key)) is None else int(number)
+
+    output_tokens = count(genai.USAGE_OUTPUT_TOKENS)
+    is_embedding = call.span.attributes.get(genai.OPERATION_NAME) == genai.EMBEDDINGS
+    return Usage(
+        call.label(genai.REQUEST_MODEL),
+        call.label(genai.RESPONSE_MODEL),
+        call.label(genai.PROVIDER_NAME),
+        call.label(genai.SERVER_ADDRESS),
+        count(genai.USAGE_INPUT_TOKENS),
+        0 if output_tokens is None and is_embedding else output_tokens,
+        count(genai.USAGE_CACHED_TOKENS),
+        count(clients.USAGE_CACHE_CREATION_TOKENS),
+        call.number(genai.RESPONSE_TIME_TO_FIRST_CHUNK),
+    )

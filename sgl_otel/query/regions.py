@@ -1,0 +1,89 @@
+"""A region that a source has found, before any of its text is read."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from sgl_otel.query.outline import Node
+from sgl_otel.query.records import Region, Span, is_region
+from sgl_otel.query.text import TextQuery
+from sgl_otel.query.traces import Trace
+
+
+@dataclass
+class StoredRegion(ABC):
+    """A region in a source, from which as much is read as is asked for."""
+
+    head: Span
+    """Its ids, name, times and status. `read` gives the rest."""
+
+    @property
+    @abstractmethod
+    def trace(self) -> Trace:
+        """Its spans in memory, and perhaps the rest of their trace."""
+
+    @abstractmethod
+    def nodes(self, keys: Collection[str] | None = ()) -> Iterator[Node]:
+        """Its own and those below it, with at least these attributes, or with None all of them."""
+
+    @abstractmethod
+    def read(self, node: Node, *, brief: bool = False) -> Span:
+        """A node's span, with its text. `brief` spares the making of `gen_ai.input.messages`."""
+
+    @abstractmethod
+    def ancestors(self) -> Iterator[Span]:
+        """The heads of the regions around it."""
+
+    def value(self, node: Node, key: str) -> Any:
+        """One of a node's `attributes`, which itself may only say where a text is."""
+        return (node.attributes or {}).get(key)
+
+    def may_hold(self, node: Node, text: TextQuery) -> bool:
+        """A quick test, which may pass where the text is not."""
+        return True
+
+    def walk(self, *, brief: bool = False) -> Iterator[tuple[int, Span]]:
+        """The region at depth 0, then the spans below it depth first, with their text."""
+        top = None
+        for node in self.nodes():
+            top = node.depth if top is None else top
+            yield node.depth - top, self.read(node, brief=brief)
+
+    def region(self) -> Region:
+        head, *below = (span for _, span in self.walk())
+        return Region(**vars(head), spans=sorted(below, key=lambda span: span.start_ns))
+
+    def order(self) -> tuple[int, str, str]:
+        return self.head.start_ns, self.head.span_id, self.head.trace_id
+
+
+@dataclass
+class Candidate(StoredRegion):
+    """A region of a trace that is in memory."""
+
+    _trace: Trace
+
+    @property
+    def trace(self) -> Trace:
+        return self._trace
+
+    def nodes(self, keys: Collection[str] | None = ()) -> Iterator[Node]:
+        _, nodes, places = self.trace.outline
+        first = nodes[places[self.head.span_id]]
+        yield first
+        for place in range(first.place + 1, len(nodes)):
+            if nodes[place].depth <= first.depth:
+                return
+            yield nodes[place]
+
+    def read(self, node: Node, *, brief: bool = False) -> Span:
+        return self.trace.whole(self.trace.outline[0][node.place], brief=brief)
+
+    def ancestors(self) -> Iterator[Span]:
+        span = self.head
+        while above := self.trace.sent.get(self.trace.parent_id(span) or ""):
+            if is_region(span := above):
+                yield span
