@@ -17,6 +17,7 @@ from sgl_otel.dumps import locations
 from sgl_otel.dumps.errors import DumpError
 from sgl_otel.dumps.reader import DumpReader
 from sgl_otel.dumps.subset import subset
+from sgl_otel.journal import index
 from sgl_otel.journal.pruning import Pruning, last_activity
 from sgl_otel.query.filters import parse_duration
 from sgl_otel.query.find import open_source
@@ -57,6 +58,7 @@ def run(args: argparse.Namespace) -> int:
     if not args.dry_run:
         journal = Pruning(directory, doomed, dry_run=False, before_ns=before_ns)
         journal.run()
+        index.discard(directory)
 
     counts = {
         "traces": len(doomed),

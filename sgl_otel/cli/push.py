@@ -15,6 +15,7 @@ from sgl_otel.cli.render.terminal import print_json, safe
 from sgl_otel.exporters.otlp.backlog import Backlog
 from sgl_otel.exporters.otlp.sender import DeliveryError, Sender, connect
 from sgl_otel.journal import segments, unfinished
+from sgl_otel.journal.codec import Encoder
 from sgl_otel.journal.cursors import Cursor
 from sgl_otel.journal.losses import LossLog
 from sgl_otel.query.export import ExportSource
@@ -46,7 +47,8 @@ def run(args: argparse.Namespace) -> int:
         with tempfile.TemporaryDirectory() as folder:
             segment = segments.segment_path(Path(folder), "export", 1)
             segment.parent.mkdir()
-            segment.write_bytes(b"".join(ExportSource(export).lines()))
+            lines = map(Encoder().encode, ExportSource(export).records())
+            segment.write_bytes(b"".join([segments.SegmentHeader(None).line(), *lines]))
             return _push(Path(folder), endpoint, args)
     directory = data_directory(args.source) if args.source else own_folder()
     if not (directory / segments.FOLDER).is_dir():

@@ -168,7 +168,9 @@ def no_leak(directory):
     sent = ((span, span.SerializeToString().decode("latin-1")) for span in receiver.spans)
     leaks = {where[span.trace_id] for span, text in sent if is_revealed(text)}
     assert not leaks, " ".join(sorted(leaks))
-    stored = "".join(path.read_text() for path in directory.rglob("*") if path.is_file())
+    stored = "".join(
+        path.read_text(errors="replace") for path in directory.rglob("*") if path.is_file()
+    )
     assert "***" in stored
     assert not is_revealed(stored)
 

@@ -17,7 +17,8 @@ def recorded(directory):
 
 
 def everything_in(directory):
-    return b"".join(path.read_bytes() for path in directory.rglob("*") if path.is_file()).decode()
+    data = b"".join(path.read_bytes() for path in directory.rglob("*") if path.is_file())
+    return data.decode(errors="replace")  # The index is binary.
 
 
 def say(prompt, completion="A", attributes=None):

@@ -1,5 +1,6 @@
 """`sgl-otel export`, and an export as a source."""
 
+import io
 import json
 import shutil
 import zipfile
@@ -8,6 +9,8 @@ from pathlib import Path
 import pytest
 
 import sgl_otel
+from sgl_otel.journal.codec import Encoder
+from sgl_otel.journal.reader import SegmentReader
 from sgl_otel.spans.span import start_span
 from tests.support.conversations import call, chat
 
@@ -137,7 +140,7 @@ def rewrite(file, compression=zipfile.ZIP_DEFLATED, **changes):
         (lambda file: rewrite(file, spans=lambda d: d.replace(b':"R"', b":3")), "malformed"),
         (lambda file: rewrite(file, spans=lambda data: bytes(33 << 20)), "would unpack to"),
         (lambda file: rewrite(file, zipfile.ZIP_BZIP2), "with deflate"),
-        (lambda file: rewrite(file, manifest=lambda d: d.replace(b":1,", b":2,")), "upgrade"),
+        (lambda file: rewrite(file, manifest=lambda d: d.replace(b":2,", b":3,")), "upgrade"),
     ],
 )
 def test_a_file_that_is_not_a_sound_export_is_refused(tracing, cli, file, spoil, message):
@@ -151,7 +154,14 @@ def test_a_dump_link_is_never_followed_out_of_the_file(tracing, cli, file):
     with sgl_otel.region("R"):
         start_span("graph.step", {"placeholder": (file.parent / "private").as_uri()}).end()
     cli("export", "last", "-o", file)
-    rewrite(file, spans=lambda data: data.replace(b"placeholder", b"sgl.dump.uri"))
+
+    def linked(data):
+        lines = Encoder()
+        for span in SegmentReader(io.BytesIO(data)).spans():
+            span.attributes["sgl.dump.uri"] = span.attributes.pop("placeholder", "")
+            yield lines.encode(span)
+
+    rewrite(file, spans=lambda data: b"".join(linked(data)))
     assert json.loads(cli("search", "--source", file, "--json").out)["regions"][0]["dumps"] == []
 
 

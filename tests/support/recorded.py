@@ -34,4 +34,5 @@ def has(span, expected):
 
 
 def everything_in(directory):
-    return b"".join(path.read_bytes() for path in directory.rglob("*") if path.is_file()).decode()
+    data = b"".join(path.read_bytes() for path in directory.rglob("*") if path.is_file())
+    return data.decode(errors="replace")  # The index is binary.

@@ -2,10 +2,14 @@
 
 SCOPE = "sgl_otel"
 
+PREFIX = "sgl."
 REGION_NAME = "sgl.region.name"
 KIND = "sgl.kind"
 KIND_REGION = "region"
 KIND_GENERATION = "generation"
+KIND_ANNOTATION = "annotation"
+ANNOTATED = "sgl.annotation.time"
+"""When an annotation was made, in ISO form. Its span has the time of the one it annotates."""
 UNFINISHED = "sgl.unfinished"
 REGION_HEADER = "x-sgl-region"
 

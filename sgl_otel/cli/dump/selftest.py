@@ -15,8 +15,7 @@ from rich.text import Text
 from sgl_otel._core.errors import SettingError, require
 from sgl_otel._core.guard import logger
 from sgl_otel._core.version import __version__
-from sgl_otel.cli.render.messages import one_line
-from sgl_otel.cli.render.terminal import console, print_json
+from sgl_otel.cli.render.terminal import console, one_line, print_json
 
 _STYLES = {"passed": "green", "failed": "bold red", "skipped": "yellow"}
 _ROW = "{:<8}{:>5}{:>13}{:>11}{:>8}{:>7}{:>9}{:>11}"

@@ -3,7 +3,7 @@
 An export is a zip file:
 
     manifest.json       {"sgl_otel_export": FORMAT, "version": ..., "trace_id": ...}
-    spans.jsonl         one OTLP JSON request per span, as in the journal, with all text inline
+    spans.jsonl         the spans, as in a journal file whose format has the same number
     dumps/RUN/FILE      safetensors files, uncompressed so that they are read in place
 
 Nothing is unpacked to disk, and no link in a span is followed out of the file.
@@ -14,21 +14,22 @@ from __future__ import annotations
 import os
 import zipfile
 import zlib
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Iterable, Iterator
+from io import BytesIO
 from pathlib import Path
 
-import orjson
+import msgspec
 
-from sgl_otel._core import names
 from sgl_otel._core.names.graph import DUMP_URI
-from sgl_otel.query import otlp
+from sgl_otel.journal.reader import SegmentReader
+from sgl_otel.journal.records import SpanRecord
 from sgl_otel.query.filters import END_OF_TIME, Filter
 from sgl_otel.query.records import Span
-from sgl_otel.query.source import Source, SourceError
-from sgl_otel.query.traces import Candidate, Trace
+from sgl_otel.query.regions import Candidate
+from sgl_otel.query.source import Source, SourceError, ids_among
+from sgl_otel.query.traces import Trace
 
-FORMAT = 1
+FORMAT = 2
 FORMAT_KEY = "sgl_otel_export"
 MANIFEST = "manifest.json"
 SPANS = "spans.jsonl"
@@ -66,8 +67,11 @@ class ExportSource(Source):
     def trace(self, trace_id: str) -> Trace | None:
         return self._trace if trace_id == self._trace.trace_id else None
 
-    def recent_traces(self) -> Iterator[Trace]:
-        yield self._trace
+    def last_trace_id(self) -> str:
+        return self._trace.trace_id
+
+    def matching_ids(self, prefix: str) -> set[tuple[str, str | None]]:
+        return ids_among([self._trace], prefix)
 
     def region_names(self) -> set[str]:
         return {head.name for head in self._trace.heads}
@@ -75,28 +79,27 @@ class ExportSource(Source):
     def follow(self) -> Iterator[Span]:
         raise SourceError(f"{self.label} is an export, which gets no new spans: use `show last`")
 
-    def lines(self) -> Iterator[bytes]:
-        """Its spans as OTLP JSON requests, to send to a backend."""
-        return map(otlp.request_line, self._trace.sent.values())
+    def records(self) -> Iterable[SpanRecord]:
+        return self._trace.records.values()
 
-    def _read_spans(self, archive: zipfile.ZipFile) -> list[Span]:
+    def _read_spans(self, archive: zipfile.ZipFile) -> list[SpanRecord]:
         if MANIFEST not in archive.NameToInfo:
             raise SourceError(
                 f"{self.label} is a zip file with no {MANIFEST} at its top: if it holds a data "
                 "folder or an export, unpack it and name that"
             )
-        manifest = orjson.loads(self._read(archive, MANIFEST))
+        manifest = msgspec.json.decode(self._read(archive, MANIFEST))
         if (version := int(manifest[FORMAT_KEY])) > FORMAT:
             raise SourceError(
                 f"{self.label} has export format {version}, and this release reads up to "
                 f"{FORMAT}: upgrade sgl-otel"
             )
         dumps = {name for name in archive.namelist() if name.startswith(DUMPS) and "::" not in name}
-        lines = self._read(archive, SPANS).splitlines()
-        spans = [span for line in lines if line for span in otlp.spans(orjson.loads(line))]
-        if not all(_is_sound(span) and span.trace_id == manifest["trace_id"] for span in spans):
+        reader = SegmentReader(BytesIO(self._read(archive, SPANS)))
+        spans = [entry.span for entry in reader.entries()]
+        if reader.is_torn or not all(_is_sound(span, manifest["trace_id"]) for span in spans):
             raise ValueError("a span is malformed")
-        return [self._with_own_dump(span, dumps) for span in spans]
+        return [self._with_own_dump(span, dumps) for span in spans if span]
 
     def _read(self, archive: zipfile.ZipFile, name: str) -> bytes:
         member = archive.getinfo(name)
@@ -112,22 +115,15 @@ class ExportSource(Source):
         with archive.open(member) as file:
             return file.read(member.file_size)  # With a size, zipfile inflates no more than that.
 
-    def _with_own_dump(self, span: Span, dumps: set[str]) -> Span:
+    def _with_own_dump(self, span: SpanRecord, dumps: set[str]) -> SpanRecord:
         attributes = dict(span.attributes)
         if (member := str(attributes.pop(DUMP_URI, None))) in dumps:
             attributes[DUMP_URI] = f"zip://{member}::{self._path}"
-        # A content event could otherwise replace that attribute when long values are rejoined.
-        events = [
-            event
-            for event in span.events
-            if event.name != names.ATTRIBUTE_EVENT or DUMP_URI not in event.attributes
-        ]
-        return replace(span, attributes=attributes, events=events)
+        return msgspec.structs.replace(span, attributes=attributes)
 
 
-def _is_sound(span: Span) -> bool:
-    owners = [span.attributes, *(event.attributes for event in span.events)]
-    texts = [span.name, span.error or "", span.service or "", *(e.name for e in span.events)]
-    times = [span.start_ns, span.end_ns, *(event.time_ns for event in span.events)]
-    is_text = (isinstance(each, str) for group in (texts, *owners) for each in group)
-    return all(is_text) and all(0 <= time <= END_OF_TIME for time in times)
+def _is_sound(span: SpanRecord | None, trace_id: str) -> bool:
+    if span is None or span.trace_id != trace_id:
+        return False
+    times = [span.start_ns, span.end_ns, *(time for _, time, _ in span.events)]
+    return all(0 <= time <= END_OF_TIME for time in [*times, *(c.time_ns for c in span.contents)])

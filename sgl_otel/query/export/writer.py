@@ -6,13 +6,10 @@ import os
 import re
 import zipfile
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
-from pathlib import Path
+from dataclasses import dataclass, field
 
-import orjson
+import msgspec
 
-from sgl_otel._core import names
 from sgl_otel._core.files import atomic_file
 from sgl_otel._core.names.graph import DUMP_DROPPED, DUMP_URI
 from sgl_otel._core.version import __version__
@@ -27,14 +24,12 @@ from sgl_otel.dumps.locations import (
 )
 from sgl_otel.dumps.reader import DumpReader
 from sgl_otel.dumps.subset import subset
-from sgl_otel.journal import content_files
-from sgl_otel.query import otlp
+from sgl_otel.journal.codec import Encoder
+from sgl_otel.journal.records import SpanRecord
+from sgl_otel.journal.segments import SegmentHeader
 from sgl_otel.query.export import source
-from sgl_otel.query.records import Event, Span, dump_uris
+from sgl_otel.query.records import dump_uris
 from sgl_otel.query.traces import Trace
-
-_PART_CHARACTERS = 15_000
-"""At four bytes each, this is the longest value that every backend takes."""
 
 
 @dataclass
@@ -57,11 +52,13 @@ def write_export(trace: Trace, path: str | os.PathLike[str], *, with_dumps: bool
         zipfile.ZipFile(file, "w") as archive,
     ):
         manifest = {source.FORMAT_KEY: source.FORMAT, "version": __version__}
-        archive.writestr(source.MANIFEST, orjson.dumps({**manifest, "trace_id": trace.trace_id}))
+        archive.writestr(
+            source.MANIFEST, msgspec.json.encode({**manifest, "trace_id": trace.trace_id})
+        )
         uris = dump_uris(trace.sent.values()) if with_dumps else []
         members = {uri: _add_dump(archive, uri, trace, contents) for uri in uris}
-        spans = (_self_contained(span, trace.directory, members) for span in trace.sent.values())
-        lines = b"".join(map(otlp.request_line, spans))
+        spans = (_with_own_dump(span, members) for span in trace.records.values())
+        lines = b"".join([SegmentHeader(None).line(), *map(Encoder().encode, spans)])
         is_small = len(lines) <= source.MOST_COMPRESSED_BYTES
         archive.writestr(source.SPANS, lines, zipfile.ZIP_DEFLATED if is_small else None)
     return contents
@@ -100,29 +97,9 @@ def _add_dump(archive: zipfile.ZipFile, uri: str, trace: Trace, contents: Conten
     return name
 
 
-def _self_contained(span: Span, directory: Path, members: dict[str, str | None]) -> Span:
+def _with_own_dump(span: SpanRecord, members: dict[str, str | None]) -> SpanRecord:
     attributes = dict(span.attributes)
     if DUMP_URI in attributes:
         member = members.get(str(attributes.pop(DUMP_URI)))
         attributes |= {DUMP_URI: member} if member else {DUMP_DROPPED: "left out of the export"}
-    events = [part for event in span.events for part in _inline(event, directory)]
-    return replace(span, attributes=attributes, events=events)
-
-
-def _inline(event: Event, directory: Path) -> Iterator[Event]:
-    """An event that links to a content file becomes events that hold the file's text."""
-    if names.CONTENT_URI not in event.attributes:
-        yield event
-        return
-    marks = dict(event.attributes)
-    data = content_files.load(directory, str(marks.pop(names.CONTENT_URI)))
-    key = next((key for key in marks if not key.startswith(names.CONTENT_PREFIX)), None)
-    if data is None or key is None:
-        yield replace(event, attributes={**marks, names.CONTENT_CUT: True})
-        return
-    text = data.decode(errors="replace")
-    starts = range(0, len(text), _PART_CHARACTERS)
-    for number, start in enumerate(starts):
-        place = {names.CONTENT_PART: number, names.CONTENT_PARTS: len(starts)}
-        part = text[start : start + _PART_CHARACTERS]
-        yield replace(event, attributes={**marks, key: part, **place})
+    return msgspec.structs.replace(span, attributes=attributes)
