@@ -7,7 +7,7 @@ import pytest
 import requests
 
 import sgl_otel
-from tests.support.conversations import call, chat, prose, system, tool, user
+from tests.support.conversations import assistant, call, chat, prose, system, tool, user
 
 pytestmark = pytest.mark.usefixtures("tracing")
 
@@ -76,6 +76,60 @@ def test_a_sliding_window_is_a_rewritten_history(cli):
     chat(12, rewrite=lambda history, turn: [history[0], *history[1:][-7:]])
     (place,) = places(cli)
     assert (place["kind"], place["calls"]) == ("rewritten_history", 8)
+
+
+@pytest.mark.parametrize("role", ["tool", "user"])
+@pytest.mark.parametrize("is_recorded_whole", [True, False])
+def test_separate_conversations_that_fetch_the_same_documents_have_no_finding(
+    cli, role, is_recorded_whole
+):
+    for number in range(6):
+        messages = [system("Be brief."), user(f"How long can I return order {number // 2}?")]
+        with sgl_otel.region("R"):
+            for turn in range(4):
+                if is_recorded_whole or turn == 3:
+                    call(list(messages), f"search {number}" if turn < 3 else "30 days")
+                document = {"role": role, "content": prose(200, (number + turn) % 3)}
+                messages += [assistant(f"search {number}"), document]
+    assert places(cli) == []
+
+
+def test_examples_behind_a_system_message_that_changes_are_lost_too(cli):
+    for number in range(4):
+        with sgl_otel.region("R"):
+            call([system(f"It is {number}."), user("Example"), assistant(POLICY), user("Well?")])
+    (place,) = places(cli)
+    assert (place["kind"], place["tokens_per_call"] > 400) == ("edit", True)
+
+
+MARK = {"cache_control": {"type": "ephemeral"}}
+
+
+@pytest.mark.parametrize(
+    ("on_system", "on_question", "on_body", "reason"),
+    [
+        ({}, MARK, {}, "cache_control is on text that changes"),
+        ({}, {}, MARK, "cache_control is on text that changes"),
+        ({}, {}, {}, "the request has no cache_control"),
+        ({}, {}, {"tools": [{"name": "t", **MARK}]}, "cache_control comes before most"),
+        (MARK, MARK, {}, "the server no longer had it"),
+    ],
+)
+def test_a_misplaced_cache_control_is_told_from_an_eviction(
+    cli, model, on_system, on_question, on_body, reason
+):
+    usage = {"input_tokens": 3, "cache_read_input_tokens": 0, "cache_creation_input_tokens": 3000}
+    model.otherwise = lambda _: {"content": [], "stop_reason": "end_turn", "usage": usage}
+    for number in range(3):
+        body = {
+            "model": "claude-x",
+            "system": [{"type": "text", "text": "Policy words. " * 900, **on_system}],
+            "messages": [user([{"type": "text", "text": f"q{number}", **on_question}])],
+        }
+        with sgl_otel.region("R"):
+            requests.post(f"{model.url}/v1/messages", json=body | on_body)
+    (place,) = places(cli)
+    assert (place["kind"], place["calls"], reason in place["summary"]) == ("missed", 2, True)
 
 
 def test_a_prefix_that_was_the_same_and_missed_is_told_by_the_servers_counts(cli):

@@ -10,12 +10,26 @@ from dataclasses import dataclass
 
 from sgl_otel.query.explain.align import common_prefix
 from sgl_otel.query.explain.prompts import FlatPrompt
-from sgl_otel.query.messages import ASSISTANT, PLAIN_PROMPT, SYSTEM_ROLES, TEXT, TOOL, Part, parsed
+from sgl_otel.query.messages import (
+    ASSISTANT,
+    PLAIN_PROMPT,
+    SYSTEM_ROLES,
+    TEXT,
+    TOOL,
+    TOOL_CALL,
+    TOOL_RESULT,
+    Part,
+    parsed,
+)
 
 EDIT, TEMPLATE, MISSED = "edit", "template", "missed"
 REORDERED_TOOLS, REWRITTEN_HISTORY = "reordered_tools", "rewritten_history"
 
 _CONTEXT = 32
+_TELLING_REPLY = 24
+"""A shorter reply may well come in two conversations."""
+_FEWEST_MARKED_TOKENS = 1024
+"""A shorter prefix is not cached even where it is marked."""
 _REVERSED_VALUE = re.compile(r"\w*(?:\W|[^\W\d]*\d\w*)*")
 """Matches, backwards from where two texts part, the start of a time, a number or an id."""
 
@@ -40,6 +54,39 @@ class Cause:
         )
 
 
+def reach(earlier: FlatPrompt, prompt: FlatPrompt, parted_at: int) -> int:
+    """Up to where in `text` what both prompts repeat could be cached, had they not parted.
+
+    Separate conversations can fetch the same document, and nothing can move that to the front.
+    """
+    at = common_prefix(earlier.messages, prompt.messages) if prompt.is_rendered else parted_at
+    if prompt.is_rendered and _parts_before_messages_do(prompt, parted_at, at):
+        return len(prompt.text)
+    index, _ = prompt.locate(at)
+    if _continues(earlier, prompt, index):
+        return len(prompt.text)
+    # Examples can follow the system message. After a user's message comes its own conversation.
+    is_setup = prompt.parts[index].role in SYSTEM_ROLES or prompt.parts[index].kind == TOOL
+    for later, part in enumerate(prompt.parts[index:], index):
+        if part.kind in (TOOL_CALL, TOOL_RESULT) or (part.role == ASSISTANT and not is_setup):
+            if not prompt.is_rendered:
+                return prompt.starts[later]
+            before = prompt.parts[later - 1].text.strip()[-_CONTEXT:] if later > index else ""
+            return prompt.text.find(before, parted_at) + len(before)
+    return len(prompt.text)
+
+
+def _continues(earlier: FlatPrompt, prompt: FlatPrompt, index: int) -> bool:
+    """Whether the prompt holds the earlier call's turn, behind its part with this index."""
+    reply = prompt.last_reply()
+    if index >= reply.start:
+        return False
+    said = (part.text for part in prompt.parts[index + 1 :] if part.role == ASSISTANT)
+    was_asked = earlier.parts[-1] in prompt.parts[: reply.start]
+    is_telling = len(earlier.reply_end) >= _TELLING_REPLY
+    return (was_asked or is_telling) and any(earlier.reply_end in text for text in said)
+
+
 def of_parting(earlier: FlatPrompt, prompt: FlatPrompt, parted_at: int) -> Cause:
     """Why two prompts part at that place in their `text`."""
     at = common_prefix(earlier.messages, prompt.messages)
@@ -51,8 +98,7 @@ def of_parting(earlier: FlatPrompt, prompt: FlatPrompt, parted_at: int) -> Cause
         return _edit(TEMPLATE, summary, advice, earlier.text, prompt.text, parted_at)
     if TOOL in (old.kind, new.kind):
         return _of_tools(earlier.parts, prompt.parts, new if new.kind == TOOL else old)
-    rest = (*earlier.parts[old_index:], *prompt.parts[index:])
-    if new.role not in SYSTEM_ROLES and any(part.role == ASSISTANT for part in rest):
+    if new.role not in SYSTEM_ROLES and _continues(earlier, prompt, index):
         return Cause(
             REWRITTEN_HISTORY,
             prompt.region,
@@ -68,10 +114,12 @@ def of_parting(earlier: FlatPrompt, prompt: FlatPrompt, parted_at: int) -> Cause
     return _edit(EDIT, summary, advice, old.text, new.text, offset)
 
 
-def of_miss(prompt: FlatPrompt, holders: Sequence[FlatPrompt]) -> Cause:
-    """Why the server did not reuse a prefix that these earlier prompts had."""
+def of_miss(prompt: FlatPrompt, holders: Sequence[FlatPrompt], shared: int) -> Cause:
+    """Why the server did not reuse a prefix of that length, which these earlier prompts had."""
     same_server = [each for each in holders if each.server == prompt.server]
-    if not same_server:
+    if misplaced := _of_breakpoints(prompt, holders, shared):
+        reason, advice = misplaced
+    elif not same_server:
         reason = "the earlier call went to another server"
         advice = "Route calls that share a prefix to one replica."
     elif all(each.cached_ns > prompt.start_ns for each in same_server):
@@ -81,10 +129,33 @@ def of_miss(prompt: FlatPrompt, holders: Sequence[FlatPrompt]) -> Cause:
         reason = "the server no longer had it, or never cached it"
         advice = (
             "Check that prefix caching is on, that the KV cache is large enough, and that a load "
-            "balancer keeps such calls together. Hosted APIs cache only long prefixes, for "
-            "minutes, and Anthropic needs cache_control."
+            "balancer keeps such calls together. Hosted APIs cache only long prefixes, for minutes."
         )
     return Cause(MISSED, reason, f"the prefix was the same and still missed ({reason})", advice)
+
+
+def _of_breakpoints(
+    prompt: FlatPrompt, holders: Sequence[FlatPrompt], shared: int
+) -> tuple[str, str] | None:
+    """The cache is written only at a breakpoint, and read only up to one in the shared text."""
+    if prompt.breakpoints is None or prompt.tokens(0, shared) < _FEWEST_MARKED_TOKENS:
+        return None
+    limit = min(shared, max(prompt.breakpoints, default=0))
+    held = max((at for each in holders for at in each.breakpoints or () if at <= limit), default=0)
+    missed = prompt.tokens(0, shared) - (prompt.cached_tokens or 0)
+    if prompt.tokens(held, shared) * 2 < missed:
+        return None
+    place = "the last block that stays the same, and split a block that changes only at its end."
+    if not prompt.breakpoints:
+        return "the request has no cache_control", f"Put cache_control on {place}"
+    if not any(each.breakpoints for each in holders):
+        return (
+            "the earlier call had no cache_control",
+            f"In every call, put cache_control on {place}",
+        )
+    is_late = any(at > shared for each in holders for at in each.breakpoints or ())
+    where = "is on text that changes" if is_late else "comes before most of the shared text"
+    return f"cache_control {where}", f"Move cache_control to {place}"
 
 
 def _parts_before_messages_do(prompt: FlatPrompt, parted_at: int, at: int) -> bool:

@@ -16,8 +16,8 @@ from operator import attrgetter
 
 from sgl_otel.query.calls import Call
 from sgl_otel.query.explain.align import common_prefix
-from sgl_otel.query.explain.causes import Cause, of_miss, of_parting
-from sgl_otel.query.explain.prompts import FlatPrompt, flatten
+from sgl_otel.query.explain.causes import Cause, of_miss, of_parting, reach
+from sgl_otel.query.explain.prompts import FlatPrompt, TokenCounts, flatten
 
 _WINDOW_CALLS = 4000
 _WINDOW_CHARACTERS = 16 << 20
@@ -55,9 +55,10 @@ class PrefixAnalysis:
         self._places: dict[Hashable, Place] = {}
         self._window: list[FlatPrompt] = []
         self._characters = 0
+        self._counts = TokenCounts()
 
     def add(self, call: Call) -> None:
-        if (prompt := flatten(call)) is None:
+        if (prompt := flatten(call, self._counts)) is None:
             self.skipped += 1
             return
         prompts = list(prompt.prompts())
@@ -134,7 +135,8 @@ def _losses(
         return
     shared = [(common_prefix(each.text, prompt.text), each) for each in related]
     longest = max(length for length, _ in shared)
-    expected, cached = prompt.tokens(0, longest), prompt.cached_tokens
+    cached = prompt.cached_tokens
+    expected = 0.0 if cached is None else prompt.tokens(0, longest)
     # Only prompts that part at about this place show what a change there has cost.
     closest = [(length, each) for length, each in shared if longest - length <= _SAME_PLACE]
     margin = max(2 * _FEWEST_TOKENS, expected / 4)
@@ -142,8 +144,10 @@ def _losses(
     if cached is not None and expected - cached > margin:
         holders = [each for length, each in closest if length >= longest * 0.9]
         earlier = max(holders, key=attrgetter("start_ns"))
-        yield earlier, of_miss(prompt, holders), expected - cached
+        yield earlier, of_miss(prompt, holders, longest), expected - cached
 
+    if not prompt.is_rendered and prompt.locate(longest)[0] in prompt.last_reply():
+        return  # The history is intact, and all that is new is its last turn.
     repeats = [(_repeated(each, length, prompt, longest), length, each) for length, each in closest]
     tokens, length, earlier = max(repeats, key=lambda each: each[:2])
     if cached is not None:  # The server also has prompts that the filters left out.
@@ -155,7 +159,7 @@ def _losses(
 
 def _repeated(earlier: FlatPrompt, earlier_start: int, prompt: FlatPrompt, start: int) -> float:
     """The tokens of `prompt` from `start` on that `earlier` also has after they part."""
-    old, new = earlier.text[earlier_start:], prompt.text
+    old, new = earlier.text[earlier_start:], prompt.text[: reach(earlier, prompt, earlier_start)]
     tokens, at, matched_to, last = 0.0, start, start, 0
     while at + _PROBE <= len(new) and len(old) >= _PROBE:
         probe = new[at : at + _PROBE]

@@ -11,7 +11,16 @@ from itertools import accumulate, takewhile
 from sgl_otel._core import names
 from sgl_otel._core.names import clients, genai
 from sgl_otel.query.calls import Call
-from sgl_otel.query.messages import PLAIN_PROMPT, SYSTEM_ROLES, TEXT, Part, prompt_parts, tool_parts
+from sgl_otel.query.messages import (
+    ASSISTANT,
+    PLAIN_PROMPT,
+    SYSTEM_ROLES,
+    TEXT,
+    Part,
+    parsed,
+    prompt_parts,
+    tool_parts,
+)
 from sgl_otel.query.records import Generation
 
 # Roughly how BPE tokenizers split text. A call's own input-token count then sets the scale.
@@ -19,6 +28,8 @@ _TOKEN = re.compile(r"<\|[a-z_]{1,30}\|>|[A-Za-z]{1,12}|[^ ]")
 _ID_LIST = re.compile(r"\[[^\[\]]*\]")
 _EDGE = 32
 _PLAUSIBLE_SCALES = (0.25, 4.0)
+_MOST_COUNTS = 20_000
+_MARKING_PROTOCOLS = (clients.ANTHROPIC_MESSAGES, clients.BEDROCK_CONVERSE)
 
 
 @dataclass(slots=True)
@@ -45,6 +56,10 @@ class FlatPrompt:
     start_ns: int
     cached_ns: int
     """When its prefill is known to have ended."""
+    reply_end: str
+    """The last few words of its completion, by which the conversation's next turn is known."""
+    breakpoints: list[int] | None
+    """The places in `messages` up to which it asks to be cached. None if it need not ask."""
 
     @property
     def is_rendered(self) -> bool:
@@ -76,13 +91,40 @@ class FlatPrompt:
             stop = last
         return self.tokens(start, stop)
 
+    def last_reply(self) -> range:
+        """The indexes of the last parts in a row that the assistant wrote. It may be empty."""
+        stop = len(self.parts)
+        while stop and self.parts[stop - 1].role != ASSISTANT:
+            stop -= 1
+        start = stop
+        while start and self.parts[start - 1].role == ASSISTANT:
+            start -= 1
+        return range(start, stop)
+
     def locate(self, at: int) -> tuple[int, int]:
         """For a place in `messages`: the index of its part, and its offset in the part's text."""
         index = bisect_right(self.starts, at) - 1
         return index, max(at - self.starts[index] - len(_label(self.parts[index])), 0)
 
 
-def flatten(call: Call) -> FlatPrompt | None:
+class TokenCounts:
+    """Counts each text once, since a conversation repeats it in every prompt."""
+
+    def __init__(self) -> None:
+        self._by_hash: dict[int, tuple[int, int]] = {}
+
+    def total(self, texts: list[str]) -> tuple[int, int]:
+        if len(self._by_hash) > _MOST_COUNTS:
+            self._by_hash.clear()
+        plain = non_ascii = 0
+        for text in texts:
+            if (counts := self._by_hash.get(hash(text))) is None:
+                counts = self._by_hash[hash(text)] = _count(text)
+            plain, non_ascii = plain + counts[0], non_ascii + counts[1]
+        return plain, non_ascii
+
+
+def flatten(call: Call, counts: TokenCounts) -> FlatPrompt | None:
     """None if the call has no recorded prompt, or put nothing in a prefix cache."""
     span, attributes = call.span, call.span.attributes
     is_ids = attributes.get(clients.PROMPT_FORMAT) == clients.PROMPT_TOKEN_IDS
@@ -93,14 +135,16 @@ def flatten(call: Call) -> FlatPrompt | None:
     if not parts or span.status != "ok" or is_cut or is_embedding:
         return None
     # Anthropic reads the tools first. Most chat templates put them after the system message.
-    is_anthropic = attributes.get(genai.PROVIDER_NAME) == "anthropic"
+    is_anthropic = attributes.get(clients.REQUEST_PROTOCOL) in _MARKING_PROTOCOLS
+    is_anthropic |= attributes.get(genai.PROVIDER_NAME) == "anthropic"
     system = list(takewhile(lambda part: part.role in SYSTEM_ROLES and not is_anthropic, parts))
     parts[len(system) : len(system)] = tool_parts(span)
-    pieces = [_label(part) + part.text for part in parts]
+    pieces = [piece for part in parts for piece in (_label(part), part.text)]
+    ends = list(accumulate(map(len, pieces)))[1::2]
     messages = "".join(pieces)
     text = messages if batch else call.rendered or messages
 
-    plain, non_ascii = _count(text)
+    plain, non_ascii = counts.total(pieces) if text is messages else _count(text)
     matches, counted = plain + non_ascii or 1, call.number(genai.USAGE_INPUT_TOKENS) or 0
     estimate = text.count(",") + len(parts) if is_ids and text is messages else matches
     # Images and stored conversations add tokens that the text does not show.
@@ -115,7 +159,7 @@ def flatten(call: Call) -> FlatPrompt | None:
     return FlatPrompt(
         parts=parts,
         is_batch=bool(batch),
-        starts=[0, *accumulate(map(len, pieces[:-1]))],
+        starts=[0, *ends[:-1]],
         messages=messages,
         text=text,
         scale=scale,
@@ -129,7 +173,19 @@ def flatten(call: Call) -> FlatPrompt | None:
         span_id=span.span_id,
         start_ns=span.start_ns,
         cached_ns=span.end_ns if waited is None else span.start_ns + int(min(waited, 1e9) * 1e9),
+        reply_end=(span.completion or "").strip()[-_EDGE:],
+        breakpoints=_breakpoints(span, parts, ends) if text is messages else None,
     )
+
+
+def _breakpoints(span: Generation, parts: list[Part], ends: list[int]) -> list[int] | None:
+    marked = [end for part, end in zip(parts, ends, strict=True) if part.is_breakpoint]
+    body = str(span.attributes.get(clients.REQUEST_BODY))
+    fields = parsed(body) if '"cache_control"' in body else None
+    if isinstance(fields, dict) and fields.get("cache_control"):  # It stands for the last block.
+        marked.append(ends[-1])
+    is_claude = "claude" in str(span.attributes.get(genai.REQUEST_MODEL)).lower()
+    return marked if marked or is_claude else None
 
 
 def _batch(span: Generation, is_ids: bool) -> list[str]:
