@@ -2,10 +2,10 @@
 
     .venv/bin/python -m benchmarks.proxy
 
-The upstream answers at once. Calls go in turn straight to it, through a bare pass-through on
-aiohttp, and through the proxy, each in a process of its own. Exits 1 if the proxy adds more than
-twice what the bare one adds, drops a stream, or grows by more than 5% after the first tenth of the
-calls.
+The upstream sends its first word at once, and the rest 3 ms later. Calls go in turn straight to it,
+through a bare pass-through on aiohttp, and through the proxy, each in a process of its own. Exits 1
+if the proxy adds more than twice what the bare one adds, drops a stream, or grows by more than 5%
+after the first tenth of the calls.
 """
 
 import argparse
@@ -60,6 +60,8 @@ def upstream(ports, streams):
             head = await reader.readuntil(b"\r\n\r\n")
             body = await reader.readexactly(int(re.search(rb"(?i)content-length: (\d+)", head)[1]))
             writer.write(HEAD + first)
+            if b'"TIME"' in body:
+                await asyncio.sleep(0.003)
             if b'"STREAMS"' not in body:
                 writer.write(b"".join(rest))
                 continue

@@ -83,6 +83,32 @@ def test_hanging_up_reaches_the_upstream(running_proxy, tmp_path, has_begun):
         assert has(found, {"sgl.stream.outcome": "abandoned"})
 
 
+@pytest.mark.parametrize("is_reused", [False, True])
+def test_only_a_reused_connection_that_closes_is_replaced(running_proxy, tmp_path, is_reused):
+    def take(far, reply):
+        while not far.recv(4096).endswith(b"}"):
+            pass
+        far.sendall(b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\n{}" * reply)
+
+    def serve():
+        with listener.accept()[0] as far:
+            for reply in [True] * is_reused + [False]:
+                take(far, reply)
+        if is_reused:
+            with listener.accept()[0] as far:
+                take(far, True)
+
+    patient = "import sgl_otel.integrations.proxy.connections as c; c._STALE_SECONDS = 60"
+    with (
+        socket.create_server(("127.0.0.1", 0)) as listener,
+        running_proxy(f"http://127.0.0.1:{listener.getsockname()[1]}", tmp_path, patient) as proxy,
+    ):
+        threading.Thread(target=serve, daemon=True).start()
+        statuses = [http.post(proxy.url + CHAT, json=ASK).status_code for _ in range(1 + is_reused)]
+
+    assert statuses == ([200, 200] if is_reused else [502])
+
+
 def test_a_stream_that_breaks_off_breaks_for_the_program_too(proxy, upstream):
     upstream.reply(chat_stream("a", HANG_UP))
     with pytest.raises(httpx2.RemoteProtocolError):
@@ -146,6 +172,36 @@ def test_another_protocol_and_a_verdict(proxy, upstream):
     asked = {**ASK, "response_format": {"type": "json_object"}}
     http.post(proxy.url + CHAT, json=asked, headers=named("VERDICT"))
     assert has(proxy.generation("VERDICT"), {"sgl.output.valid": False})
+
+
+def test_a_background_responses_result_is_recorded_at_its_poll(proxy, upstream):
+    said = {"type": "message", "content": [{"type": "output_text", "text": "Done."}]}
+    upstream.reply({"id": "r7", "status": "queued"}, {"status": "completed", "output": [said]})
+    asked = {"model": "m", "input": "Why?", "background": True}
+    http.post(f"{proxy.url}/v1/responses", json=asked, headers=named("LATER"))
+    proxy.region("LATER")
+    http.get(f"{proxy.url}/v1/responses/r7")
+    http.get(f"{proxy.url}/v1/models")  # The one before it has been recorded when this returns.
+
+    assert [each.completion for each in proxy.region("LATER").generations] == [None, "Done."]
+
+
+def test_stopping_the_proxy_ends_an_open_call(running_proxy, upstream, tmp_path):
+    upstream.reply(chat_stream("a", gate := threading.Event()))
+    at_once = "import sgl_otel.integrations.proxy.relay as r; r._SHUTDOWN_SECONDS = 0.01"
+    with (
+        running_proxy(upstream.url, tmp_path, at_once) as proxy,
+        http.stream("POST", proxy.url + CHAT, json=STREAM, headers=named("OPEN")) as response,
+    ):
+        next(chunks := response.iter_raw())
+        proxy.process.terminate()
+        assert proxy.process.wait() == 0
+        with pytest.raises(httpx2.RemoteProtocolError):
+            list(chunks)
+    gate.set()
+
+    found = proxy.generation("OPEN")
+    assert (found.status, found.completion) == ("error", "a")
 
 
 def test_it_talks_only_to_its_upstream(proxy, upstream):

@@ -9,19 +9,14 @@ from aiohttp import web
 from multidict import CIMultiDict, MultiMapping
 from yarl import URL
 
-from sgl_otel._core.guard import containing, lose
-from sgl_otel.integrations.clients.attempts import Attempt
+from sgl_otel._core.guard import lose
 from sgl_otel.integrations.clients.listeners import Ending
 from sgl_otel.integrations.proxy import recording
+from sgl_otel.integrations.proxy.connections import HEADER_BYTES, Connections
 from sgl_otel.integrations.proxy.upstream import Upstream
 
-CONNECT_SECONDS = 30
-"""The only timeout: how long a reply may take is for the program to say."""
-
-_IDLE_SECONDS = 4
-"""Less than the 5 after which uvicorn and llama.cpp close a connection that we might be reusing."""
 _SHUTDOWN_SECONDS = 2
-_HEADER_BYTES = 1 << 16
+_SHORT_BODY_BYTES = 1 << 20
 _PER_CONNECTION = frozenset(
     {"connection", "keep-alive", "proxy-authenticate", "proxy-authorization", "proxy-connection"}
     | {"te", "trailer", "transfer-encoding", "upgrade", "host", "expect"}
@@ -32,37 +27,33 @@ _UPSTREAM_ERRORS = (aiohttp.ClientError, OSError, asyncio.TimeoutError)
 @asynccontextmanager
 async def serving(upstream: Upstream, host: str, port: int) -> AsyncIterator[int]:
     """Gives the port, which is a free one if `port` is 0."""
-    session = aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_SECONDS),
-        timeout=aiohttp.ClientTimeout(sock_connect=CONNECT_SECONDS),
-        cookie_jar=aiohttp.DummyCookieJar(),
-        auto_decompress=False,
-        skip_auto_headers=("Accept", "Accept-Encoding", "Content-Type", "User-Agent"),
-        max_line_size=_HEADER_BYTES,
-        max_field_size=_HEADER_BYTES,
-    )
+    connections = Connections()
+    relay = _Relay(upstream, connections)
     server = web.Server(
-        _Relay(upstream, session).handle,
+        relay.handle,
         handler_cancellation=True,
         access_log=None,
         auto_decompress=False,
-        max_line_size=_HEADER_BYTES,
-        max_field_size=_HEADER_BYTES,
+        max_line_size=HEADER_BYTES,
+        max_field_size=HEADER_BYTES,
     )
     runner = web.ServerRunner(server, shutdown_timeout=_SHUTDOWN_SECONDS)
-    async with session:
-        await runner.setup()
-        try:
-            await web.TCPSite(runner, host, port, backlog=1024).start()
-            yield runner.addresses[0][1]
-        finally:
-            await runner.cleanup()
+    await runner.setup()
+    try:
+        await web.TCPSite(runner, host, port, backlog=1024).start()
+        yield runner.addresses[0][1]
+    finally:
+        relay.is_stopping = True
+        await runner.cleanup()
+        await connections.close()
 
 
 class _Relay:
-    def __init__(self, upstream: Upstream, session: aiohttp.ClientSession) -> None:
+    is_stopping = False
+
+    def __init__(self, upstream: Upstream, connections: Connections) -> None:
         self._upstream = upstream
-        self._session = session
+        self._connections = connections
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
         if not request.raw_path.startswith("/"):
@@ -76,18 +67,24 @@ class _Relay:
             request.writer.output_size = 0  # The response proper has not begun.
 
         body: object = request.content if request.body_exists else None
-        attempt = None
+        record = None
         if recording.is_model_route(request.method, url):
             sent = await _read_body(request.content)
             body = sent or None
             if isinstance(sent, bytes):
-                attempt = recording.start(request.method, url, headers, sent)
-        ending = Ending(is_early=True)  # If this is cancelled, the program has hung up.
+                record = recording.start(request.method, url, headers, sent)
+        elif 0 < (request.content_length or 0) <= _SHORT_BODY_BYTES:
+            body = await request.content.read()
+        ending = Ending(is_early=True)
         try:
-            response, ending = await self._pass_on(request, url, headers, body, attempt)
+            response, ending = await self._pass_on(request, url, headers, body, record)
+        except asyncio.CancelledError as error:
+            if self.is_stopping:  # Otherwise the program has hung up.
+                ending = Ending(error)
+            raise
         finally:
-            if attempt is not None:
-                _end(attempt, ending)
+            if record is not None:
+                record.end(ending)
         return response
 
     async def _pass_on(
@@ -96,20 +93,18 @@ class _Relay:
         url: URL,
         headers: CIMultiDict[str],
         body: object,
-        attempt: Attempt | None,
+        record: recording.Recording | None,
     ) -> tuple[web.StreamResponse, Ending]:
         try:
-            reply = await self._session.request(
-                request.method, url, headers=headers, data=body, allow_redirects=False
-            )
+            reply = await self._connections.send(request.method, url, headers, body)
         except _UPSTREAM_ERRORS as error:
             return self._unreachable(error), Ending(error)
         async with reply:
             response = web.StreamResponse(
                 status=reply.status, reason=reply.reason, headers=_end_to_end(reply.headers)
             )
-            if attempt is not None:
-                recording.follow(attempt, reply.status, reply.headers, reply)
+            if record is not None:
+                record.respond(reply.status, reply.headers)
             try:
                 await response.prepare(request)
                 while True:
@@ -123,8 +118,8 @@ class _Relay:
                     if not chunk:
                         await response.write_eof()
                         return response, Ending()
-                    if attempt is not None:
-                        attempt.take(chunk)
+                    if record is not None:
+                        record.take(chunk)
                     await response.write(chunk)
             except ConnectionError:
                 return response, Ending(is_early=True)
@@ -135,7 +130,7 @@ class _Relay:
         offered = [each.strip() for each in headers.get("sec-websocket-protocol", "").split(",")]
         own = [(k, v) for k, v in headers.items() if not k.lower().startswith("sec-websocket-")]
         try:
-            far = await self._session.ws_connect(
+            far = await self._connections.fresh.ws_connect(
                 url, headers=own, protocols=list(filter(None, offered)), max_msg_size=0
             )
         except aiohttp.WSServerHandshakeError as error:
@@ -183,18 +178,6 @@ async def _chained(chunks: list[bytes], rest: aiohttp.StreamReader) -> AsyncIter
         yield chunks.pop(0)
     async for chunk in rest.iter_any():
         yield chunk
-
-
-def _end(attempt: Attempt, ending: Ending) -> None:
-    def end() -> None:
-        with containing("the end of a proxied call"):
-            attempt.on_end(ending)
-
-    attempt.stop()
-    if attempt.call.schema is None:
-        end()
-    else:  # A verdict can take a second, for which no other stream should wait.
-        asyncio.get_running_loop().run_in_executor(None, end)
 
 
 def _end_to_end(headers: MultiMapping[str]) -> CIMultiDict[str]:
