@@ -40,12 +40,15 @@ class Evidence:
 
 def read_call(call: Call, trace: Trace, inquiry: Inquiry) -> Evidence:
     """Raises RecordError or WrongReference."""
-    holders = [each for each in (call.span, *call.served) if diagnose.RECORD in each.attributes]
+    index = call.span.attributes.get(server.PROMPT_INDEX)
+    request = None if index is None else trace.sent.get(call.span.parent_id or "")
+    spans = [call.span, *call.served] if request is None else [request]
+    holders = [each for each in spans if diagnose.RECORD in each.attributes]
     stored = storage.read(trace.whole(trace.sent[holders[-1].span_id])) if holders else None
     if stored is None:
         return _without_record(call, trace, inquiry)
     records = stored.records
-    if isinstance(index := call.span.attributes.get(server.PROMPT_INDEX), int):
+    if isinstance(index, int):
         records = records[index : index + 1] or records
     lost = list(stored.lost)
     missing = _REDACTED if stored.redacted else _PROMPTS_OFF

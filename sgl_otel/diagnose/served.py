@@ -114,7 +114,8 @@ class ServedModel:
                 seen.update(choice.tokens.ids)
                 choice.text.spelled = self._spell(choice.tokens.ids)
             if choice.stop_id is not None and self._special:
-                choice.stop_is_word = choice.stop_id not in self._special
+                ends_grammar = record.grammar and choice.stop_id not in record.end_ids
+                choice.stop_is_word = not ends_grammar and choice.stop_id not in self._special
         if record.tokens:
             seen.update(record.tokens.prompt)
             special = sorted(seen & self._special.keys())

@@ -167,3 +167,11 @@ HEALTHY = {
         TOOLS,
     ),
 }
+
+
+def has_place_for(family: str, template: str, chat: Chat) -> bool:
+    """Some families have no tools, and Mistral's really lose a system message."""
+    roles = [each["role"] for each in chat.messages]
+    if "tools" in chat.fields and not re.search(r"\btools\b", template):
+        return False
+    return not (family.startswith("mistral") and "system" in roles and roles[-1] != "user")

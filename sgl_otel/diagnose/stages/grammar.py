@@ -30,6 +30,10 @@ def check(case: Case) -> Finding | None:
         schema = {"type": "object"}
     if record.server is None:
         return _as_the_client_found(case) if record.grammar else None
+    said = (case.call and case.call.span.error) or ""
+    if record.grammar and (choice.finish_reason == "error" or "grammar" in said.lower()):
+        summary = "The engine ended the request on an error of its grammar."
+        return fault("grammar failed", summary, *said.splitlines()[:1])
     if not record.choices or (record.grammar is None and schema is None):
         return _masked_without_grammar(case)
     if text is None:

@@ -68,24 +68,31 @@ def check(case: Case) -> Finding:
 
 def _ignored(record: Record) -> Finding | None:
     names = [name for name in record.ignored if name.rpartition(".")[2] not in _BOOKKEEPING]
+    if record.parameters.get("continue_final_message") and "add_generation_prompt" in names:
+        names.remove("add_generation_prompt")  # vLLM needs it with that, and SGLang implies it.
     if not names:
         return None
-    hints = [
-        f"{name} may be meant for {close[0]}"
-        for name in names
-        for close in [get_close_matches(name.rpartition(".")[2].replace("new_", ""), _KNOWN, 1)]
-        if close and close[0] != name
-    ]
+    meant = {name: other for name in names if (other := _meant(name)) not in (None, name)}
+    hints = [f"{name} may be meant for {other}" for name, other in meant.items()]
     what = "field" if len(names) == 1 else "fields"
     summary = f"The server does not know the {what} {listed(names)}, and went on without."
     return fault("field ignored", summary, *hints)
+
+
+def _meant(name: str) -> str | None:
+    name = name.rpartition(".")[2]
+    by_start = (each for each in _KNOWN if name.replace("new_", "").startswith(each))
+    return next(by_start, None) or next(iter(get_close_matches(name, _KNOWN, 1, 0.7)), None)
 
 
 def _changed(record: Record) -> Finding | None:
     for name, asked in record.requested.items():
         if asked is None or name not in (*_NEUTRAL, "seed", "n"):
             continue
-        used = record.parameters.get(name, 1 if name == "n" else _NEUTRAL.get(name))
+        used = record.parameters.get(name, _NEUTRAL.get(name))
+        if name == "n":
+            is_whole = record.choices and all(c.finish_reason == "stop" for c in record.choices)
+            used = len(record.choices) if is_whole else asked
         was_greedy = _is_greedy(record) and (
             record.requested.get("temperature", 1) < 0.01 or record.requested.get("top_k") == 1
         )

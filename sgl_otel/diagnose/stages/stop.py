@@ -41,10 +41,10 @@ def check(case: Case) -> Finding | None:
         return ok(f"the provider reports {choice.delivered_reason or reason!r}")
     if choice.stopped_by in ("string", "regex"):
         return _at_string(case)
+    if record.grammar and choice.stop_id not in record.end_ids:
+        return ok("it ended with its grammar")
     if choice.stop_id is not None:
         return _at_token(case, choice.stop_id)
-    if record.grammar:
-        return ok("it ended with its grammar")
     return unknown("the engine did not say what ended it")
 
 

@@ -10,16 +10,20 @@ from sgl_otel.diagnose.case import Case
 from sgl_otel.diagnose.findings import Finding, fault, ok, unknown
 from sgl_otel.diagnose.record import Message, RequestText
 from sgl_otel.diagnose.templates import presence
-from sgl_otel.diagnose.templates.comparison import differing_line, is_plain, render_request
+from sgl_otel.diagnose.templates.comparison import (
+    could_render,
+    differing_line,
+    is_plain,
+    render_request,
+)
 from sgl_otel.diagnose.templates.presence import Layout, Piece
-from sgl_otel.diagnose.templates.template import Template, TemplateFailure
+from sgl_otel.diagnose.templates.template import TemplateFailure
 from sgl_otel.diagnose.wording import contrast, counted, first_difference, listed, quote
 
 _PYTHON_PARTS = re.compile(r"\[\{'(?:type': 'text|text': )|(?<=[>\n])None(?=\s*<)")
 _HEADER_PIECES = re.compile(rf"{markup.MARKER.pattern}|\w+")
 _LONG_ENOUGH_TO_BE_UNIQUE = 12
 _LONGEST_THINK_PREFIX = 40
-_HALF_DAY = 43_200
 
 
 def check(case: Case) -> Finding | None:
@@ -230,7 +234,10 @@ def _compare(case: Case, prompt: str) -> Finding | None:
     try:
         expected = render_request(reference, case.record, case.time)
         if is_plain(case.record) and case.record.text and case.record.text.rendered is not None:
-            expected, actual = _on_the_servers_date(case, reference, expected, prompt), prompt
+            is_same_text = expected == prompt or could_render(
+                reference, case.record, case.time, prompt
+            )
+            actual = expected if is_same_text else prompt
         elif served is not None:
             actual = render_request(served, case.record, case.time)
         else:
@@ -249,15 +256,6 @@ def _compare(case: Case, prompt: str) -> Finding | None:
     at = first_difference(actual, expected)
     found = fault("prompt differs", f"The prompt departs from the reference's at character {at:,}.")
     return _with_line(replace(found, details=shown), case, found)
-
-
-def _on_the_servers_date(case: Case, reference: Template, expected: str, prompt: str) -> str:
-    """The server's time zone is not recorded, and some templates print the date."""
-    if expected != prompt and "strftime_now" in reference.source:
-        for shift in (-2, -1, 1, 2):
-            if render_request(reference, case.record, case.time + shift * _HALF_DAY) == prompt:
-                return prompt
-    return expected
 
 
 def _with_line(found: Finding, case: Case, compared: Finding | None) -> Finding:

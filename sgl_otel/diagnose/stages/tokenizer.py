@@ -1,5 +1,6 @@
 """Do the prompt's ids stand for its text, as the model was trained to read it?"""
 
+import json
 import unicodedata
 from collections.abc import Iterator
 from typing import Any
@@ -12,9 +13,10 @@ from sgl_otel.diagnose.stages.truncation import cut_text
 from sgl_otel.diagnose.templates.comparison import render_request
 from sgl_otel.diagnose.templates.presence import texts_of
 from sgl_otel.diagnose.templates.template import TemplateFailure
-from sgl_otel.diagnose.wording import as_json, contrast, counted, first_difference
+from sgl_otel.diagnose.wording import contrast, counted, first_difference
 
 _SHOWN = 6
+_ADDS_TOKENS = ("post_processor",)
 
 
 def check(case: Case) -> Finding:
@@ -30,7 +32,9 @@ def check(case: Case) -> Finding:
             tokens.special.get(ids[0], "\0") * 2
         )
         summary = f"The prompt begins with {case.token(ids[0])} twice."
-        return fault("BOS doubled", summary, *[source] * is_added, *_differing_keys(case))
+        return fault(
+            "BOS doubled", summary, *[source] * is_added, *_differing_keys(case, _ADDS_TOKENS)
+        )
     if record.media:
         return unknown("a prompt's images and sounds cannot be tokenized again here")
     if text.rendered is None or text.prompt is None:
@@ -54,7 +58,7 @@ def _misspelled(
     is_added = last and not is_cut and not rendered.rstrip().endswith(last)
     if is_added and tokens.prompt[-1] in case.record.end_ids:
         summary = f"The tokenizer put the end token {case.token(tokens.prompt[-1])} last."
-        return fault("end token appended", summary, *_differing_keys(case))
+        return fault("end token appended", summary, *_differing_keys(case, _ADDS_TOKENS))
     sent, got = _comparable(rendered, tokens), _comparable(spelled, tokens)
     if sent == got or cut_text(case.record) or (is_cut and got.strip("\ufffd") in sent):
         return None
@@ -86,7 +90,7 @@ def _split_marker(
             typed = (t for each in text.messages or () for t in texts_of(each.get("content")))
             if lacking > sum(each.count(marker) for each in typed):
                 summary = f"The control token {case.token(token)} was spelled as ordinary text."
-                return fault("control token split", summary, *_differing_keys(case))
+                return fault("control token split", summary)
     return None
 
 
@@ -101,7 +105,7 @@ def _compare(case: Case, reference: Checkpoint, text: str, ids: list[int], is_cu
         expected = expected or candidate
         if ids == candidate or (is_cut and _is_cut_from(ids, candidate)):
             return ok(f"{counted(len(ids), 'id')}, as the reference's tokenizer gives them")
-    keys = _differing_keys(case)
+    keys = _differing_keys(case, _ADDS_TOKENS) if not case.record.chat else []
     if ids == expected[1:]:
         summary = f"The prompt lacks the {case.token(expected[0])} that the reference begins with."
         return fault("BOS missing", summary, *keys)
@@ -123,7 +127,7 @@ def _compare(case: Case, reference: Checkpoint, text: str, ids: list[int], is_cu
         for label, some in (("served:   ", _within(ids, reference)), ("reference:", expected))
     ]
     summary = f"The prompt's ids depart from the reference's at token {at:,}."
-    return fault("ids differ from the reference", summary, *lines, *keys)
+    return fault("ids differ from the reference", summary, *lines, *_differing_keys(case))
 
 
 def _with_reference_bos(case: Case, text: str) -> str:
@@ -188,18 +192,16 @@ def _within(ids: list[int], reference: Checkpoint) -> list[int]:
     return [each for each in ids if 0 <= each < reference.tokenizer.get_vocab_size()]
 
 
-def _differing_keys(case: Case) -> list[str]:
+def _differing_keys(
+    case: Case, keys: tuple[str, ...] = ("normalizer", "pre_tokenizer")
+) -> list[str]:
     served, reference = case.record.files and case.record.files.tokenizer, case.reference
-    if not served or reference is None:
+    if not served or reference is None or reference.tokenizer is None:
         return []
-    return [
-        f"the served tokenizer has {key} {as_json(value)}; the reference has {as_json(other)}"
-        for key, value in served.items()
-        if key != "decoder" and not isinstance(value, str)
-        for other in [reference.tokenizer_json.get(key)]
-        if value != other and (key != "post_processor" or _adds(value) != _adds(other))
-    ]
-
-
-def _adds(post_processor: Any) -> bool:
-    return "SpecialToken" in str(post_processor)
+    lines: list[str] = []
+    for key in keys:
+        ours, theirs = served.get(key), reference.tokenizer_json.get(key)
+        if ours != theirs and not isinstance(ours, str):  # A string is the digest of a table.
+            texts = json.dumps(ours, ensure_ascii=False), json.dumps(theirs, ensure_ascii=False)
+            lines += contrast((f"served tokenizer, {key}", texts[0]), ("reference", texts[1]))
+    return lines

@@ -1,7 +1,9 @@
 """Renders a request as the engines would, and finds the line on which two templates differ."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from difflib import SequenceMatcher
+from itertools import product
 from typing import Any
 
 from sgl_otel.diagnose import markup
@@ -11,32 +13,46 @@ from sgl_otel.diagnose.templates.template import Template, TemplateFailure, with
 from sgl_otel.diagnose.wording import contrast
 
 _MAX_TRIED = 12
+_HALF_DAY = 43_200
 _PLAIN_ROLES = ("system", "user", "assistant")
 
 
 def render_request(template: Template, record: Record, time: float) -> str:
-    """Raises TemplateFailure. It is the engine's text to the letter only if `is_plain`."""
+    """Raises TemplateFailure."""
+    messages, variables = _inputs(record)
+    said = next((each["content"].strip() for each in messages if each["role"] == "user"), "")
+    try:
+        rendered = template.render(messages, time, variables)
+    except TemplateFailure as failure:
+        try:
+            return template.render(with_text_parts(messages), time, variables)
+        except TemplateFailure:
+            raise failure from None
+    if said not in rendered and "['type']" in template.source.replace(".type", "['type']"):
+        return template.render(with_text_parts(messages), time, variables)
+    return rendered
+
+
+def could_render(template: Template, record: Record, time: float, prompt: str) -> bool:
+    """Engines pass content as a string or as parts, and the server's time zone is not recorded."""
+    messages, variables = _inputs(record)
+    shifts = (0, -1, 1, -2, 2) if "strftime_now" in template.source else (0,)
+    for form, shift in product((messages, with_text_parts(messages)), shifts):
+        with suppress(TemplateFailure):
+            if template.render(form, time + shift * _HALF_DAY, variables) == prompt:
+                return True
+    return False
+
+
+def _inputs(record: Record) -> tuple[list[Message], dict[str, Any]]:
     text = record.text or RequestText()
-    messages = [_as_engines_pass_it(each) for each in text.messages or ()]
     continues = bool(record.parameters.get("continue_final_message"))
     variables = {
         **text.template_arguments,
         "tools": text.tools or None,
         "add_generation_prompt": record.parameters.get("add_generation_prompt", not continues),
     }
-    variables.pop("messages", None)
-    variables.pop("time", None)
-    said = next((each["content"].strip() for each in messages if each["role"] == "user"), "")
-    try:
-        rendered = template.render(messages, time, **variables)
-    except TemplateFailure as failure:
-        try:
-            return template.render(with_text_parts(messages), time, **variables)
-        except TemplateFailure:
-            raise failure from None
-    if said not in rendered and "['type']" in template.source.replace(".type", "['type']"):
-        return template.render(with_text_parts(messages), time, **variables)
-    return rendered
+    return [_as_engines_pass_it(each) for each in text.messages or ()], variables
 
 
 def is_plain(record: Record) -> bool:

@@ -107,7 +107,7 @@ class Layout:
             if is_free and _stands_alone(self.prompt, at, end):
                 insort(self._taken, (at, end))
                 return at
-            start = at + 1
+            start = max(at + 1, self._taken[next_ - 1][1] if next_ else 0)
         return -1
 
 

@@ -36,7 +36,7 @@ class Template:
         self.source, self.tokens, self._run = source, tokens, run
         self._headers: dict[str, str | None] = {}
 
-    def render(self, messages: list[Message], time: float = 0, **variables: Any) -> str:
+    def render(self, messages: list[Message], time: float, variables: Mapping[str, Any]) -> str:
         defaults = {"tools": None, "documents": None, "add_generation_prompt": False}
         given = {**self.tokens, **defaults, **variables, "messages": messages}
         result = self._run(self.source, given, time)
@@ -78,7 +78,7 @@ class Template:
     def _try(self, messages: list[Message]) -> str:
         for form in (messages, with_text_parts(messages)):
             try:
-                text = self.render(form)
+                text = self.render(form, 0, {})
             except TemplateFailure:
                 continue
             if _QUESTION in text:
