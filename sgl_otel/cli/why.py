@@ -81,7 +81,7 @@ def _many(args: Namespace, inquiry: Inquiry) -> int:
     scan, calls = Scan(args), []
     unread: list[Exception] = []
     for region in scan.regions(nested=False):
-        for call in filter(_generates, stream_calls(region.walk())):
+        for call in filter(_generates, stream_calls(region.walk(brief=True))):
             try:
                 calls.append(read_call(call, region.trace, inquiry))
             except (RecordError, WrongReference) as error:

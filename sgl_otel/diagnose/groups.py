@@ -81,7 +81,6 @@ def _facts(diagnosis: Diagnosis) -> Facts:
         "route": record.route,
         "batch size": max((each.batch_size or 0 for each in choices), default=0) or None,
         "prompt tokens": record.prompt_tokens,
-        "cached tokens": record.cached_tokens,
         "output tokens": max((each.output_tokens or 0 for each in choices), default=None),
     }
 

@@ -12,6 +12,7 @@ from sgl_otel._core.guard import contained
 from sgl_otel._core.names import diagnose as names
 from sgl_otel.diagnose import stages, storage
 from sgl_otel.diagnose.case import Case, Inquiry
+from sgl_otel.diagnose.findings import first_fault
 from sgl_otel.diagnose.record import (
     ChoiceText,
     Delivered,
@@ -115,7 +116,8 @@ class ServedModel:
                 choice.text.spelled = self._spell(choice.tokens.ids)
             if choice.stop_id is not None and self._special:
                 ends_grammar = record.grammar and choice.stop_id not in record.end_ids
-                choice.stop_is_word = not ends_grammar and choice.stop_id not in self._special
+                is_marker = self._special.get(choice.stop_id, "").strip()
+                choice.stop_is_word = not (ends_grammar or is_marker)
         if record.tokens:
             seen.update(record.tokens.prompt)
             special = sorted(seen & self._special.keys())
@@ -126,13 +128,17 @@ class ServedModel:
     @contained
     def _check(self, record: Record) -> None:
         cases = [Case(record, at, None, self._inquiry) for at in range(len(record.choices) or 1)]
-        for stage, check in _CHECKS:
-            for case in cases[:1] if stage in stages.BEFORE_OUTPUT else cases:
-                if (found := check(case)) and found.kind and not record.finding:
-                    where = case.index, found.message, found.token
-                    record.finding = ServerFinding(stage, found.kind, *where)
-            if record.finding:
-                break
+        cause = first_fault(
+            ((stage, case.index), finding)
+            for stage, check in _CHECKS
+            for case in (cases[:1] if stage in stages.BEFORE_OUTPUT else cases)
+            if (finding := check(case))
+        )
+        if cause:
+            (stage, choice), found = cause
+            record.finding = ServerFinding(
+                stage, found.kind or stage, choice, found.message, found.token
+            )
         record.checked = True
 
     def _spell(self, ids: list[int]) -> str | None:

@@ -8,7 +8,7 @@ from types import ModuleType
 
 from sgl_otel.diagnose import stages
 from sgl_otel.diagnose.case import Case
-from sgl_otel.diagnose.findings import Finding, fault, unknown
+from sgl_otel.diagnose.findings import Finding, fault, first_fault, unknown
 from sgl_otel.diagnose.reading import Evidence
 
 _WORST_FIRST = ("fault", "unknown", "ok")
@@ -22,8 +22,7 @@ class Diagnosis:
 
     @property
     def cause(self) -> tuple[str, Finding] | None:
-        faults = (each for each in self.stages.items() if each[1].verdict == "fault")
-        return next(faults, None)
+        return first_fault(self.stages.items())
 
     @property
     def notes(self) -> list[str]:
@@ -59,13 +58,14 @@ def _check(stage: str, module: ModuleType, evidence: Evidence) -> Finding | None
     findings = []
     for number, case in enumerate(cases):
         finding: Finding | None = module.check(case)
-        if finding is None or finding.verdict == "unknown":
+        if finding is None or finding.verdict == "unknown" or finding.by_caller:
             finding = _as_the_server_found(stage, case, finding)
         if finding and finding.verdict == "fault" and len(cases) > 1:
             label = f"Prompt {number}" if once else f"Choice {number}"
             finding = replace(finding, summary=f"{label}: {finding.summary}")
         findings += [finding] if finding else []
-    worst = min(findings, key=lambda each: _WORST_FIRST.index(each.verdict), default=None)
+    findings.sort(key=lambda each: (_WORST_FIRST.index(each.verdict), each.by_caller))
+    worst = findings[0] if findings else None
     if worst and worst.verdict == "ok" and evidence.damage:
         return unknown("the record is not whole", notes=worst.notes)
     return worst
@@ -73,18 +73,19 @@ def _check(stage: str, module: ModuleType, evidence: Evidence) -> Finding | None
 
 def _as_the_server_found(stage: str, case: Case, finding: Finding | None) -> Finding | None:
     """The server ran the cheap checks while it had the text, even if it did not keep it."""
-    record = case.record
-    if record.text is not None and record.tokens is not None:
-        return finding
-    found = record.finding
-    if found and found.stage == stage and found.choice == case.index:
+    record, found = case.record, case.record.finding
+    is_own = finding is not None and finding.verdict == "fault"
+    if found and (found.stage, found.choice) == (stage, case.index):
+        if is_own and finding and finding.kind == found.kind:
+            return finding
         where = "" if found.message is None else f", at message {found.message}"
         where += "" if found.token is None else f", at output token {found.token}"
         summary = f"The server's own check found: {found.kind}{where}."
-        hint = f"the text was not seen here: {case.missing}"
-        return fault(found.kind, summary, hint, message=found.message, token=found.token)
-    order = stages.NEED_NO_MODEL
-    if finding and record.checked and stage in order[: order.index(found.stage) if found else None]:
+        hint = f"to see the text, {case.missing}" if record.text is None else ""
+        places = {"message": found.message, "token": found.token}
+        return fault(found.kind, summary, *[hint] * bool(hint), **places)
+    was_checked = record.checked and stage in stages.NEED_NO_MODEL
+    if finding and not is_own and was_checked and record.text is None:
         summary = f"the server's own check found nothing; to see more, {case.missing}"
         return replace(finding, summary=summary)
     return finding

@@ -5,6 +5,7 @@ import json
 import re
 import shutil
 from functools import cache
+from pathlib import Path
 
 import pytest
 
@@ -23,8 +24,10 @@ from sgl_otel.diagnose.record import (
     ToolCall,
 )
 from sgl_otel.diagnose.served import ServedModel
+from sgl_otel.spans.base import OFF
 from sgl_otel.spans.span import start_span
 from tests.support import chats
+from tests.support.model_server import model_folder
 
 CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.S)
 
@@ -102,6 +105,11 @@ class Engine:
             text.grammar = json.dumps(text.requested_schema)
         return record
 
+    def finish_only(self, record):
+        """Derives and checks, with no tracing."""
+        self.model.finish(OFF, [record], self.template, with_content=False)
+        assert record.checked
+
     def finish(self, record, template=None, prompts=True):
         """Returns the trace's id."""
         with (
@@ -122,6 +130,11 @@ def family():
 def engine(family, tmp_path_factory):
     markers = [family[name] for name in chats.FAMILIES]
     return Engine(chats.checkpoint(tmp_path_factory.mktemp("model"), family["qwen3"], markers))
+
+
+@pytest.fixture
+def smollm2():
+    return Engine(Path(model_folder()))
 
 
 @pytest.fixture(scope="session")

@@ -36,7 +36,7 @@ def _basis(diagnosis: Diagnosis) -> str | None:
     """What the call could not be checked against."""
     case = diagnosis.evidence.cases[0]
     if case.record.server is None:
-        return "Only the client's side of this call was recorded."
+        return "With no record from the server, only the reply could be checked."
     if case.reference is None:
         return "There is no reference, since the served checkpoint is not here: --model names one."
     if case.reference.is_served:

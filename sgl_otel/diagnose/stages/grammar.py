@@ -49,7 +49,9 @@ def check(case: Case) -> Finding | None:
     if record.grammar in ("regex", "choice"):
         return _against_pattern(case, request.grammar, text)
     if schema is None:
-        return unknown(f"a grammar of the kind {record.grammar} is not replayed here")
+        return _against_tools(case, request, text) or unknown(
+            f"a grammar of the kind {record.grammar} is not replayed here"
+        )
     only_calls = text.reply and text.reply.tool_calls and not text.reply.content.strip()
     if only_calls and request.requested_schema is not None:
         return None  # The model called a tool instead.
@@ -112,6 +114,22 @@ def _against_schema(case: Case, schema: Any, request: RequestText, text: ChoiceT
         or _forced(case, schema)
         or ok("the output meets its schema")
     )
+
+
+def _against_tools(case: Case, request: RequestText, text: ChoiceText) -> Finding | None:
+    """A structural tag holds the tools' schemas, where the caller made them binding."""
+    tools = markup.functions(request.tools)
+    is_demanded = case.record.parameters.get("tool_choice") in ("required", "named")
+    for call in text.reply.tool_calls if text.reply else ():
+        tool = tools.get(call.name, {})
+        # If the raw text lacks them, it was the parser that spoiled the arguments.
+        is_as_written = "".join(call.arguments.split()) in "".join((text.raw or "").split())
+        if is_as_written and tool.get("parameters") and (is_demanded or tool.get("strict")):
+            found = check_outputs(tool["parameters"], [(call.arguments, "stop")]).violation
+            if found:
+                summary = f"The call of {call.name} breaks its schema: {found.message[-200:]}"
+                return fault("schema broken", summary, *_not_enforced(case, found.keyword))
+    return None
 
 
 def _not_enforced(case: Case, keyword: str | None) -> list[str]:

@@ -23,13 +23,15 @@ _SYNTAX = re.compile(
 )
 """The parts of call and channel formats that are more than a marker."""
 _SYNTAX_WORDS = {"name", "arguments", "parameters", "function", "type", "call", "tool", "null"}
+_MAY_OPEN_MARKUP = re.compile(r"[<\[{◁\ufffd]")
+_PROMPT_END = 100
 _SPELLINGS = {"none": "null"}
 
 
 def check(case: Case) -> Finding | None:
     record, choice, text = case.record, case.choice, case.choice.text
     if text is None or text.reply is None:
-        if record.server and choice.delivered is None:
+        if record.server and (choice.delivered is None or not record.chat):
             return None
         return (
             _as_the_client_found(case)
@@ -41,7 +43,8 @@ def check(case: Case) -> Finding | None:
         tools = {}
     raw = _written(case, text)
     if choice.finish_reason != "stop":
-        return unknown("the output was cut, so what a parser still held cannot be told")
+        found = _in_cut_output(case, raw, reply) if raw and not tools else None
+        return found or unknown("the output was cut, so what a parser still held cannot be told")
     found = _left_in_text(case, reply, tools)
     if raw is not None:
         found = found or _lost_call(case, raw, reply, tools) or _wrong_side(case, raw, reply)
@@ -49,10 +52,22 @@ def check(case: Case) -> Finding | None:
     if raw is None:
         return found or unknown("the reply is well formed, but the raw text was not seen")
     found = found or _lost_text(case, raw, reply)
+    if not record.chat:
+        return found
     parts = ["the reasoning"] * bool(reply.reasoning) + ["the content"] * bool(reply.content)
     parts += [counted(len(reply.tool_calls), "tool call")] * bool(reply.tool_calls)
     summary = f"the reply has {listed(parts)} of the raw text" if parts else "the output is empty"
     return found or ok(summary, notes=_models_own(case, reply, tools))
+
+
+def _in_cut_output(case: Case, raw: str, reply: Reply) -> Finding | None:
+    """Text with no markup gives a parser nothing to hold back."""
+    prompt = case.record.text and case.record.text.prompt
+    if case.choice.finish_reason != "length" or _MAY_OPEN_MARKUP.search(raw) or not prompt:
+        return None
+    if markup.opens_reasoning(prompt[-_PROMPT_END:]) or case.record.grammar:
+        return None
+    return _wrong_side(case, raw, reply) or _lost_text(case, raw, reply)
 
 
 def _written(case: Case, text: ChoiceText) -> str | None:
@@ -141,7 +156,7 @@ def _wrong_side(case: Case, raw: str, reply: Reply) -> Finding | None:
     end = markup.REASONING_END.search(raw)
     if end is None and not reply.content.strip() and not reply.tool_calls and raw.strip():
         prompt = record.text and (record.text.prompt or record.text.rendered)
-        is_open = markup.opens_reasoning((prompt or "")[-100:] + raw)
+        is_open = markup.opens_reasoning((prompt or "")[-_PROMPT_END:] + raw)
         why = "the model never closed its reasoning" if is_open else "nothing had opened reasoning"
         summary = f"The whole answer was taken for reasoning, so the content is empty: {why}."
         return fault("answer taken for reasoning", summary, f"raw text: {quote(raw)}", *parsers)

@@ -6,6 +6,7 @@ from sgl_otel.diagnose import markup
 from sgl_otel.diagnose.case import Case
 from sgl_otel.diagnose.findings import Finding, fault, ok, unknown
 from sgl_otel.diagnose.record import Choice, ChoiceText
+from sgl_otel.diagnose.stages.parameters import REFUSALS
 from sgl_otel.diagnose.wording import as_json, counted, quote
 
 CALLERS_STOP, HUNG_UP = "caller's stop string", "aborted"
@@ -18,6 +19,8 @@ _LOOP_WINDOW = 1200
 def check(case: Case) -> Finding | None:
     record, choice = case.record, case.choice
     reason = choice.finish_reason
+    if record.error in REFUSALS:
+        return None
     if record.error:
         said = case.call and case.call.span.error
         return fault("failed", f"The request failed ({record.error}).", *[said or ""] * bool(said))
@@ -26,7 +29,7 @@ def check(case: Case) -> Finding | None:
     if reason in (None, "abort"):
         count = f" after {counted(choice.output_tokens, 'token')}" if choice.output_tokens else ""
         summary = f"The answer was abandoned{count}: the client hung up, or the server aborted it."
-        return fault(HUNG_UP, summary)
+        return fault(HUNG_UP, summary, by_caller=True)
     if found := _ran_past_turn(case) or _missed_stop_string(case):
         return found
     if reason == "length":
@@ -54,7 +57,8 @@ def _turn_ends(case: Case) -> set[int]:
     ids = set(reference.end_ids) if reference and case.named_reference else set()
     if record.server and record.server.eos_id is not None:
         ids.add(record.server.eos_id)
-    template = (case.named_reference and case.reference_template) or case.template
+    template = case.reference_template if case.named_reference else case.template
+    template = template or case.template or case.reference_template
     if template and template.end_of_turn and record.tokens:
         for token, text in record.tokens.special.items():
             if text == template.end_of_turn and (record.chat or token in record.tokens.prompt):
@@ -113,7 +117,8 @@ def _at_limit(case: Case) -> Finding:
             f"The server cut the answer at {counted(count, 'token')} of the {limit:,} allowed."
         )
         return fault("cut early", summary, *details)
-    whose = "the caller's" if record.requested.get("max_tokens") is not None else "a"
+    is_callers = record.requested.get("max_tokens") is not None
+    whose = "the caller's" if is_callers else "a"
     size = f" of {counted(limit, 'token')}" if isinstance(limit, int) else " on tokens"
     reply, found = choice.text and choice.text.reply, choice.delivered
     is_all_reasoning = (
@@ -121,10 +126,11 @@ def _at_limit(case: Case) -> Finding:
         and not (found.content or found.tool_calls)
         and bool(found.reasoning or choice.reasoning_tokens)
     ) or bool(reply and markup.opens_reasoning(reply.content))
-    if is_all_reasoning:
+    if is_all_reasoning or (choice.reasoning_tokens or 0) >= (count or 1):
         summary = f"Reasoning used up {whose} limit{size} before the answer began."
-        return fault("reasoning used up the limit", summary, *details)
-    return fault("token limit", f"The answer was cut at {whose} limit{size}.", *details)
+        return fault("reasoning used up the limit", summary, *details, by_caller=is_callers)
+    summary = f"The answer was cut at {whose} limit{size}."
+    return fault("token limit", summary, *details, by_caller=is_callers)
 
 
 def _loop(choice: Choice) -> list[str]:
@@ -140,7 +146,7 @@ def _at_string(case: Case) -> Finding:
     record, text = case.record, case.choice.text
     if record.text is None or text is None or text.stop_string is None:
         if record.requested.get("stop") or record.sources.get("stop") == "request":
-            return fault(CALLERS_STOP, "The answer ended at a stop string of the caller's.")
+            return _by_caller("The answer ended at a stop string of the caller's.")
         return unknown(f"it ended at a stop string, which was not seen: {case.missing}")
     stop = text.stop_string
     is_marker = markup.MARKER.fullmatch(stop.strip()) and not _is_structure(stop.strip())
@@ -148,11 +154,15 @@ def _at_string(case: Case) -> Finding:
         return ok(f"it ended at the marker {stop!r}")
     is_pattern = case.choice.stopped_by == "regex" and "NaN" not in stop  # SGLang's word for it.
     if stop in record.text.requested_stop or is_pattern:
-        return fault(CALLERS_STOP, f"The answer ended at the caller's stop string {quote(stop)}.")
+        return _by_caller(f"The answer ended at the caller's stop string {quote(stop)}.")
     if stop in record.text.stop:
         summary = f"The answer ended at {quote(stop)}, a stop string that the server added."
         return fault("server's stop string", summary)
     return fault("ended by the server", f"The server ended the answer, for {quote(stop)}.")
+
+
+def _by_caller(summary: str, token: int | None = None) -> Finding:
+    return fault(CALLERS_STOP, summary, token=token, by_caller=True)
 
 
 def _is_structure(marker: str) -> bool:
@@ -178,7 +188,7 @@ def _at_token(case: Case, token: int) -> Finding:
     if not is_end:
         text = record.tokens.special.get(token, "") if record.tokens else ""
         if token in (record.requested.get("stop_token_ids") or ()):
-            return fault(CALLERS_STOP, f"{ended}, as the caller's stop_token_ids say.", token=at)
+            return _by_caller(f"{ended}, as the caller's stop_token_ids say.", token=at)
         if reference and reference.end_ids and (record.tokens or choice.stop_is_word):
             summary = f"{ended}, and is no end token in the reference."
         elif choice.stop_is_word or _is_structure(text):

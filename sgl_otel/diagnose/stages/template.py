@@ -52,6 +52,8 @@ def check(case: Case) -> Finding | None:
         return compared
     if tools:
         return tools
+    if case.template and (problem := case.template.problem):
+        return unknown(f"every message is in the prompt, but the template cannot be run: {problem}")
     what = counted(len(text.messages), "message")
     what += f" and {counted(len(text.tools), 'tool')}" * bool(text.tools)
     return ok(f"{what} in the prompt" + (f", {compared.summary}" if compared else ""))

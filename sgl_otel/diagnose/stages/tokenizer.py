@@ -24,7 +24,8 @@ def check(case: Case) -> Finding:
     if text is None or tokens is None or not tokens.prompt:
         return unknown(f"the prompt's ids were not seen: {case.missing}")
     ids, bos = tokens.prompt, record.server and record.server.bos_id
-    if len(ids) > 1 and ids[0] == ids[1] and (ids[0] == bos or ids[0] in tokens.special):
+    is_marker = tokens.special.get(ids[0], "").strip() and not record.media
+    if len(ids) > 1 and ids[0] == ids[1] and (ids[0] == bos or is_marker):
         source = "the template and the tokenizer each add one"
         if not record.chat:
             source = "the text begins with one, and the tokenizer adds another"

@@ -53,6 +53,15 @@ class Template:
         names = self._run(self.source, None, 0).get("names")
         return None if names is None else frozenset(names)
 
+    @cached_property
+    def problem(self) -> str | None:
+        """Why it cannot render a question here, if it cannot."""
+        try:
+            self.render(_BEFORE_ANSWER["user"], 0, {})
+        except TemplateFailure as failure:
+            return None if self._try(_BEFORE_ANSWER["user"]) else str(failure)
+        return None
+
     def header_after(self, role: str) -> str | None:
         """What stands between a message of this role and an answer, in a conversation's history.
 
