@@ -133,7 +133,7 @@ class InProcess:
     def _generate(self, prompts: list[str], sampling: dict) -> None:
         options = {"top_k": 0, **sampling, "do_sample": bool(sampling["temperature"])}
         options.pop("frequency_penalty", None)
-        with _products_in_float32():
+        with products_in_float32():
             self.model.generate(
                 **self._tokenizer(prompts, padding=True, return_tensors="pt"),
                 max_new_tokens=TOKENS,
@@ -143,7 +143,7 @@ class InProcess:
 
 
 @contextmanager
-def _products_in_float32():
+def products_in_float32():
     """Sums in float32 and rounds once, as bfloat16 kernels do, but far faster on a CPU."""
     linear, addmm = torch.nn.functional.linear, torch.addmm
 

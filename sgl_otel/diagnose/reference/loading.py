@@ -86,7 +86,7 @@ def _converted_weights_on_disk() -> Iterator[None]:
         if weight is None or weight.is_meta or not weight.untyped_storage().resizable():
             return  # a mapped file cannot be resized
         in_memory += weight.nbytes
-        if in_memory > _CONVERTED_IN_MEMORY and weight.nbytes > 1 << 20:
+        if in_memory > _CONVERTED_IN_MEMORY and weight.ndim > 1:
             with tempfile.TemporaryFile(prefix="sgl-otel-weights-") as file:
                 weight.data.contiguous().view(torch.uint8).numpy().tofile(file)
                 file.flush()

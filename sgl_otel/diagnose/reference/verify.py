@@ -136,15 +136,13 @@ def _requests(files: list[DumpFile]) -> list[TokenSequence]:
             "the request again, to a server without a redact callback on which "
             "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT is unset"
         )
-    names = {sequence.request for sequence in known}
-    for request in (each for file in files for each in file.info.requests if each.id in names):
-        if request.adapter or request.has_media:
-            what = f"the adapter {request.adapter}" if request.adapter else "an image or a sound"
+    for sequence in known:
+        if sequence.adapter or sequence.has_media:
+            what = f"the adapter {sequence.adapter}" if sequence.adapter else "an image or a sound"
             raise DumpError(
-                f"request {request.id} ran with {what}, which the reference lacks: verify a "
+                f"request {sequence.request} ran with {what}, which the reference lacks: verify a "
                 "request of plain text to the base model, or use `dump diff` with a good server"
             )
-    for sequence in known:
         if (
             missing := next((p for p in range(sequence.end) if p not in sequence.ids), None)
         ) is not None:
