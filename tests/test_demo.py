@@ -7,7 +7,7 @@ import sgl_otel
 from tests.support.programs import cli
 
 
-def test_the_demo_is_one_trace_from_prompt_to_tensor_in_jaeger(own_jaeger, tmp_path):
+def test_the_demo_is_one_trace_from_prompt_to_tensor_and_a_fault_for_why(own_jaeger, tmp_path):
     done = cli("demo", cwd=tmp_path, env={"OTEL_EXPORTER_OTLP_ENDPOINT": own_jaeger.otlp_http})
 
     (found,) = sgl_otel.search("DEMO", source=own_jaeger.query_url)
@@ -25,6 +25,7 @@ def test_the_demo_is_one_trace_from_prompt_to_tensor_in_jaeger(own_jaeger, tmp_p
 
     for shown in (answer.completion, "grammar.regex", "grammar.index", found.dumps[0], "Try next"):
         assert shown in done.stdout
+    assert "cause: model. Layer 17's self_attn departs" in done.stdout.partition("Try next")[2]
     assert "sgl_otel:" not in done.stderr
     assert "Warning" not in done.stderr
     assert "logits" in cli("dump", "show", found.trace_id, cwd=tmp_path).stdout

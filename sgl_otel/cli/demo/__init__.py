@@ -1,4 +1,4 @@
-"""`sgl-otel demo`: a real model answers a question, traced from prompt to tensor."""
+"""`sgl-otel demo`: a real model's trace from prompt to tensor, and a fault for `why` to find."""
 
 import argparse
 import importlib.util
@@ -11,14 +11,17 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from opentelemetry.trace import Span
+
 import sgl_otel
 from sgl_otel._core.errors import require
 from sgl_otel.cli import main
 from sgl_otel.cli.render.terminal import safe
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-REGION = "DEMO"
+REGION, FAULTY_REGION = "DEMO", "PLANTED_FAULT"
 QUESTION = "What is the capital of France, and on which continent is it? Answer in JSON."
+SECOND_QUESTION = "Why is the sky blue?"
 SCHEMA = {
     "type": "object",
     "properties": {
@@ -51,14 +54,27 @@ def run(args: argparse.Namespace) -> int:
             engine = demo.Engine(model, tokenizer)
         with _stage("Answering"):
             engine.answer(QUESTION, SCHEMA)
-    result = sgl_otel.flush(timeout=10)
-
-    trace_id = f"{region.get_span_context().trace_id:032x}"
+    sent = sgl_otel.flush(timeout=10).sent
+    trace_id = _trace_id(region)
     print()
     if status := main(["show", trace_id]):
         return status
-    print(f"\nTry next:\n{safe(_next_steps(trace_id, result.sent))}")
-    return 0
+    print(f"\nTry next:\n{safe(_next_steps(trace_id, sent))}")
+
+    layer = engine.swap_heads()
+    print(
+        f"\nNow two attention heads of layer {layer} are swapped, with only the flight recorder on."
+    )
+    with sgl_otel.region(FAULTY_REGION) as region, _stage("Answering again"):
+        answer = engine.answer_freely(SECOND_QUESTION)
+    sgl_otel.flush(timeout=10)
+    print(safe(f"{SECOND_QUESTION} {answer!r}\n\n$ sgl-otel why {_trace_id(region)}"), flush=True)
+    status = main(["why", _trace_id(region)])
+    return {1: 0, 0: 1}.get(status, status)  # here, a cause is what should be found
+
+
+def _trace_id(region: Span) -> str:
+    return f"{region.get_span_context().trace_id:032x}"
 
 
 @contextmanager

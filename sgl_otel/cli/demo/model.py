@@ -10,6 +10,7 @@ import transformers
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import sgl_otel
+from sgl_otel.dumps.fingerprint import ATTENTION, find_blocks
 from sgl_otel.grammar import compile_schema
 from sgl_otel.graph import gdebug
 
@@ -73,6 +74,25 @@ class Engine:
             gen.completion(matcher.text, "stop" if matcher.is_finished() else "length")
             gen.usage(input_tokens=prompt_length, output_tokens=len(tokens) - prompt_length)
         return matcher.text
+
+    def swap_heads(self) -> int:
+        """Damages one layer as a wrong conversion would, and returns its number."""
+        blocks = [b for b in find_blocks(self.model.named_modules()) if b.role == ATTENTION]
+        block, config = blocks[len(blocks) * 4 // 7], self.model.config
+        weight = [each.data for each in block.module.parameters() if each.ndim == 2][-1]
+        size = weight.shape[1] // config.num_attention_heads
+        weight[:, : 2 * size] = weight[:, : 2 * size].roll(size, 1)
+        return block.layer or 0
+
+    def answer_freely(self, question: str) -> str:
+        """As in production: each token leaves its top logprobs, and some a fingerprint."""
+        self.taps.remove()
+        gdebug.enable(mode="flight")
+        prompt = self.tokenizer(
+            self._prompt(question), add_special_tokens=False, return_tensors="pt"
+        )
+        ids = self.model.generate(**prompt.to(DEVICE), max_new_tokens=24, do_sample=False)
+        return str(self.tokenizer.decode(ids[0, prompt.input_ids.shape[1] :]))
 
     def _prompt(self, question: str) -> str:
         if self.tokenizer.chat_template is None:
