@@ -14,11 +14,9 @@ from tests.support.dumps import recorded
 
 __all__ = ["recorded"]
 
-SIZES = {
-    **{"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 4, "vocab_size": 300},
-    **{"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16},
-    **{"bos_token_id": None, "eos_token_id": None, "pad_token_id": 0, "initializer_range": 0.1},
-}
+SIZES = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 4, "vocab_size": 300}
+SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
+SIZES |= {"bos_token_id": None, "eos_token_id": None, "pad_token_id": 0, "initializer_range": 0.1}
 EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 48}
 
 

@@ -21,7 +21,7 @@ from sgl_otel.cli.render.terminal import safe
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 REGION, FAULTY_REGION = "DEMO", "PLANTED_FAULT"
 QUESTION = "What is the capital of France, and on which continent is it? Answer in JSON."
-SECOND_QUESTION = "Why is the sky blue?"
+SECOND_QUESTION = "What is the largest planet? Answer in one sentence."
 SCHEMA = {
     "type": "object",
     "properties": {

@@ -91,7 +91,7 @@ class Engine:
         prompt = self.tokenizer(
             self._prompt(question), add_special_tokens=False, return_tensors="pt"
         )
-        ids = self.model.generate(**prompt.to(DEVICE), max_new_tokens=24, do_sample=False)
+        ids = self.model.generate(**prompt.to(DEVICE), max_new_tokens=48, do_sample=False)
         return str(self.tokenizer.decode(ids[0, prompt.input_ids.shape[1] :]))
 
     def _prompt(self, question: str) -> str:
