@@ -12,6 +12,7 @@ from sgl_otel._core.guard import contained, containing
 from sgl_otel._core.patcher import Integration, Wrap
 from sgl_otel.integrations.transformers.fingerprints import fingerprinting
 from sgl_otel.integrations.transformers.generate_call import GenerateCall
+from sgl_otel.integrations.transformers.generate_record import observe_logits
 from sgl_otel.integrations.transformers.tokenizers import note_encoding
 from sgl_otel.spans import contexts
 from sgl_otel.spans.generations import BATCH_KEY
@@ -94,6 +95,9 @@ INTEGRATION = Integration(
     "transformers",
     [
         Wrap("transformers.generation.utils", "GenerationMixin.generate", _generate),
+        Wrap(
+            "transformers.generation.utils", "GenerationMixin._get_logits_processor", observe_logits
+        ),
         Wrap("transformers.generation.streamers", "TextStreamer.__init__", _new_streamer),
         Wrap(_TOKENIZERS, "PreTrainedTokenizerBase.__call__", _encode),
         Wrap(_TOKENIZERS, "PreTrainedTokenizerBase.encode", _encode),

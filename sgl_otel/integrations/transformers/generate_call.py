@@ -9,6 +9,7 @@ from opentelemetry.trace import SpanKind
 from sgl_otel._core.guard import contained, warn_once
 from sgl_otel._core.names import clients, genai
 from sgl_otel.integrations.parameters import record_parameters, token_ids_as_text
+from sgl_otel.integrations.transformers.generate_record import RECORD_KEY, GenerateRecord
 from sgl_otel.integrations.transformers.tokenizers import find_tokenizer
 from sgl_otel.spans import contexts
 from sgl_otel.spans.generations import BATCH_KEY, Generation, start_generation
@@ -52,7 +53,10 @@ class GenerateCall:
         # What happens once for the whole batch, such as a graph's step, goes below its first row.
         self.context = contexts.set_value(BATCH_KEY, self._rows, self._rows[0].span.context)
         self._is_recording = self._rows[0].span.recording
+        self._prompts: list[list[int]] = []
+        self._record = GenerateRecord(model, given)
         if self._is_recording:
+            self.context = contexts.set_value(RECORD_KEY, self._record, self.context)
             self._record_prompts()
 
     @contained
@@ -64,7 +68,9 @@ class GenerateCall:
     def complete(self, output: Any) -> None:
         if not self._is_recording:
             return
-        sequences = getattr(output, "sequences", output)[:, self._prefix_length() :].tolist()
+        whole = getattr(output, "sequences", output)
+        self._record.write(self._rows, self._prompts, whole, self._tokenizer)
+        sequences = whole[:, self._prefix_length() :].tolist()
         choices = len(sequences) // len(self._rows)
         for row, generation in enumerate(self._rows):
             made = [self._cut(ids) for ids in sequences[row * choices : (row + 1) * choices]]
@@ -98,6 +104,7 @@ class GenerateCall:
         if rows and mask is not None and mask.shape == self._ids.shape:
             pairs = map(zip, rows, mask.tolist())
             rows = [[token for token, is_seen in pair if is_seen] for pair in pairs]
+        self._prompts = rows
         for generation, ids in zip(self._rows, rows, strict=False):
             generation.usage(input_tokens=len(ids))
             if (text := self._text(generation, ids, special=True)) is not None:
