@@ -73,6 +73,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (Error, OSError) as error:
         print(f"sgl-otel: {_one_line(str(error))}", file=sys.stderr)
         return 2
+    except RecursionError:
+        print("sgl-otel: a recorded value is nested too deeply to be read", file=sys.stderr)
+        return 2
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     return status

@@ -18,7 +18,7 @@ from sgl_otel.journal import segments, unfinished
 from sgl_otel.journal.codec import Encoder
 from sgl_otel.journal.cursors import Cursor
 from sgl_otel.journal.losses import LossLog
-from sgl_otel.query.export import ExportSource
+from sgl_otel.query.export.source import ExportSource
 from sgl_otel.query.find import own_folder
 
 _ATTEMPTS = 4

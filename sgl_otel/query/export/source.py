@@ -23,6 +23,7 @@ import msgspec
 from sgl_otel._core.names.graph import DUMP_URI
 from sgl_otel.journal.reader import SegmentReader
 from sgl_otel.journal.records import SpanRecord
+from sgl_otel.query.export import limits
 from sgl_otel.query.filters import END_OF_TIME, Filter
 from sgl_otel.query.records import Span
 from sgl_otel.query.regions import Candidate
@@ -30,7 +31,6 @@ from sgl_otel.query.source import Source, SourceError, ids_among
 from sgl_otel.query.traces import Trace
 
 FORMAT = 2
-FORMAT_KEY = "sgl_otel_export"
 MANIFEST = "manifest.json"
 SPANS = "spans.jsonl"
 DUMPS = "dumps/"
@@ -39,8 +39,14 @@ MOST_COMPRESSED_BYTES = 32 << 20
 
 _DAMAGE = (
     *(zipfile.BadZipFile, zlib.error, EOFError, RuntimeError),
-    *(AttributeError, LookupError, OverflowError, TypeError, ValueError),
+    *(NotImplementedError, AttributeError, LookupError, OverflowError, TypeError, ValueError),
 )
+
+
+class Manifest(msgspec.Struct, frozen=True):
+    format: int = msgspec.field(name="sgl_otel_export")
+    version: str = ""
+    trace_id: str = ""
 
 
 class ExportSource(Source):
@@ -51,6 +57,9 @@ class ExportSource(Source):
             with zipfile.ZipFile(self._path) as archive:
                 # With a file for its data folder, the trace can find no content file.
                 self._trace = Trace(self._read_spans(archive), self._path)
+            limits.check_depth(self._trace)
+        except limits.PastLimit as error:
+            raise SourceError(f"{self.label} is refused: {error}") from None
         except _DAMAGE as error:
             raise SourceError(
                 f"{path} is not a data folder or a whole export ({str(error)[:100]}): name a "
@@ -88,26 +97,31 @@ class ExportSource(Source):
                 f"{self.label} is a zip file with no {MANIFEST} at its top: if it holds a data "
                 "folder or an export, unpack it and name that"
             )
-        manifest = msgspec.json.decode(self._read(archive, MANIFEST))
-        if (version := int(manifest[FORMAT_KEY])) > FORMAT:
+        manifest = msgspec.json.decode(self._read(archive, MANIFEST), type=Manifest)
+        if (version := manifest.format) > FORMAT:
             raise SourceError(
                 f"{self.label} has export format {version}, and this release reads up to "
                 f"{FORMAT}: upgrade sgl-otel"
             )
         dumps = {name for name in archive.namelist() if name.startswith(DUMPS) and "::" not in name}
-        reader = SegmentReader(BytesIO(self._read(archive, SPANS)))
-        spans = [entry.span for entry in reader.entries()]
-        if reader.is_torn or not all(_is_sound(span, manifest["trace_id"]) for span in spans):
-            raise ValueError("a span is malformed")
-        return [self._with_own_dump(span, dumps) for span in spans if span]
+        data = self._read(archive, SPANS)
+        limits.check_lines(
+            data, min(archive.getinfo(SPANS).compress_size, self._path.stat().st_size)
+        )
+        reader = SegmentReader(BytesIO(data))
+        sound = (_sound(entry.span, manifest.trace_id) for entry in reader.entries())
+        spans = [self._with_own_dump(span, dumps) for span in limits.within_limits(sound)]
+        if reader.is_torn or not spans:
+            raise ValueError("its spans are cut short")
+        return spans
 
     def _read(self, archive: zipfile.ZipFile, name: str) -> bytes:
         member = archive.getinfo(name)
-        limits = {
+        most = {
             zipfile.ZIP_STORED: self._path.stat().st_size,
             zipfile.ZIP_DEFLATED: MOST_COMPRESSED_BYTES,
         }
-        if member.file_size > limits.get(member.compress_type, -1):
+        if member.file_size > most.get(member.compress_type, -1):
             raise SourceError(
                 f"{self.label} is refused: {name} would unpack to {member.file_size:,} bytes, and "
                 f"an export compresses at most {MOST_COMPRESSED_BYTES >> 20} MiB, with deflate"
@@ -122,8 +136,9 @@ class ExportSource(Source):
         return msgspec.structs.replace(span, attributes=attributes)
 
 
-def _is_sound(span: SpanRecord | None, trace_id: str) -> bool:
-    if span is None or span.trace_id != trace_id:
-        return False
-    times = [span.start_ns, span.end_ns, *(time for _, time, _ in span.events)]
-    return all(0 <= time <= END_OF_TIME for time in [*times, *(c.time_ns for c in span.contents)])
+def _sound(span: SpanRecord | None, trace_id: str) -> SpanRecord:
+    if span is not None and span.trace_id == trace_id:
+        times = [span.start_ns, span.end_ns, *(time for _, time, _ in span.events)]
+        if all(0 <= time <= END_OF_TIME for time in [*times, *(c.time_ns for c in span.contents)]):
+            return span
+    raise ValueError("a span is malformed")

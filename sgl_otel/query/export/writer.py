@@ -5,7 +5,9 @@ from __future__ import annotations
 import os
 import re
 import zipfile
+import zlib
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 import msgspec
@@ -27,9 +29,12 @@ from sgl_otel.dumps.subset import subset
 from sgl_otel.journal.codec import Encoder
 from sgl_otel.journal.records import SpanRecord
 from sgl_otel.journal.segments import SegmentHeader
-from sgl_otel.query.export import source
+from sgl_otel.query.export import limits, source
 from sgl_otel.query.records import dump_uris
 from sgl_otel.query.traces import Trace
+
+_ZLIB_FRAME = 6
+"""The bytes that zlib adds to the deflate stream that a zip file holds."""
 
 
 @dataclass
@@ -45,23 +50,33 @@ class Contents:
 
 
 def write_export(trace: Trace, path: str | os.PathLike[str], *, with_dumps: bool) -> Contents:
+    limits.check_depth(trace)
     contents = Contents()
     with (
         atomic_file(path) as descriptor,
         open(descriptor, "wb", closefd=False) as file,
         zipfile.ZipFile(file, "w") as archive,
     ):
-        manifest = {source.FORMAT_KEY: source.FORMAT, "version": __version__}
-        archive.writestr(
-            source.MANIFEST, msgspec.json.encode({**manifest, "trace_id": trace.trace_id})
-        )
+        manifest = source.Manifest(source.FORMAT, __version__, trace.trace_id)
+        archive.writestr(source.MANIFEST, msgspec.json.encode(manifest))
         uris = dump_uris(trace.sent.values()) if with_dumps else []
         members = {uri: _add_dump(archive, uri, trace, contents) for uri in uris}
-        spans = (_with_own_dump(span, members) for span in trace.records.values())
+        spans = (
+            _with_own_dump(span, members) for span in limits.within_limits(trace.records.values())
+        )
         lines = b"".join([SegmentHeader(None).line(), *map(Encoder().encode, spans)])
-        is_small = len(lines) <= source.MOST_COMPRESSED_BYTES
-        archive.writestr(source.SPANS, lines, zipfile.ZIP_DEFLATED if is_small else None)
+        archive.writestr(source.SPANS, lines, _compression(lines))
     return contents
+
+
+def _compression(lines: bytes) -> int:
+    """The one with which the export will open again."""
+    with suppress(limits.PastLimit):
+        if len(lines) <= source.MOST_COMPRESSED_BYTES:
+            limits.check_lines(lines, len(zlib.compress(lines)) - _ZLIB_FRAME)
+            return zipfile.ZIP_DEFLATED
+    limits.check_lines(lines, len(lines))
+    return zipfile.ZIP_STORED
 
 
 def _add_dump(archive: zipfile.ZipFile, uri: str, trace: Trace, contents: Contents) -> str | None:
