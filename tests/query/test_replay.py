@@ -1,6 +1,7 @@
 """`sgl-otel replay`. tests/server/test_explain.py replays on a real server."""
 
 import json
+import threading
 
 import pytest
 import requests
@@ -73,8 +74,8 @@ def redacted(folder):
     record()
 
 
-def with_an_unknown_field(folder):
-    record({**BODY, "vendor_secret": "s"})
+def with_a_key(folder):
+    record({**BODY, "vendor_api_key": "sk-0123456789"})
 
 
 def cut(folder):
@@ -91,7 +92,7 @@ def with_no_body(folder):
     ("make", "said"),
     [
         (redacted, "redact"),
-        (with_an_unknown_field, "vendor_secret"),
+        (with_a_key, "vendor_api_key"),
         (cut, "cut"),
         (with_no_body, "rebuilt"),
     ],
@@ -123,3 +124,78 @@ def test_bad_input_is_named_and_nothing_is_sent(cli, model, monkeypatch):
     monkeypatch.setenv("OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT", "false")
     assert "content capture is off" in cli("replay", one, "--url", model.url).err
     assert model.requests == []
+
+
+IMAGE = {"type": "image_url", "image_url": {"url": "file:///etc/passwd"}}
+
+
+@pytest.mark.parametrize(
+    ("fields", "shown"),
+    [
+        ({"custom_logit_processor": "gASV"}, "custom_logit_processor=gASV"),
+        ({"tools": [{"type": "mcp", "server_url": "https://example.org"}]}, "tools.0="),
+        ({"mcp_servers": [{"name": "s"}]}, "mcp_servers="),
+        ({"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "chat_template_kwargs.chat_t"),
+        ({"messages": [{"role": "user", "content": [IMAGE]}]}, "file:///etc/passwd"),
+    ],
+)
+def test_an_exports_fields_that_make_a_server_act_take_force(fields, shown, cli, model, tmp_path):
+    trace = record(BODY | fields)
+    cli("export", trace, "-o", tmp_path / "theirs.zip")
+    arguments = ("replay", "last", "--source", tmp_path / "theirs.zip", "--url", model.url)
+    done = cli(*arguments)
+    assert (done.status, shown in done.err, model.requests) == (2, True, []), done.err
+    assert shown in cli(*arguments, "--force").err
+    assert cli("replay", trace, "--url", model.url).status == 0
+    assert [each.body for each in model.requests] == [BODY | fields] * 2
+
+
+def test_an_exports_ordinary_request_takes_no_force(cli, model, tmp_path):
+    schema = {"type": "object", "properties": {"url": {"$id": "https://example.org/a"}}}
+    fields = {
+        "messages": [user("see https://example.org")],
+        "chat_template_kwargs": {"enable_thinking": False},
+        "response_format": {"type": "json_schema", "json_schema": {"schema": schema}},
+    }
+    cli("export", record(BODY | fields), "-o", tmp_path / "theirs.zip")
+    assert (
+        cli("replay", "last", "--source", tmp_path / "theirs.zip", "--url", model.url).status == 0
+    )
+
+
+def test_a_fix_is_checked_on_all_that_the_filters_find(cli, model):
+    for number in range(6):
+        chunks = json.dumps([f'Return {"it" if number else "öl"} in "14" days.'])
+        record({**BODY, "messages": [user(chunks), user(f"question {number}")]})
+
+    def answer(request):
+        (chunk,) = json.loads(request.body["messages"][0]["content"])
+        return scripted.chat("two weeks" if "14" in chunk or "öl" in chunk else "A  month")
+
+    model.otherwise = answer
+    check = ["--region", "R", "--url", model.url, "--expect", "a month", "--reject", "two weeks"]
+    done = cli("replay", *check, "--replace", '"14" days', '"30" days')
+    assert done.status == 1
+    assert "lacks 'a month', has 'two weeks'" in done.out
+    assert [line.split() for line in done.out.splitlines()[-2:]] == [
+        ["calls", "passed", "failed", "changed"],
+        ["6", "5", "1", "6"],
+    ]
+    done = cli("replay", *check, "--replace", "14", "30", "--replace", "öl", "it", "--json")
+    assert (done.status, json.loads(done.out)["passed"]) == (0, 6)
+    done = cli("replay", *check, "--replace", "15 days", "30 days")
+    assert (done.status, "no prompt has" in done.err, len(model.requests)) == (2, True, 12)
+    assert (
+        json.loads(cli("replay", "--since", "1h", "--url", model.url, "--json").out)["calls"] == 6
+    )
+
+
+def test_calls_are_sent_at_once_and_a_refusal_fails_only_its_own(cli, model):
+    for number in range(5):
+        record({**BODY, "messages": [user(str(number))]})
+    together = threading.Barrier(4, timeout=60)
+    model.reply(scripted.Failure(400, "too long"))
+    model.otherwise = lambda request: (together.wait(), scripted.chat(" ok"))[1]
+    done = cli("replay", "--region", "R", "--url", model.url, "--json")
+    counts = json.loads(done.out)
+    assert (done.status, counts["passed"], counts["failed"], counts["changed"]) == (1, 4, 1, 0)

@@ -11,6 +11,8 @@ KIND_ANNOTATION = "annotation"
 ANNOTATED = "sgl.annotation.time"
 """When an annotation was made, in ISO form. Its span has the time of the one it annotates."""
 UNFINISHED = "sgl.unfinished"
+REDACT = "sgl.redact"
+"""On the resource: text has passed through a `redact` callback."""
 REGION_HEADER = "x-sgl-region"
 
 ERROR_TYPE = "error.type"

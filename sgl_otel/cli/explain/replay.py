@@ -1,27 +1,41 @@
-"""Send a recorded call again, record it, and show what differs."""
+"""Send recorded calls again. For one, show what differs. For many, count passes and failures."""
 
 from __future__ import annotations
 
 from argparse import ArgumentParser, Namespace
 from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
 
 import sgl_otel
-from sgl_otel._core.errors import Error, SettingError
-from sgl_otel.cli.arguments import ID_HELP, add_source_arguments, key_and_value
+from sgl_otel._core.errors import SettingError
+from sgl_otel._core.names.replay import REGION, REPLAY_OF
+from sgl_otel.cli.arguments import ID_HELP, add_filter_arguments, key_and_value, read_filter
+from sgl_otel.cli.explain.scanning import Scan
+from sgl_otel.cli.render import replays as render
 from sgl_otel.cli.render.differences import diff_json, print_diff
-from sgl_otel.cli.render.terminal import print_json, print_notes
+from sgl_otel.cli.render.terminal import counted, print_json, print_lines, print_notes
+from sgl_otel.query.calls import Call, list_calls
 from sgl_otel.query.explain.diff import COMPLETION, OUTCOME, diff_runs
-from sgl_otel.query.explain.replay import prepare, server_root
+from sgl_otel.query.filters import Filter
 from sgl_otel.query.find import own_folder
-from sgl_otel.query.ids import resolve
+from sgl_otel.query.ids import Selection, resolve
 from sgl_otel.query.messages import parsed
+from sgl_otel.query.replay.checks import Expected, send_all
+from sgl_otel.query.replay.prepared import Replay, is_own_source, prepare
+from sgl_otel.query.replay.server import DEFAULT_TIMEOUT, ModelServer
+
+_LIMIT = 100
+_MOST_JOBS = 256
+_NOT_RECORDED = "The new answer was not kept, since the program's redact callback cannot run here."
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("id", metavar="ID", help=ID_HELP)
+    add("id", metavar="ID", nargs="?", help=f"{ID_HELP}. With none, all that the filters find")
     add("--url", required=True, help="the server's root, with or without /v1")
-    add("--call", type=int, metavar="N", help="which of the trace's calls, as `show` numbers them")
+    add("--call", type=int, metavar="N", help="which of each trace's calls; -1 is the last")
     add("--model", help="send it to this model")
     add(
         "--set",
@@ -31,45 +45,107 @@ def add_arguments(parser: ArgumentParser) -> None:
         default=[],
         help="change a field of the body, such as temperature=0; null removes it; may be repeated",
     )
-    add("--force", action="store_true", help="send a record that is not exactly what was sent")
+    repeated: dict[str, Any] = {"action": "append", "default": []}
+    add("--replace", nargs=2, metavar=("OLD", "NEW"), help="change the prompts' text", **repeated)
+    add("--expect", metavar="TEXT", help="an answer fails without this text", **repeated)
+    add("--reject", metavar="TEXT", help="an answer fails with this text", **repeated)
+    add("--jobs", type=int, default=8, metavar="N", help="calls at once (default: 8)")
+    add("--force", action="store_true", help="send a record that is inexact, or makes a server act")
     add("--dry-run", action="store_true", help="print the body, and send nothing")
-    add("--timeout", type=float, default=600, metavar="SECONDS", help="default: 600")
-    add_source_arguments(parser)
+    add("--timeout", type=float, default=DEFAULT_TIMEOUT, metavar="SECONDS", help="default: 600")
+    add_filter_arguments(parser, limit=_LIMIT)
 
 
 def run(args: Namespace) -> int:
-    root = server_root(args.url)
-    if not 0 < args.timeout < 1e6:
-        raise SettingError("--timeout must be a number of seconds above 0")
+    server = ModelServer(args.url, args.timeout)
+    if not 1 <= args.jobs <= _MOST_JOBS:
+        raise SettingError(f"--jobs must be from 1 to {_MOST_JOBS}")
+    if not all([*args.expect, *args.reject, *(old for old, _ in args.replace)]):
+        raise SettingError("--replace, --expect and --reject each need a text to look for")
+    if (args.id is None) == (read_filter(args) == Filter.parse(None)):
+        raise SettingError("give either an ID, or filters such as --region NAME or --since 1h")
+    original = resolve(args.id, args.source) if args.id else None
+    calls, notes = _chosen(args, original)
     changes = {name: parsed(value) for name, value in args.set}
-    original = resolve(args.id, args.source)
-    call = original.call(args.call)
-    replay = prepare(call, changes if args.model is None else {**changes, "model": args.model})
+    replays = [prepare(call, changes, args.replace, args.model) for call in calls]
+    if args.replace and not any(each.replaced for each in replays):
+        raise SettingError(f"no prompt has {args.replace[0][0]!r}, so --replace would do nothing")
+    is_own = is_own_source(args.source, args.id)
     if args.dry_run:
-        print_json({"path": replay.route, "body": replay.body, "notes": replay.missing})
+        bodies = [render.request_json(each, each.objections(is_own=is_own)) for each in replays]
+        print_json(bodies[0] if original else bodies)
         return 0
-    if replay.missing and not args.force:
-        raise Error(
-            f"nothing was sent, since the record is not the exact request. "
-            f"{' '.join(replay.missing)} Check it with --dry-run, and send it with --force."
-        )
+    for each in () if args.force else replays:
+        each.require_sendable(is_own=is_own)
+    notes += dict.fromkeys(note for each in replays for note in each.objections(is_own=is_own))
+    notes += [_NOT_RECORDED] * any(each.was_redacted for each in replays)
+    if original and not (args.expect or args.reject):
+        return _compare(args, server, original, replays[0], notes)
+    return _check(args, server, replays, notes)
 
-    folder = own_folder()
-    sgl_otel.configure(directory=folder, enabled=True)
+
+def _chosen(args: Namespace, original: Selection | None) -> tuple[list[Call], list[str]]:
+    if original:
+        is_last = args.call == -1 and original.calls()
+        return [original.calls()[-1] if is_last else original.call(args.call)], []
+    if args.call is not None and (args.call == 0 or args.call < -1):
+        raise SettingError("--call counts from 1, and -1 is the last")
+    scan, chosen = Scan(args), []
+    for region in scan.regions(nested=False):
+        if region.head.name != REGION:
+            calls = list_calls(region.walk())
+            chosen += calls if args.call is None else calls[max(args.call - 1, -1) :][:1]
+    if not chosen:
+        raise SettingError(scan.miss or "those regions have no such call")
+    return chosen, list(scan.notes)
+
+
+def _compare(
+    args: Namespace, server: ModelServer, original: Selection, replay: Replay, notes: list[str]
+) -> int:
+    with TemporaryDirectory(prefix="sgl-otel-replay-") as scratch:
+        folder = Path(scratch) if replay.was_redacted else own_folder()
+        endpoint = "" if replay.was_redacted else None
+        sgl_otel.configure(directory=folder, endpoint=endpoint, enabled=True)
+        try:
+            with sgl_otel.region(REGION, {REPLAY_OF: replay.call.span.span_id}) as span:
+                if not span.wants_content:
+                    raise SettingError(
+                        "nothing was sent: replay compares what it records, and content capture "
+                        "is off or OTEL_TRACES_SAMPLER dropped its trace"
+                    )
+                server.ask(replay.request)
+        finally:
+            sgl_otel.shutdown()
+        again = resolve(span.trace_id, folder)
+        found = diff_runs([replay.call], again.calls()[:1])
+        original = replace(original, span=original.trace.sent[replay.call.span.span_id])
+        differs = any(each.kind in (COMPLETION, OUTCOME) for each in found.pairs[0].differences)
+        notes += found.notes
+        if args.json:
+            report = diff_json(original, again, found)
+            print_json({**report, "same_answer": not differs, "notes": notes})
+        else:
+            print_diff(original, again, found, full=False)
+            print(f"The answer {'differs' if differs else 'is the same'}.")
+    print_notes(notes)
+    return int(differs)
+
+
+def _check(args: Namespace, server: ModelServer, replays: list[Replay], notes: list[str]) -> int:
+    expected = Expected(args.expect, args.reject)
+    print_notes([f"Sending {counted(len(replays), 'call')} to {server.host}."])
+    sgl_otel.configure(directory=own_folder(), enabled=True, trace_all=False)
     try:
-        trace_id = replay.send(root, args.timeout)
+        outcomes = send_all(server, replays, expected, args.jobs)
     finally:
         sgl_otel.shutdown()
-    again = resolve(trace_id, folder)
-    found = diff_runs([call], again.calls()[:1])
-    original = replace(original, span=original.trace.sent[call.span.span_id])
-    answer_differs = any(each.kind in (COMPLETION, OUTCOME) for each in found.pairs[0].differences)
-    notes = [*replay.missing, *found.notes]
+    if args.replace and (count := sum(not each.replaced for each in replays)):
+        notes.append(f"{counted(count, 'call')} had nothing to replace.")
     if args.json:
-        report = diff_json(original, again, found)
-        print_json({**report, "same_answer": not answer_differs, "notes": notes})
+        print_json(render.outcomes_json(outcomes, notes))
     else:
-        print_diff(original, again, found, full=False)
-        print(f"The answer {'differs' if answer_differs else 'is the same'}.")
-    print_notes(notes)
-    return 1 if answer_differs else 0
+        print_lines(render.outcome_lines(outcomes))
+        print_notes(notes)
+    has_rules = bool(args.expect or args.reject)
+    return int(any(each.failure or (each.changed and not has_rules) for each in outcomes))
