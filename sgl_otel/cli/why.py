@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from argparse import ArgumentParser, Namespace
+from functools import partial
 
 from sgl_otel._core.errors import SettingError
 from sgl_otel._core.names import genai
@@ -13,12 +14,15 @@ from sgl_otel.cli.render import diagnosis as render
 from sgl_otel.cli.render.terminal import counted, one_line, print_json, print_lines, print_notes
 from sgl_otel.diagnose.case import Inquiry
 from sgl_otel.diagnose.groups import by_cause
+from sgl_otel.diagnose.prompt.quotes import Quote, first_call_with
+from sgl_otel.diagnose.prompt.siblings import sibling_runs
 from sgl_otel.diagnose.reading import WrongReference, read_call
 from sgl_otel.diagnose.storage import RecordError
 from sgl_otel.diagnose.why import diagnose
 from sgl_otel.query.calls import Call, stream_calls
 from sgl_otel.query.filters import Filter
 from sgl_otel.query.ids import resolve
+from sgl_otel.query.replay.prepared import is_own_source
 
 _LIMIT = 200
 
@@ -33,15 +37,29 @@ def add_arguments(parser: ArgumentParser) -> None:
         help="the reference: the model as it should have been served (default: the served "
         "checkpoint, if it is on this machine)",
     )
-    add("--url", help="a server of the reference, which is sent the recorded tokens to score")
+    add("--url", help="a server that may be asked: to score tokens, or to answer for --quote")
+    add("--quote", metavar="TEXT", help="words of the answer: find the line that led to them")
+    add("--budget", type=int, default=40, metavar="N", help="most calls for --quote (default: 40)")
+    add("--force", action="store_true", help="as for replay: send a record that is not exact")
     add_filter_arguments(parser, limit=_LIMIT)
 
 
 def run(args: Namespace) -> int:
-    inquiry = Inquiry(args.model, args.url, progress=_progress)
+    if args.budget < 1:
+        raise SettingError("--budget must be a number of calls from 1 up")
+    inquiry = Inquiry(
+        args.model,
+        args.url,
+        args.quote,
+        budget=args.budget,
+        force=args.force,
+        is_own_source=is_own_source(args.source, args.id),
+        siblings=partial(sibling_runs, source=args.source),
+        progress=_progress,
+    )
     if args.id is None:
-        if args.call is not None:
-            raise SettingError("--call needs the ID of its trace")
+        if args.call is not None or args.quote is not None:
+            raise SettingError("--call and --quote need the ID of a trace")
         return _many(args, inquiry)
     if read_filter(args) != Filter.parse(None):
         raise SettingError("give an ID or filters, not both")
@@ -56,6 +74,8 @@ def _one(args: Namespace, inquiry: Inquiry) -> int:
     calls = own or list(filter(_generates, calls))
     if not calls:
         raise SettingError(f"trace {selection.trace.trace_id} has no call of a model there")
+    if inquiry.quote is not None:
+        calls = [first_call_with(Quote(inquiry.quote), calls)]
     found = diagnose([read_call(each, selection.trace, inquiry) for each in calls])
     faulty = [each for each in found if each.cause]
     damaged = [each for each in found if each.evidence.damage]

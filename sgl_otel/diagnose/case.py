@@ -1,6 +1,6 @@
 """What a stage's check is given."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -22,6 +22,13 @@ class Inquiry:
     model: str | None = None
     url: str | None = None
     quote: str | None = None
+    budget: int = 0
+    """The most calls of a model that testing the lines for `quote` may make."""
+    force: bool = False
+    is_own_source: bool = False
+    """With `force`, what `replay` goes by before it sends a recorded request."""
+    siblings: Callable[["Call"], Iterable[list["Call"]]] = lambda call: ()
+    """The calls of each other run of a call's region."""
     progress: Callable[[str], None] = lambda line: None
     """Tells the user of slow work, on stderr."""
     cache: dict[Any, Any] = field(default_factory=dict)
