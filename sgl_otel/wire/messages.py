@@ -26,15 +26,16 @@ TOOL_CALL, TOOL_RESULT, MEDIA, OTHER = "tool_call", "tool_result", "media", "oth
 USER, ASSISTANT, TOOL = "user", "assistant", "tool"
 
 _TEXT_TYPES = frozenset({"text", "input_text", "output_text", "summary_text", "reasoning_text"})
-_REASONING_TYPES = frozenset({"reasoning", "thinking", "redacted_thinking"})
+_REASONING_TYPES = frozenset({"reasoning", "thinking", "redacted_thinking", "thought"})
 _CALL_TYPES = frozenset({"tool_call", "tool_use", "function_call", "custom_tool_call"})
 _SERVER_CALL_TYPES = frozenset({"server_tool_use", "mcp_tool_use"})
-_RESULT_TYPES = frozenset({"tool_call_response", "tool_result"})
+_RESULT_TYPES = frozenset({"tool_call_response", "tool_result", "function_result"})
 _MEDIA_TYPES = frozenset(
     {"image", "image_url", "input_image", "audio", "input_audio", "audio_url", "video", "video_url"}
     | {"document", "file", "input_file", "inline_data", "file_data", "uri", "blob"}
 )
-_SERVER_TYPES = ("_call", "_tool_result", "executable_code", "code_execution_result")
+_SERVER_TYPES = ("_call", "_result", "executable_code")
+_STEP_ROLES = {"user_input": USER, "model_output": ASSISTANT, "system_input": "system"}
 _BESIDE_A_PART = frozenset(
     {"thought", "thought_signature", "video_metadata", "media_resolution", "part_metadata"}
 )
@@ -78,9 +79,12 @@ def read_message(message: Any, default_role: str = USER) -> Message:
     role, content = message.get("role"), first(message, "content", "parts")
     if len(message) == 2 and type(role) is str and type(content) is str and role != TOOL:
         return Message(role, (Part(TEXT, content),))
-    if role is None and message.get("type") not in (None, "message"):  # An item of Responses.
-        part = read_part(message)
-        return Message(TOOL if part.kind == TOOL_RESULT else ASSISTANT, (part,))
+    if role is None and (kind := message.get("type")) not in (None, "message"):
+        role = _STEP_ROLES.get(str(kind))
+        if role is None:  # An item of the Responses API, a step of Gemini's, or bare content.
+            part = read_part(message)
+            speakers = {TOOL_RESULT: TOOL, TEXT: default_role, MEDIA: default_role}
+            return Message(speakers.get(part.kind, ASSISTANT), (part,))
 
     role = ASSISTANT if role == "model" else as_text(role or default_role)
     name = _identifier(first(message, "name", "tool_name"))
@@ -130,7 +134,7 @@ def read_part(block: Any) -> Part:
         arguments = first(block, "partial_json", "arguments", "input")
         return _call(block, block.get("name"), arguments, call_id, plain in _SERVER_CALL_TYPES)
     if kind in _RESULT_TYPES or kind.endswith("_call_output"):
-        return _result(block, first(block, "content", "output", "response"), call_id)
+        return _result(block, first(block, "content", "output", "response", "result"), call_id)
     if (kind.endswith("_call") and "call_id" in block) or kind == "mcp_approval_request":
         # A built-in tool, such as `shell`, that the program is asked to run.
         arguments = first(block, "action", "operation", "arguments")

@@ -1,10 +1,12 @@
 """Passes a body's text through a `redact` callback, and leaves it a body of its protocol."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Sequence
+from itertools import groupby
 from typing import Any
 
 from sgl_otel._core.names import clients
-from sgl_otel.wire.documents import Fields, as_text, parse_json
+from sgl_otel.wire.documents import Fields, as_text
 from sgl_otel.wire.reply import CUT_REASONS, FILTERED_REASONS
 
 _FIELD_NAMES = """
@@ -16,7 +18,7 @@ _FIELD_NAMES = """
     reasoningContent reasoningText json choices message index finish_reason usage model object
     status error code stop_reason incomplete_content incomplete_details reason meta_info
     candidates finishReason promptFeedback blockReason stopReason done done_reason generation
-    results outputText completionReason outputs generations completion
+    results outputText completionReason outputs generations completion steps result errors
 """
 _WORDS = """
     user assistant system developer tool model function custom message text input_text output_text
@@ -24,7 +26,8 @@ _WORDS = """
     input_image input_audio audio_url video_url document file input_file function_call
     function_call_output custom_tool_call custom_tool_call_output tool_use server_tool_use
     tool_result commentary final_answer stop tool_calls end_turn stop_sequence error abort
-    completed incomplete failed cancelled queued in_progress
+    completed incomplete failed cancelled queued in_progress requires_action user_input
+    model_output thought function_result
 """
 _KEPT_NAMES = frozenset(_FIELD_NAMES.split())
 _KEPT_WORDS = frozenset(_WORDS.split()) | CUT_REASONS | FILTERED_REASONS
@@ -34,12 +37,10 @@ _WORD_FIELDS = frozenset(
 )
 _USERS_OWN = frozenset({"arguments", "args", "input", "response", "json", "parameters"})
 """An object under one of these has no field of the protocol's."""
-_TOKEN_FIELDS = frozenset(
-    {"logprobs", "prompt_logprobs", "logprobsResult", "token_ids", "prompt_token_ids", "context"}
-    | {"output_ids", "input_ids", "tokens", "hidden_states", "completion_probabilities"}
-    | {"input_token_logprobs", "output_token_logprobs", "input_top_logprobs", "output_top_logprobs"}
-    | {"__verbose", "sglext"}
-)
+_is_token_field = re.compile(
+    r"\w*logprobs(Result)?|(|prompt_|input_|output_|response_)token_ids|(input|output)_ids|tokens"
+    r"|context|hidden_states|completion_probabilities|__verbose|sglext"
+).fullmatch
 """They spell the text token by token, where `redact` cannot recognize it."""
 
 
@@ -52,7 +53,10 @@ def _copy(value: Any, redact: Callable[[str], str], *, is_users: bool) -> Any:
     if isinstance(value, str):
         return redact(value)
     if isinstance(value, list | tuple):
-        return [_copy(item, redact, is_users=is_users) for item in value]
+        items = [_copy(item, redact, is_users=is_users) for item in value]
+        if len(items) > 1 and not is_users:
+            _redact_across_blocks(value, items, redact)
+        return items
     if not isinstance(value, dict):
         return value
     copy: Fields = {}
@@ -67,14 +71,28 @@ def _copy(value: Any, redact: Callable[[str], str], *, is_users: bool) -> Any:
     return copy
 
 
+def _redact_across_blocks(
+    blocks: Sequence[Any], copies: list[Any], redact: Callable[[str], str]
+) -> None:
+    """A name can straddle two blocks of text, as where a citation begins."""
+
+    def is_untouched(pair: tuple[Any, Any]) -> bool:
+        block, copy = pair
+        text = block.get("text") if isinstance(block, dict) else None
+        return isinstance(text, str) and copy["text"] == text
+
+    for untouched, pairs in groupby(zip(blocks, copies, strict=True), is_untouched):
+        run = [copy for _, copy in pairs]
+        if untouched and len(run) > 1:
+            text = "".join(copy["text"] for copy in run)
+            if (cleaned := redact(text)) != text:
+                for copy in run:
+                    copy["text"], cleaned = cleaned, ""
+
+
 def _field(key: str, value: Any, redact: Callable[[str], str]) -> Any:
     if key in _WORD_FIELDS and isinstance(value, str) and value.lower() in _KEPT_WORDS:
         return value
-    if key in _TOKEN_FIELDS and value and isinstance(value, list | dict):
+    if value and isinstance(value, list | dict) and _is_token_field(str(key)):
         return clients.WITHHELD
-    if key == "arguments" and isinstance(value, str) and "\\" in value:
-        # JSON's escapes would hide a name such as Zoë from `redact`.
-        parsed = parse_json(value)
-        if (cleaned := _copy(parsed, redact, is_users=True)) != parsed:
-            value = as_text(cleaned)
     return _copy(value, redact, is_users=key in _USERS_OWN and isinstance(value, dict))

@@ -9,6 +9,7 @@ from sgl_otel.wire.protocols import (
     chat,
     embeddings,
     gemini,
+    interactions,
     invoke,
     ollama,
     responses,
@@ -28,6 +29,7 @@ _ROUTES: dict[str, tuple[Protocol, ...]] = {
     "api/generate": (ollama.GENERATE, sglang.GENERATE),
     "api/embed": (embeddings.OLLAMA,),
     "api/embeddings": (embeddings.OPENAI, embeddings.OLLAMA),
+    "interactions": (interactions.INTERACTIONS,),
     ":generateContent": (gemini.GENERATE_CONTENT,),
     ":streamGenerateContent": (gemini.GENERATE_CONTENT,),
     ":embedContent": (embeddings.GEMINI,),
@@ -45,7 +47,7 @@ _ROUTES: dict[str, tuple[Protocol, ...]] = {
 PROTOCOLS = {protocol.name: protocol for found in _ROUTES.values() for protocol in found}
 
 may_be_model_url = re.compile(
-    r"completions|responses|embed|messages|generate|api/chat|model/|Content|redict"
+    r"completions|responses|embed|messages|generate|interactions|api/chat|model/|Content|redict"
 ).search
 """The only test that most requests get, since most are no model calls."""
 

@@ -7,7 +7,7 @@ from sgl_otel.wire.protocol import Request, has_any
 from sgl_otel.wire.reply import Reply
 
 _FUNCTION_TYPES = (None, "function", "function_call", "tool_use", "incomplete_tool_use")
-_TOOLS_ELSEWHERE = ("prompt", "cachedContent", "cached_content", "thread", "mcp_servers")
+_TOOLS_ELSEWHERE = ("prompt", "cachedContent", "cached_content", "thread", "mcp_servers", "agent")
 """With one of these, the server holds tools that the request does not list."""
 
 

@@ -162,6 +162,34 @@ def gemini(rng):
     return body(parts, finishReason="STOP"), events
 
 
+def interactions(rng):
+    thought, said, given = text(rng), text(rng), arguments(rng)
+    call = {"type": "function_call", "id": "c", "name": "f"}
+    summary = [{"type": "text", "text": piece} for piece in cut(rng, thought)]
+    steps = [
+        {"type": "thought", "summary": [{"type": "text", "text": thought}], "signature": "c2ln"},
+        {"type": "model_output", "content": [{"type": "text", "text": said}]},
+        {**call, "arguments": given},
+    ]
+    starts = [{"type": "thought"}, {"type": "model_output"}, {**call, "arguments": {}}]
+    pieces = [
+        [{"type": "thought_summary", "content": each} for each in summary],
+        [{"type": "text", "text": piece} for piece in cut(rng, said)],
+        [{"type": "arguments_delta", "arguments": p} for p in cut(rng, json.dumps(given))],
+    ]
+    pieces[0].append({"type": "thought_signature", "signature": "c2ln"})
+    started = {"id": "r", "model": "m", "status": "in_progress"}
+    events = [{"event_type": "interaction.created", "interaction": started}]
+    for index, (start, deltas) in enumerate(zip(starts, pieces, strict=True)):
+        events.append({"event_type": "step.start", "index": index, "step": start})
+        events += [{"event_type": "step.delta", "index": index, "delta": each} for each in deltas]
+        events.append({"event_type": "step.stop", "index": index})
+    usage = {"total_input_tokens": 11, "total_output_tokens": 1, "total_thought_tokens": 2}
+    ended = {**started, "status": "requires_action", "usage": usage}
+    events.append({"event_type": "interaction.completed", "interaction": ended})
+    return {**ended, "steps": steps}, events
+
+
 def converse(rng):
     thought, said = text(rng), text(rng)
     calls = [

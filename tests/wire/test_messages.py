@@ -42,6 +42,12 @@ TURNS = {
         },
         {"parts": [{"function_response": {"id": "c", "name": "f", "response": "Sunny"}}]},
     ],
+    "interactions": [
+        {"type": "thought", "summary": [{"type": "text", "text": "Hm."}]},
+        {"type": "model_output", "content": [{"type": "text", "text": "So."}]},
+        {"type": "function_call", "id": "c", "name": "f", "arguments": ARGUMENTS},
+        {"type": "function_result", "call_id": "c", "result": "Sunny"},
+    ],
     "bedrock": [
         {"content": [{"reasoningContent": {"reasoningText": {"text": "Hm."}}}, {"text": "So."}]},
         {"content": [{"toolUse": {"toolUseId": "c", "name": "f", "input": ARGUMENTS}}]},

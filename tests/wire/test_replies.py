@@ -274,3 +274,10 @@ def test_tokens_do_not_spell_what_was_redacted():
         "logprobs": "[withheld]",
         "token_ids": "[withheld]",
     }
+
+
+def test_what_is_redacted_can_straddle_two_blocks():
+    blocks = [{"type": "text", "text": text} for text in ("To ann", "@example.org.")]
+
+    cleaned = redacted(blocks, lambda text: text.replace("ann@example.org", "[email]"))
+    assert [block["text"] for block in cleaned] == ["To [email].", ""]

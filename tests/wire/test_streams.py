@@ -20,6 +20,7 @@ RESPONSES = wire.request_at("/v1/responses", {"input": HI, "stream": True})
 MESSAGES = wire.request_at("/v1/messages", {"model": "m", "messages": HI, "stream": True})
 GENERATE = wire.request_at("/generate", {"text": "hi", "stream": True})
 GEMINI = wire.request_at("/v1beta/models/m:streamGenerateContent", {"contents": []})
+INTERACTIONS = wire.request_at("/v1beta/interactions", {"model": "m", "input": "", "stream": True})
 CONVERSE = wire.request_at("/model/m/converse-stream", {"messages": HI})
 OLLAMA = wire.request_at("/api/chat", {"model": "m", "messages": HI})
 
@@ -98,6 +99,7 @@ def aws(events):
 FRAMINGS = {
     "gemini": (GEMINI, random_streams.gemini, lambda events: sse(events, done=False)),
     "gemini's array": (GEMINI, random_streams.gemini, lambda e: [json.dumps(e, indent=1).encode()]),
+    "interactions": (INTERACTIONS, random_streams.interactions, sse),
     "converse": (CONVERSE, random_streams.converse, aws),
     "ollama": (OLLAMA, random_streams.ollama, json_lines),
 }
@@ -123,7 +125,7 @@ def streams():
     yield MESSAGES, sse(random_streams.anthropic(rng), done=False)
     outputs = [{"text": "a b c"[:n], "meta_info": {"completion_tokens": n}} for n in range(1, 6)]
     yield GENERATE, sse(outputs)
-    for name in ("gemini", "converse", "ollama"):
+    for name in ("gemini", "interactions", "converse", "ollama"):
         request, draw, frame = FRAMINGS[name]
         yield request, frame(draw(rng)[1])
 

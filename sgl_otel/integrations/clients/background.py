@@ -43,8 +43,9 @@ def note_response(generation: Generation, request: Request, schema: object, repl
 
 
 def polled_at(path: str) -> PendingResponse | None:
-    """For `/responses/ID` and `/responses/ID/cancel`."""
-    return pending.get(path.removesuffix("/cancel").rpartition("/responses/")[2])
+    """For `/responses/ID` and Gemini's `/interactions/ID`, with or without `/cancel`."""
+    above, _, response_id = path.removesuffix("/cancel").rpartition("/")
+    return pending.get(response_id) if above.endswith(("/responses", "/interactions")) else None
 
 
 def start_result(response: PendingResponse, context: Context, start_ns: int) -> Generation | None:
