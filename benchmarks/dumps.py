@@ -151,21 +151,29 @@ def recorder(folder, args):
 
 
 def spans(folder, args):
-    """What the checker spends on the span of each traced request in a server's step."""
+    """What a server's clean steps cost, on all threads, as its requests are traced."""
     gdebug.enable(mode="flight")
     with sgl_otel.region("R") as region:
         pass
     x, rows = torch.randn(256, 64), []
-    for context in (None, region.context):
-        requests = [batch.Request(str(number), 1, context) for number in range(256)]
+    for kind in ("untraced", "traced", "traced, with fingerprints"):
+        context, requests = None if kind == "untraced" else region.context, []
+        for name in map(str, range(256)):
+            own = batch.OpenFingerprint(name, context) if "fingerprints" in kind else None
+            requests.append(batch.Request(name, 1, context, is_decode=True, fingerprint=own))
         start = time.process_time()
-        for _ in range(args.rounds):
-            with batch.batch_step(requests):
-                tap_all([x])
+        for position in range(128):
+            positions = torch.full((256,), position)
+            with batch.batch_step(requests, token_ids=positions, positions=positions):
+                tap_all([x] * 64)
+        for request in requests:
+            batch.end_fingerprint(request.fingerprint)
         settle(folder)
-        each = (time.process_time() - start) / args.rounds
-        rows.append(("traced" if context else "untraced", f"{each * 1e3:.2f}"))
-    table(("a clean step of 256 requests", "CPU, ms"), *rows)
+        rows.append((kind, (time.process_time() - start) / 128))
+    table(
+        ("a step of 256 requests of 128 tokens, with 64 taps", "CPU, ms", "÷ untraced"),
+        *((kind, f"{each * 1e3:.2f}", f"{each / rows[0][1]:.2f}") for kind, each in rows),
+    )
 
 
 def bytes_to_host(tensors, mode):

@@ -168,9 +168,9 @@ def record_sampled(
 
 
 @contained
-def end_fingerprint(fingerprint: OpenFingerprint) -> None:
+def end_fingerprint(fingerprint: OpenFingerprint | None) -> None:
     """Its request has had its last step. It takes no lock, so a finalizer may call it."""
-    if (owner := recorder.current) is not None and fingerprint.has_begun:
+    if (owner := recorder.current) is not None and fingerprint and fingerprint.has_begun:
         owner.checker.end_fingerprint(fingerprint)
 
 

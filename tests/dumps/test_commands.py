@@ -117,7 +117,7 @@ def test_bad_input_exits_2_with_one_line(dump, runs, tmp_path):
 def test_selftest_on_a_cpu_passes_and_says_what_it_left_out(dump):
     status, report = dump("selftest", "--device", "cpu", "--json")
     statuses = [check["status"] for check in report["checks"]]
-    assert (status, statuses.count("passed"), statuses.count("skipped")) == (0, 12, 5)
+    assert (status, statuses.count("passed"), statuses.count("skipped")) == (0, 13, 5)
 
 
 def test_selftest_exits_1_when_a_check_fails(dump, monkeypatch):

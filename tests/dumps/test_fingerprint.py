@@ -3,6 +3,7 @@
 import base64
 import hashlib
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -78,3 +79,10 @@ def test_pipeline_stages_add_their_layers():
 def test_a_fingerprint_that_a_backend_cut_is_refused():
     with pytest.raises(DumpError, match="damaged"):
         read_fingerprints([encode(part(ROWS))[:400]])
+
+
+def test_format_1_stays_readable():
+    sample = Path(__file__).parents[1] / "fixtures/dumps/fingerprint-v1.base64"
+    fingerprint = read_fingerprints([sample.read_text()])["a"]
+    assert [(tap.key, tap.role) for tap in fingerprint.taps] == [("layers.0.mlp.output", MLP)]
+    np.testing.assert_allclose(fingerprint.values[:, 0], project(np.eye(3, 64)))

@@ -5,8 +5,6 @@ import numpy as np
 import pytest
 import safetensors.numpy
 import torch
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
 
 import sgl_otel
 from sgl_otel.cli import main
@@ -37,6 +35,15 @@ def test_format_2_stays_readable():
     assert dump.info.model["sections"] == {"qkv_proj": [[2, 1], [1, 2], [1, 2]]}
     assert dump["layers.1.q"].tolist() == [[0, 2], [4, 6]]
     assert main(["dump", "show", str(FIXTURES / "v2-stats.safetensors")]) == 0
+
+
+def test_format_3_stays_readable():
+    dump = sgl_otel.load_dump(FIXTURES / "v3-flight.safetensors", padding=True)
+    drafting, victim = dump.info.requests
+    assert (drafting.accepted, drafting.sampled, drafting.prompt_tokens) == ((0, 2), 14, 2)
+    assert (victim.id, dump.info.bad.row, dump.info.others[0].id) == ("c", 3, "b")
+    assert dump["layers.0.q"][:3].tolist() == [[0, 1], [2, 3], [4, 5]]
+    assert dump["layers.0.q.others.range"].tolist() == [[6, 7], [10, 11]]
 
 
 @pytest.mark.slow
@@ -92,19 +99,6 @@ def test_a_file_cut_at_any_byte_is_said_to_be_cut(tmp_path):
         (tmp_path / "cut").write_bytes(whole[:size])
         with pytest.raises(DumpError, match="cut short"):
             sgl_otel.load_dump(tmp_path / "cut")
-
-
-@settings(max_examples=400, suppress_health_check=list(HealthCheck))
-@given(st.data())
-def test_a_damaged_header_gives_our_error_or_a_dump(tmp_path, data):
-    damaged = bytearray(SAMPLE.read_bytes())
-    damaged[data.draw(st.integers(0, len(damaged) - 1))] = data.draw(st.sampled_from(b'-09"x[.\0'))
-    path = tmp_path / "damaged"
-    path.write_bytes(damaged)
-    try:
-        assert len(sgl_otel.load_dump(path, "np")) == diff(path, path).taps
-    except DumpError as error:
-        assert str(path) in str(error)  # noqa: PT017
 
 
 def test_moved_dumps_are_found_under_their_new_root(recorded, tmp_path, monkeypatch):

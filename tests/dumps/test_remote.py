@@ -10,6 +10,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 
 import sgl_otel
 from sgl_otel.dumps import diff
+from sgl_otel.dumps.series import dump_files, missing_steps
 from sgl_otel.graph import gdebug
 from sgl_otel.graph.output import writer
 from tests.support import seaweed
@@ -52,7 +53,8 @@ def test_a_link_to_the_bucket_works_from_another_process(server, recorded, tmp_p
 def test_dumps_are_uploaded_at_exit_through_a_host_name(server, tmp_path):
     program = """
         import torch
-        from sgl_otel.graph import gdebug
+        from sgl_otel.dumps.series import dump_files, missing_steps
+from sgl_otel.graph import gdebug
         with gdebug.step():
             gdebug.capture_tensor("x", torch.arange(3))
     """
@@ -61,6 +63,18 @@ def test_dumps_are_uploaded_at_exit_through_a_host_name(server, tmp_path):
     ((uri,),) = [region.dumps for region in sgl_otel.search(None, source=tmp_path)]
     assert uri.startswith("s3://dumps/exit/")
     assert sgl_otel.load_dump(uri, "np")["x"].tolist() == [0, 1, 2]
+
+
+def test_a_bucket_keeps_to_the_budget_across_runs_and_counts_its_missing_steps(server, recorded):
+    for first in (0, 3):
+        gdebug.enable(directory="s3://dumps/budget", disk_bytes=3000)
+        run(first, first + 1, first + 2)
+        with gdebug.step():
+            gdebug.capture_tensor("too large", torch.zeros(1000))
+        gdebug.disable()
+    files = dump_files("s3://dumps/budget")
+    assert sorted(int(sgl_otel.load_dump(file.location)["x"][0]) for file in files) == [2, 3, 4, 5]
+    assert missing_steps("s3://dumps/budget", files) == 4  # two deleted, and each run's last
 
 
 def test_dumps_are_found_in_the_bucket_they_were_copied_to(server, recorded):

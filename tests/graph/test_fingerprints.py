@@ -1,6 +1,5 @@
 """Recording fingerprints: in a server's batches, across ranks, and under transformers."""
 
-import copy
 from functools import partial
 
 import numpy as np
@@ -9,11 +8,11 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import sgl_otel
-from sgl_otel.dumps.fingerprint import ATTENTION, EMBEDDING, MLP, NORM, find_blocks, project
+from sgl_otel.dumps.fingerprint import ATTENTION, EMBEDDING, MLP, NORM, project
 from sgl_otel.graph import batch, gdebug
 from sgl_otel.graph.batch import OpenFingerprint, Request, batch_step
 from sgl_otel.graph.replayable import capture_graph
-from tests.support.dumps import fingerprints_in
+from tests.support.dumps import fingerprints_in, project_blocks
 
 TABLE = torch.randn(1000, 32, generator=torch.Generator().manual_seed(0))
 
@@ -134,21 +133,6 @@ def tiny(kind, **config):
     return AutoModelForCausalLM.from_config(config).eval()
 
 
-def reference(model, ids):
-    """The projection of each block's output, by layer and role."""
-    found, model = {}, copy.deepcopy(model)
-    for block in find_blocks(model.named_modules()):
-
-        def keep(_module, _args, output, key=(block.layer, block.role)):
-            output = output[0] if isinstance(output, tuple) else output
-            found[key] = project(output.reshape(len(ids), -1).numpy())
-
-        block.module.register_forward_hook(keep)
-    with torch.no_grad():
-        model(ids[None])
-    return found
-
-
 MOE = {"num_key_value_heads": 1, "intermediate_size": 16, "num_local_experts": 4}
 
 
@@ -170,7 +154,7 @@ def test_generate_gives_each_row_a_fingerprint_with_no_module_named(recorded, ki
         assert fingerprint.token_ids.tolist() == ids.tolist()
         roles = [EMBEDDING, ATTENTION, MLP, ATTENTION, MLP, NORM]
         assert [tap.role for tap in fingerprint.taps] == roles
-        wanted = reference(model, ids)
+        wanted = project_blocks(model, ids)
         for at, tap in enumerate(fingerprint.taps):
             values = fingerprint.values[:, at]
             np.testing.assert_allclose(values, wanted[tap.layer, tap.role], rtol=0.01, atol=1e-6)

@@ -9,6 +9,7 @@ import torch
 
 import sgl_otel
 from sgl_otel.graph import gdebug, selftest
+from sgl_otel.graph.selftest import overhead
 from sgl_otel.graph.selftest.harness import Harness
 from tests.support import cuda_graph
 
@@ -228,3 +229,11 @@ def test_a_graph_of_cpu_operators_is_dumped_too(recorded):
         replay()
     (dump,) = recorded.load()
     assert (dump.info.mode, dump["layers.2.x"].tolist()) == ("replay", [13, 13])
+
+
+@pytest.mark.slow
+def test_the_selftests_timing_runs_every_mode_and_checks_every_step(gpu, monkeypatch):
+    for name, value in {"LAYERS": 1, "ROWS": (2,), "_STEPS": 2, "_OUTPUT_TOKENS": 3}.items():
+        monkeypatch.setattr(overhead, name, value)
+    results = [(each.mode, each.unchecked) for each in overhead.measure(rounds=1, width=16)]
+    assert results == [("fingerprints", 0), ("flight", 0), ("stats", 0), ("full", 0)]

@@ -35,8 +35,8 @@ def test_it_sees_every_step_names_the_request_and_survives_the_crash(tmp_path, n
         saved = cli("dump", "save", "--source", server.data, "--json")
         assert [reply["saved"] for reply in json.loads(saved.stdout)["processes"]] == [3]
         for dump in take_dumps(server):
-            assert ([r.id for r in dump.info.requests], dump.info.token_ids) == (["clean"], None)
-            assert dump["model.embed_tokens.input"].tolist() == [-1]
+            assert ([r.id for r in dump.info.others], dump.info.token_ids) == (["clean"], None)
+            assert not any(tensor.numel() for tensor in dump.values())
         assert not sgl_otel.search(None, source=server.data)
 
         # Greedy decoding carries on with NaN, which the KV cache then keeps.
@@ -51,6 +51,14 @@ def test_it_sees_every_step_names_the_request_and_survives_the_crash(tmp_path, n
         dumps = take_dumps(server)
         assert (len(failed) > 5, len(dumps)) == (True, 3)
         assert dumps[0].info.requests[0].sampled == dumps[1].info.token_ids[0]
+
+        # With no_logs, even a fault's rows are kept out.
+        private = {"rid": "nan-private", "no_logs": True}
+        assert server.generate("Seven", max_new_tokens=8, ignore_eos=True, fields=private).ok
+        cli("dump", "save", "--source", server.data)
+        dumps = take_dumps(server)
+        assert "nan-private" in {dump.info.bad.request for dump in dumps if dump.info.bad}
+        assert not any(tensor.numel() for dump in dumps for tensor in dump.values())
 
         # Sampling raises on NaN, and SGLang kills its processes.
         with contextlib.suppress(requests.ConnectionError):

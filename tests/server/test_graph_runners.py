@@ -8,6 +8,7 @@ import torch
 
 import sgl_otel
 from sgl_otel.cli import main
+from tests.server.fingerprints import expect_the_references, wait_for_fingerprints
 from tests.server.grammar_checks import GrammarChecks
 from tests.server.reading import find, named
 from tests.support.sglang_server import TWO_LAYERS, Server
@@ -48,7 +49,8 @@ def on_cuda(tmp_path_factory):
     """On the strict CUDA double, with the runners of a GPU."""
     # On the double, SGLang's radix cache gives back a prompt's slots as poison.
     folder = tmp_path_factory.mktemp("sglang")
-    with start(folder, "cuda_graph_runners", "--disable-radix-cache") as started:
+    variables = {"SGLANG_GRAPH_DEBUG_WHOLE_BATCH": "1", "SGL_OTEL_SERVER_PROMPTS": "1"}
+    with start(folder, "cuda_graph_runners", "--disable-radix-cache", **variables) as started:
         yield started.wait()
 
 
@@ -124,6 +126,22 @@ def test_a_pattern_that_matches_nothing_is_reported(server):
     (warning,) = server.warnings()
     assert "SGLANG_GRAPH_DEBUG_MODULES" in warning
     assert "typo" in warning
+
+
+def test_replays_give_each_request_its_own_fingerprint(on_cuda, name):
+    assert main(["dump", "set", "mode=flight", "--source", str(on_cuda.data)]) == 0
+    prompts = [list(range(500, 505)), list(range(600, 610)), [700, 701]]
+    sampling = {"temperature": 0, "max_new_tokens": TOKENS, "ignore_eos": True}
+    body = {"input_ids": prompts, "sampling_params": sampling, "rid": f"graph-{name}"}
+    replies = on_cuda.post("/generate", body, headers={"x-sgl-region": name}).json()
+    fingerprints = wait_for_fingerprints(name, on_cuda.data, len(prompts))
+    steps = named(find(name, on_cuda.data), "graph.step")
+    assert {step.attributes["sgl.graph.mode"] for step in steps} == {"replay"}
+    for prompt, reply in zip(prompts, replies, strict=True):
+        fingerprint = fingerprints[reply["meta_info"]["id"]]
+        assert fingerprint.decoded.sum() >= TOKENS - 1
+        expect_the_references(fingerprint, prompt + reply["output_ids"])
+    assert all("`dump set` changed" in line for line in on_cuda.warnings())
 
 
 def test_the_flight_recorder_survives_the_assert_that_kills_the_server(on_cuda, monkeypatch):

@@ -4,7 +4,7 @@ import functools
 import os
 import subprocess
 import sys
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import sgl_otel
-from sgl_otel.dumps.fingerprint import read_fingerprints
+from sgl_otel.dumps.fingerprint import find_blocks, project, read_fingerprints
 from sgl_otel.graph import batch, gdebug
 from sgl_otel.graph.base import arena
 from sgl_otel.graph.step import recorder
@@ -110,3 +110,18 @@ def record_run(folder, steps, *, rows=None, request_ids=None, **options):
                 gdebug.capture_tensor(name, tensor, layer)
     gdebug.disable()
     return folder
+
+
+def project_blocks(model, ids):
+    """The projection of each block's output under transformers, by layer and role."""
+    found = {}
+    with ExitStack() as hooks, torch.no_grad():
+        for block in find_blocks(model.named_modules()):
+
+            def keep(_module, _args, output, key=(block.layer, block.role)):
+                output = output[0] if isinstance(output, tuple) else output
+                found[key] = project(output.reshape(len(ids), -1).numpy())
+
+            hooks.enter_context(block.module.register_forward_hook(keep))
+        model(ids[None])
+    return found

@@ -18,7 +18,7 @@ from sgl_otel._core.version import __version__
 from sgl_otel.cli.render.terminal import console, one_line, print_json
 
 _STYLES = {"passed": "green", "failed": "bold red", "skipped": "yellow"}
-_ROW = "{:<8}{:>5}{:>13}{:>11}{:>8}{:>7}{:>9}{:>11}"
+_ROW = "{:<12}{:>5}{:>13}{:>11}{:>8}{:>7}{:>9}{:>11}"
 
 
 def run(args: Namespace) -> int:

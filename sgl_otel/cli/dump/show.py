@@ -133,7 +133,7 @@ def _heading(shown: _Shown, found: list[DumpFile]) -> Iterator[Text]:
     if info.rows is not None:
         facts.append(f"{info.rows} of {info.padded_rows} rows real")
     if info.others:
-        facts.append(f"{len(info.others)} untraced requests withheld")
+        facts.append(f"{len(info.others)} of the batch's requests withheld")
     yield Text(one_line(", ".join(facts)), "bold")
     yield Text(one_line(shown.location), "dim")
     if info.trace_id:

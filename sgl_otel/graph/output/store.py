@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import secrets
 import time
 from contextlib import suppress
@@ -41,7 +42,7 @@ class Store:
         self.folder = Path(directory, self.run)
         self.location = self.url or str(self.folder)
         self.saved = 0
-        self._budget = Budget(Path(directory))
+        self._budget = Budget(directory)
 
     def __str__(self) -> str:
         return without_credentials(self.location)
@@ -57,7 +58,11 @@ class Store:
         path = private_directory(self.folder) / file_name(dump.info.step, dump.info.rank)
         safetensors.serialize_file(tensors, path, metadata)
         self.saved += 1
-        return path, self._budget.add(path, dump.info)
+        size = path.stat().st_size
+        with suppress(OSError):  # a later run deletes by the step's age, not by the file's
+            os.utime(path, ns=(dump.info.time_ns, dump.info.time_ns))
+        self._budget.add(str(path), size, dump.info)
+        return path, size
 
     def has_deleted(self, step: int, rank: int) -> bool:
         name = file_name(step, rank)

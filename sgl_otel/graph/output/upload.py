@@ -8,6 +8,8 @@ from pathlib import Path
 
 from sgl_otel._core.guard import warn_once
 from sgl_otel.dumps.locations import filesystem, without_credentials
+from sgl_otel.dumps.records import StepInfo
+from sgl_otel.graph.output.budget import Budget, OverBudget
 from sgl_otel.graph.output.spans import Link, StepSpans
 from sgl_otel.graph.output.worker import Worker
 
@@ -23,16 +25,17 @@ class Uploader:
         self._shown = without_credentials(url)
         self._system, self._folder = filesystem(url)
         self._waiting: dict[Path, tuple[int, StepSpans]] = {}
+        self._budget = Budget(url.rpartition("/")[0])
         self._closed = threading.Event()
         self._cause = "the store did not answer in time"
         self.worker = Worker("sgl-otel-upload")
 
-    def add(self, path: Path, size: int, spans: StepSpans) -> None:
+    def add(self, path: Path, size: int, spans: StepSpans, info: StepInfo, budget: int) -> None:
         self._waiting[path] = size, spans
         if self.worker.pending >= MAX_BACKLOG or self._closed.is_set():
             self._keep_local(path)
         else:
-            self.worker.submit(lambda: self._upload(path))
+            self.worker.submit(lambda: self._upload(path, info, budget))
 
     def add_note(self, path: Path) -> None:
         """A small file that no span links to. It is tried once."""
@@ -50,7 +53,7 @@ class Uploader:
             self._keep_local(path)
         self.worker.close()
 
-    def _upload(self, path: Path) -> None:
+    def _upload(self, path: Path, info: StepInfo, budget: int) -> None:
         pause = 0.1
         while not self._closed.is_set():
             try:
@@ -71,7 +74,22 @@ class Uploader:
                 size, spans = entry
                 spans.link(Link(f"{self._shown}/{path.name}", size))
                 path.unlink(missing_ok=True)
+                self._count(f"{self.url}/{path.name}", size, info, budget)
             return None
+
+    def _count(self, url: str, size: int, info: StepInfo, budget: int) -> None:
+        try:
+            self._budget.add(url, size, info)
+            self._budget.make_room(0, budget, info)
+        except OverBudget:
+            pass
+        except Exception as error:  # each store has errors of its own
+            cause = without_credentials(f"{type(error).__name__}: {error}")
+            warn_once(
+                f"dump budget in {self._shown}",
+                f"cannot list or delete old dumps beside {self._shown} ({cause}), so they may "
+                "outgrow their budget: allow that, or give the bucket a lifecycle rule",
+            )
 
     def _put(self, path: Path) -> None:
         target = f"{self._folder}/{path.name}"

@@ -9,7 +9,7 @@ from pathlib import Path
 from safetensors import SafetensorError
 
 from sgl_otel._core.guard import lose
-from sgl_otel.dumps.records import BadRow
+from sgl_otel.dumps.records import BadRow, StepInfo
 from sgl_otel.graph.base.record import Step
 from sgl_otel.graph.options import STATS, Options, variable
 from sgl_otel.graph.output.budget import OverBudget
@@ -56,7 +56,8 @@ class Writer:
         """Runs on the writer thread."""
         spans = checked.spans
         try:
-            path, size = self._write(checked)
+            info = self._describe(checked)
+            path, size = self._write(checked, info)
         except OverBudget:
             self.drop(spans, "disk_budget", _OVER_BUDGET)
         except (OSError, SafetensorError) as error:
@@ -69,7 +70,7 @@ class Writer:
             if self._uploader is None:
                 spans.link(Link(path.as_uri(), size))
             else:
-                self._uploader.add(path, size, spans)
+                self._uploader.add(path, size, spans, info, self.disk_bytes)
         finally:
             checked.step.copies.release()
             self._note_dropped()
@@ -104,17 +105,19 @@ class Writer:
             self._uploader.close(UPLOAD_PATIENCE)
         return stuck
 
-    def _write(self, checked: CheckedStep) -> tuple[Path, int]:
-        step, snapshot = checked.step, checked.snapshot
-        info = replace(
+    def _describe(self, checked: CheckedStep) -> StepInfo:
+        return replace(
             checked.spans.identify(),
             run=self.store.run,
             dropped=self.dropped,
             saved=self.store.saved,
-            model=step.model,
+            model=checked.step.model,
             bad=checked.bad,
             error=checked.error,
         )
+
+    def _write(self, checked: CheckedStep, info: StepInfo) -> tuple[Path, int]:
+        step, snapshot = checked.step, checked.snapshot
         try:
             return self.store.save(contents(step, snapshot, info, checked.victims), self.disk_bytes)
         except OverBudget:

@@ -7,9 +7,12 @@ from pathlib import Path
 
 import torch
 
+from sgl_otel._core.names.graph import FINGERPRINT_DATA, FINGERPRINT_EVENT
 from sgl_otel._setup import flush
 from sgl_otel.dumps import Dump, load_dump
+from sgl_otel.dumps.fingerprint import Fingerprint, read_fingerprints
 from sgl_otel.graph.replayable import capture_graph
+from sgl_otel.query import search
 
 
 class Unsupported(Exception):
@@ -34,6 +37,16 @@ class Harness:
     def dumps(self) -> list[Dump]:
         expect(flush(timeout=60).pending == 0, "the writer did not finish within a minute")
         return [load_dump(path) for path in sorted(self.folder.rglob("*.safetensors"))]
+
+    def fingerprints(self) -> dict[str, Fingerprint]:
+        expect(flush(timeout=60).pending == 0, "the checker did not finish within a minute")
+        spans = (span for found in search(None, source=self.folder) for span in found.spans)
+        events = (event for span in spans for event in span.events)
+        return read_fingerprints(
+            event.attributes[FINGERPRINT_DATA]
+            for event in events
+            if event.name == FINGERPRINT_EVENT
+        )
 
     def needs_gpu(self) -> None:
         if not self.is_gpu:

@@ -7,36 +7,86 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 import torch
 
 from sgl_otel._setup import configure, flush, shutdown
-from sgl_otel.graph import gdebug
+from sgl_otel.graph import batch, gdebug
 from sgl_otel.graph.options import FLIGHT, FULL, STATS
 from sgl_otel.graph.replayable import capture_graph
 from sgl_otel.graph.step import recorder
+from sgl_otel.spans.regions import region
 
 WIDTH, LAYERS, ROWS = 4096, 32, (1, 256)
+FINGERPRINTS = "fingerprints"
+"""Flight mode with its default taps, two to a layer, and a fingerprint for every row."""
 _STEPS = 16
+_OUTPUT_TOKENS = 128
+_linear = partial(torch.nn.Linear, bias=False, device="cuda", dtype=torch.bfloat16)
 
 
-class Layer(torch.nn.Module):
-    """A Llama layer without its attention kernel, so a real model's overhead is smaller."""
+class Attention(torch.nn.Module):
+    """Without its attention kernel, so a real model's overhead is smaller."""
 
     def __init__(self, width: int) -> None:
         super().__init__()
-        linear = partial(torch.nn.Linear, bias=False, device="cuda", dtype=torch.bfloat16)
-        self.qkv, self.out = linear(width, width * 3 // 2), linear(width, width)
-        self.gate_up, self.down = linear(width, 7 * width), linear(width * 7 // 2, width)
+        self.qkv, self.out = _linear(width, width * 3 // 2), _linear(width, width)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        norm = partial(torch.nn.functional.rms_norm, normalized_shape=x.shape[-1:])
-        x = x + self.out(self.qkv(norm(x))[:, : x.shape[-1]])
-        gate, up = self.gate_up(norm(x)).chunk(2, dim=-1)
-        return x + self.down(torch.nn.functional.silu(gate) * up)  # type: ignore[no-any-return]
+        return self.out(self.qkv(x)[:, : x.shape[-1]])  # type: ignore[no-any-return]
+
+
+class MLP(torch.nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.gate_up, self.down = _linear(width, 7 * width), _linear(width * 7 // 2, width)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        gate, up = self.gate_up(x).chunk(2, dim=-1)
+        return self.down(torch.nn.functional.silu(gate) * up)  # type: ignore[no-any-return]
+
+
+class Layer(torch.nn.Module):
+    """As in Llama."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.attention, self.mlp = Attention(width), MLP(width)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        for block in (self.attention, self.mlp):
+            x = x + block(torch.nn.functional.rms_norm(x, x.shape[-1:]))
+        return x
+
+
+class TracedBatch:
+    """Decodes as a server in which every request is traced, and ends after 128 tokens."""
+
+    def __init__(self, replay: Callable[[], object], rows: int) -> None:
+        self._replay, self._steps = replay, 0
+        self._positions = torch.zeros(rows, dtype=torch.int64, device="cuda")
+        with region("selftest") as span:
+            self._context = span.context
+        self._requests = [self._begin(row) for row in range(rows)]
+
+    def step(self) -> None:
+        rows, positions = len(self._requests), self._positions.add_(1)
+        with batch.batch_step(
+            self._requests, token_ids=positions, positions=positions, padded_rows=rows
+        ):
+            self._replay()
+        self._steps += 1
+        self._requests = list(self._requests)
+        for row in range(-self._steps % _OUTPUT_TOKENS, rows, _OUTPUT_TOKENS):
+            batch.end_fingerprint(self._requests[row].fingerprint)
+            self._requests[row] = self._begin(row)
+
+    def _begin(self, row: int) -> batch.Request:
+        own = batch.OpenFingerprint(name := f"{row}-{self._steps}", self._context)
+        return batch.Request(name, 1, self._context, is_decode=True, fingerprint=own)
 
 
 @dataclass(frozen=True)
@@ -68,6 +118,12 @@ def measure(rounds: int = 5, width: int = WIDTH) -> Iterator[Overhead]:
                     untapped = capture_graph(partial(model, static), static.device)
                     with gdebug.watch(model, "*", inputs=False), gdebug.capturing(rows):
                         tapped = capture_graph(partial(model, static), static.device)
+                    with gdebug.watch(model):
+                        default = capture_graph(partial(model, static), static.device)
+                served = TracedBatch(default, rows)
+                yield replace(
+                    _compare(untapped, served.step, rows, count, rounds), mode=FINGERPRINTS
+                )
                 for mode in (FLIGHT, STATS, FULL):
                     gdebug.enable(mode=mode, directory=Path(folder, mode))
                     yield _compare(untapped, partial(_step, tapped, rows), rows, count, rounds)

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from functools import partial
 
+import numpy as np
 import torch
 
-from sgl_otel.graph import gdebug
+from sgl_otel.dumps.fingerprint import project
+from sgl_otel.graph import batch, gdebug
 from sgl_otel.graph.selftest.harness import Harness, expect, expect_equal
+from sgl_otel.spans.regions import region
 
 _TAPS = 200
 _BUCKETS = (8, 4, 2)
@@ -132,6 +135,30 @@ def flight_recorder(harness: Harness) -> None:
     expect(saved == [5, 6, 7], f"a NaN in step 7 saved steps {saved}")
 
 
+def fingerprints(harness: Harness) -> None:
+    """The arena has room for two of the taps, so the graph itself projects the other two."""
+    gdebug.enable(mode="flight", arena_bytes=2 * 4 * 64 * 4)
+    static, ids = harness.random(4, 64), torch.arange(4, device=harness.device)
+    with gdebug.capturing(key=4):
+        replay = harness.capture(partial(_chain, static, 4))
+    with region("selftest") as span:
+        own = batch.OpenFingerprint("b", span.context)
+    requests = [
+        batch.Request("a", 1),
+        batch.Request("b", 1, span.context, is_decode=True, fingerprint=own),
+    ]
+    inputs = harness.random(3, 4, 64)
+    for step, values in enumerate(inputs):
+        static.copy_(values)
+        with batch.batch_step(requests, token_ids=ids, positions=ids + step, padded_rows=4):
+            replay()
+    batch.end_fingerprint(own)
+    got = harness.fingerprints()["b"].values
+    wanted = project(torch.stack([inputs[:, 1] + 1 + at for at in range(4)], 1).cpu().numpy())
+    is_right = got.shape == wanted.shape and np.allclose(got, wanted, rtol=0.01, atol=0.005)
+    expect(is_right, "the fingerprint is not the projection of its request's rows")
+
+
 def no_waiting(harness: Harness) -> None:
     harness.needs_gpu()
     static = torch.zeros(4, 64, device=harness.device)
@@ -180,6 +207,7 @@ CHECKS = {
     "several segments in a step, with eager code between them": segments,
     "bf16, fp8, transposed tensors, in-place changes and a name used twice": awkward_tensors,
     "the flight recorder saves the steps before a NaN in a real row": flight_recorder,
+    "a request's fingerprint has its own rows, inside the arena and past it": fingerprints,
     "plain graphs, with no capturing() or step()": plain_graphs,
     "a step that did not replay its graph saves nothing": stale_buffers,
     "a step does not wait for the GPU": no_waiting,

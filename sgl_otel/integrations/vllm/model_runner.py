@@ -116,7 +116,7 @@ def _follow_requests(scheduler_output: Any, *_: Any, **__: Any) -> None:
     from sgl_otel.graph.batch import end_fingerprint
 
     for id_ in scheduler_output.finished_req_ids:
-        if (request := _requests.pop(id_, None)) and request.fingerprint is not None:
+        if (request := _requests.pop(id_, None)) is not None:
             end_fingerprint(request.fingerprint)
     for data in scheduler_output.scheduled_new_reqs:
         if hasattr(data, _HEADERS):
