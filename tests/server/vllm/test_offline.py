@@ -22,6 +22,7 @@ def run(folder, mode, variables):
     variables = {
         "SGLANG_GRAPH_DEBUG": "1",  # which is enough to turn the plugin on
         "SGLANG_GRAPH_DEBUG_MODULES": TAPS,
+        "SGLANG_GRAPH_DEBUG_WHOLE_BATCH": "1",
         "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
         "PYTHONPATH": str(ROOT),
         **variables,
