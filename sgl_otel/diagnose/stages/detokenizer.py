@@ -17,12 +17,12 @@ def check(case: Case) -> Finding | None:
     spelled, by = text.spelled, "the served vocabulary"
     if (reference := case.named_reference) and reference.tokenizer:
         spelled, by = reference.tokenizer.decode(tokens.ids, False), "the reference"
-    if not _agrees(case, text, spelled):
+    special = record.tokens.special if record.tokens else {}
+    end = special.get(case.choice.stop_id if case.choice.stop_id is not None else -1)
+    if spelled != text.raw + (end or "") and not _agrees(case, text, spelled):
         shown = contrast(("text", _bare(case, text.raw)), ("ids spell", _bare(case, spelled)))
         summary = f"The output's text is not what its ids spell in {by}."
         return fault("text differs from the ids", summary, *shown, *_differing_decoder(case))
-    special = record.tokens.special if record.tokens else {}
-    end = special.get(case.choice.stop_id if case.choice.stop_id is not None else -1)
     keeps = record.parameters.get("include_stop_str_in_output") or (
         record.parameters.get("skip_special_tokens") is False
     )

@@ -42,6 +42,8 @@ def check(case: Case) -> Finding | None:
     if record.parameters.get("tool_choice") == "none":
         tools = {}
     raw = _written(case, text)
+    if reply.content == raw and not (tools or reply.reasoning or _MAY_OPEN_MARKUP.search(raw)):
+        return _from_counts(case) or (ok("the reply is the raw text") if record.chat else None)
     if choice.finish_reason != "stop":
         found = _in_cut_output(case, raw, reply) if raw and not tools else None
         return found or unknown("the output was cut, so what a parser still held cannot be told")
@@ -73,7 +75,7 @@ def _in_cut_output(case: Case, raw: str, reply: Reply) -> Finding | None:
 def _written(case: Case, text: ChoiceText) -> str | None:
     """The engine's text, with the markers that its detokenizer may have skipped."""
     raw, spelled = text.raw, text.spelled
-    if raw is None or spelled is None or case.choice.stopped_by != "token":
+    if raw is None or spelled is None or (raw and spelled.startswith(raw)):
         return raw
     patterns = markup.CALL_START, markup.REASONING_END
     if any(each.search(spelled) and not each.search(raw) for each in patterns):

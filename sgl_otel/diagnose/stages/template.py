@@ -146,6 +146,8 @@ def _wrong_ending(case: Case, layout: Layout, messages: list[Message]) -> Findin
         ends = [tokens.special.get(each, "\0") for each in case.record.end_ids] if tokens else []
         is_closed = case.template is None and prompt.rstrip().endswith(tuple(ends))
         return fault("assistant header missing", missing) if is_closed else None
+    if last and prompt.endswith(last.text + header):
+        return None
     expected = _HEADER_PIECES.findall(header)
     tail = _after_last_message(prompt, last, header)
     pieces = _HEADER_PIECES.findall(tail)

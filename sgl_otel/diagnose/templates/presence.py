@@ -21,7 +21,9 @@ _SWITCHES = re.compile(r"/(?:no_?think|think|system_override)\b|<\|think\|>")
 _LINE_BREAK = re.compile(r"[^\S\n]*\n\s*")
 _SPACES = re.compile(r"[^\S\n]+")
 _SPACED_MARKER = re.compile(rf"\s*({markup.MARKER.pattern})\s*")
-_NOT_LETTERS = re.compile(r"[\x00-/:-@\[-`{-\x7f]+")
+_BLANK_ESCAPE = re.compile(r"\\[bfnrt]")
+_BACKSLASHES = re.compile(r"\\+(?=u)")
+_NOT_LETTERS = bytes(each for each in range(128) if not chr(each).isalnum())
 
 
 @dataclass(slots=True)
@@ -95,7 +97,7 @@ class Layout:
         return [spaced(rest), spaced(markup.unescaped(rest))]
 
     @cached_property
-    def _letters(self) -> str:
+    def _letters(self) -> bytes:
         return letters(self.rest)
 
     def _take(self, text: str, start: int) -> int:
@@ -117,9 +119,13 @@ def spaced(text: str) -> str:
     return _SPACES.sub(" ", _LINE_BREAK.sub("\n", text)).strip()
 
 
-def letters(text: str) -> str:
-    text = markup.unescaped(markup.unescaped(text))
-    return _NOT_LETTERS.sub("", unicodedata.normalize("NFKC", text)).lower().replace("none", "null")
+def letters(text: str) -> bytes:
+    """What is left of a text however often it was escaped as JSON, or printed by Python."""
+    if "\\" in text:
+        text = _BLANK_ESCAPE.sub("", text)
+        text = markup.unescaped(_BACKSLASHES.sub(r"\\", text)) if "\\u" in text else text
+    data = unicodedata.normalize("NFKC", text).encode(errors="replace")
+    return data.translate(None, _NOT_LETTERS).lower().replace(b"none", b"null")
 
 
 def strings_in(value: Any) -> Iterator[str]:
