@@ -7,6 +7,7 @@ from argparse import ArgumentParser, Namespace
 from contextlib import suppress
 
 from sgl_otel._core import names
+from sgl_otel._core.names import diagnose
 from sgl_otel.cli.arguments import add_source_arguments, add_view_arguments
 from sgl_otel.cli.render.rows import View
 from sgl_otel.cli.render.terminal import print_json, print_notes
@@ -17,6 +18,7 @@ from sgl_otel.query.find import open_source
 from sgl_otel.query.records import Generation, Span, span_json
 
 _REMEMBERED_CALLS = 200
+_NOTABLE = (names.KIND, diagnose.CAUSE_STAGE)
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -55,5 +57,5 @@ def _print(span: Span, view: View, conversation: Conversation) -> None:
 
 def _is_shown(span: Span, wanted: Filter) -> bool:
     region = span.attributes.get(names.REGION_NAME)
-    is_notable = names.KIND in span.attributes or span.status != "ok"
+    is_notable = span.status != "ok" or not span.attributes.keys().isdisjoint(_NOTABLE)
     return is_notable and isinstance(region, str) and wanted.accepts_name(region)

@@ -10,7 +10,7 @@ from urllib.parse import parse_qs, urlsplit
 from sgl_otel._core.errors import SettingError
 from sgl_otel.query.calls import Call, list_calls
 from sgl_otel.query.filters import Filter
-from sgl_otel.query.find import Location, explain_miss, open_source
+from sgl_otel.query.find import Location, Search, explain_miss, open_source
 from sgl_otel.query.records import Span, dump_uris
 from sgl_otel.query.source import Source, SourceError
 from sgl_otel.query.traces import Trace
@@ -92,16 +92,17 @@ def resolve(identifier: str, source: Location = None) -> Selection:
     raise SourceError(" ".join([problem, *opened.notes]))
 
 
-def last_runs(name: str, source: Location = None) -> tuple[Selection, Selection]:
-    """The two newest regions of that name, the older first."""
-    wanted = Filter.parse(name)
+def last_runs(wanted: Filter, source: Location = None) -> tuple[Selection, Selection]:
+    """The two newest regions that match, the older first."""
     with open_source(source) as opened:
-        heads = [each.head for each in islice(opened.candidates(wanted), 2)]
+        heads = [each.head for each in islice(Search(opened, wanted), 2)]
         traces = [trace for head in heads if (trace := opened.trace(head.trace_id))]
         if not heads:
             raise SourceError(explain_miss(opened, wanted))
     if len(traces) < 2:
-        raise SourceError(f"{opened.label} has only one run of {name!r}, and it takes two")
+        raise SourceError(
+            f"{opened.label} has only one run of {wanted.name!r} that matches, and it takes two"
+        )
     return Selection(traces[1], heads[1], opened.notes), Selection(traces[0], heads[0], [])
 
 

@@ -9,7 +9,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from sgl_otel._core import names
-from sgl_otel._core.names import clients, diagnose, genai, tools
+from sgl_otel._core.names import clients, diagnose, genai, graph, server, tools
 from sgl_otel.query.calls import STEP_KINDS
 from sgl_otel.query.foreign import OLD_PROVIDER_NAME
 from sgl_otel.query.messages import TEXT, parsed, prompt_parts, reply_parts, tool_parts
@@ -29,10 +29,15 @@ DOCUMENTS = frozenset(
     | {clients.RESPONSE_MESSAGES, diagnose.RECORD_TEXT}
 )
 """JSON that holds a call's text, under the keys of a protocol."""
-NUMERIC = frozenset({diagnose.RECORD, diagnose.RECORD_TOKENS, diagnose.RECORD_FILES})
-"""A server's record of ids, logprobs and its model's files, which only `why` reads."""
+BULK = {
+    diagnose.RECORD_TOKENS: "token ids",
+    diagnose.RECORD_FILES: "the model's config and chat template",
+    server.LOGPROBS: "logprobs",
+    graph.FINGERPRINT_DATA: "a fingerprint",
+}
+"""What a server records for `why` to read, and not for people."""
 
-_NOT_TEXT = LABELS | NUMERIC
+_NOT_TEXT = {*LABELS, *BULK, diagnose.RECORD}
 _PROTOCOL_WORDS = ("role", "type", "object", "model", "finish_reason", "stop_reason", "status")
 _ESCAPES = re.compile(r'(?:\\u[0-9a-fA-F]{4}|\\["\\/bfnrt])+')
 _UNICODE_ESCAPES = re.compile(r"(?:\\{1,64}u[0-9a-fA-F]{4})+")
@@ -46,8 +51,9 @@ _MOST_NESTING = 4
 class Hit(NamedTuple):
     where: str
     """A message's role or kind, or the name of an attribute."""
+    source: str
     text: str
-    """All the text there, in the spelling that matched."""
+    """All the text there: as it was recorded, and in the spelling that matched."""
     start: int
     stop: int
 
@@ -77,7 +83,9 @@ class TextQuery:
     def hits(self, span: Span) -> Iterator[Hit]:
         """In a call's messages, if any has it. Else in the span's other text."""
         for texts in (_said(span), _other_texts(span)):
-            found = [Hit(where, *place) for where, text in texts if (place := self.find(text))]
+            found = [
+                Hit(where, text, *place) for where, text in texts if (place := self.find(text))
+            ]
             if found:
                 yield from found
                 return

@@ -1,31 +1,49 @@
-"""Show where two runs' requests and completions differ."""
+"""Show where two runs' requests and completions differ, or what sets groups of runs apart."""
 
 from __future__ import annotations
 
 from argparse import ArgumentParser, Namespace
 
 from sgl_otel._core.errors import Error, SettingError
-from sgl_otel.cli.arguments import ID_HELP, add_source_arguments
+from sgl_otel.cli.arguments import ID_HELP, add_filter_arguments, read_filter
+from sgl_otel.cli.explain.scanning import Scan
 from sgl_otel.cli.render.differences import diff_json, print_diff
-from sgl_otel.cli.render.terminal import print_json, print_notes
+from sgl_otel.cli.render.groups import groups_json, groups_lines
+from sgl_otel.cli.render.terminal import print_json, print_lines, print_notes
 from sgl_otel.query.explain.diff import diff_runs
+from sgl_otel.query.filters import Filter
+from sgl_otel.query.groups import Comparison
 from sgl_otel.query.ids import last_runs, resolve
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("ids", metavar="ID", nargs="*", help=f"two runs, each {ID_HELP}")
-    parser.add_argument("--region", metavar="NAME", help="compare this region's last two runs")
-    parser.add_argument("--full", action="store_true", help="fold no text, and list every call")
-    add_source_arguments(parser)
+    add = parser.add_argument
+    add("ids", metavar="ID", nargs="*", help=f"two runs, each {ID_HELP}")
+    add(
+        "--by",
+        metavar="KEY",
+        help="compare all of --region's runs, and not its last two, in groups: by an attribute "
+        "such as service.version, a condition such as 'score<0.5', or a time such as 2h",
+    )
+    add("--full", action="store_true", help="fold no text, and list every call or difference")
+    add_filter_arguments(parser, limit=None)
 
 
 def run(args: Namespace) -> int:
-    if len(args.ids) != (2 if args.region is None else 0):
-        raise SettingError("give two ids, or --region NAME for that region's last two runs")
+    wanted = read_filter(args)
+    if args.by is not None and not args.ids:
+        return _of_groups(args)
+    if args.by is not None or len(args.ids) != (2 if args.region is None else 0):
+        raise SettingError(
+            "give two ids, or --region NAME for that region's last two runs, or with --by KEY for "
+            "groups of its runs"
+        )
+    if args.limit is not None or (args.ids and wanted != Filter()):
+        raise SettingError("filters go with --region and not with ids, and --limit with --by")
     if args.ids:
         a, b = (resolve(each, args.source) for each in args.ids)
     else:
-        a, b = last_runs(args.region, args.source)
+        a, b = last_runs(wanted, args.source)
     calls = a.calls(), b.calls()
     if not any(calls):
         raise Error("neither run holds a model call: `sgl-otel show ID` draws what they hold")
@@ -37,3 +55,19 @@ def run(args: Namespace) -> int:
         print_diff(a, b, found, full=args.full)
     print_notes(notes)
     return 1 if found.first else 0
+
+
+def _of_groups(args: Namespace) -> int:
+    scan, comparison = Scan(args), Comparison(args.by)
+    for region in scan.regions(nested=False):
+        comparison.add(region)
+    if scan.miss:
+        raise SettingError(scan.miss)
+    found = comparison.result()
+    notes = [*found.notes, *scan.notes]
+    if args.json:
+        print_json({**groups_json(found), "notes": notes})
+    else:
+        print_lines(groups_lines(found, full=args.full))
+    print_notes(notes)
+    return 1 if found.findings else 0

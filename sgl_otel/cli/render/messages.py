@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from itertools import groupby
 
 from sgl_otel._core.names import clients
-from sgl_otel.cli.render.rows import MESSAGE, Row, View
+from sgl_otel.cli.render.rows import DATA, MESSAGE, Row, View
 from sgl_otel.cli.render.terminal import counted, excerpt
 from sgl_otel.query.calls import Call
 from sgl_otel.query.explain.align import Pair, Piece, align_words
@@ -99,11 +99,11 @@ def _part_rows(old: Part | None, new: Part, base: str | None, is_history: bool) 
     is_long = old is not None and min(len(old.text), len(new.text)) >= _SHORTEST_FOLD
     rows = _edited_rows(align_words(old.text, new.text), base) if old and is_long else []
     is_edit = bool(rows) and new.role != PLAIN_PROMPT
-    rows = rows or [Row("", new.text, MESSAGE)]
+    rows = rows or [Row("", new.text, DATA if new.kind == TOOL_RESULT else MESSAGE)]
     if is_history or is_edit:
         rows.insert(0, Row("", f"{'changed' if old else 'inserted'} since {base}:", "yellow"))
     if new.kind == TOOL_RESULT and new.name:
-        rows[0] = rows[0]._replace(text=f"{new.name} → {rows[0].text}")
+        rows[0] = rows[0]._replace(lead=f"{new.name} → ")
     yield rows[0]._replace(label=new.label)
     yield from rows[1:]
 

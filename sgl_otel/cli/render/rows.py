@@ -11,8 +11,10 @@ from rich.cells import cell_len, chop_cells
 from rich.text import Text
 
 from sgl_otel.cli.render.terminal import console, mark_whitespace, one_line, safe
+from sgl_otel.query.explain.lines import readable
 
-MESSAGE, LINK = "message", "link"
+MESSAGE, DATA, LINK = "message", "data", "link"
+"""DATA is a tool's text, in which long JSON is laid out unless whitespace is asked for."""
 
 _LABEL_WIDTH = 11
 _MOST_LINES = 30
@@ -36,7 +38,9 @@ class Row(NamedTuple):
     label: str
     text: str
     style: str = ""
-    """A style of rich's, or MESSAGE or LINK."""
+    """A style of rich's, or MESSAGE, DATA or LINK."""
+    lead: str = ""
+    """Goes before the text."""
 
 
 def row_lines(rows: Sequence[Row], view: View, guide: str) -> Iterator[Text]:
@@ -53,12 +57,15 @@ def row_lines(rows: Sequence[Row], view: View, guide: str) -> Iterator[Text]:
 
 def _folded(row: Row, view: View) -> Iterator[tuple[str, str]]:
     """Safe lines, each with its style."""
-    text, style = row.text, {LINK: "blue", MESSAGE: ""}.get(row.style, row.style)
+    text, style = row.text, {LINK: "blue", MESSAGE: "", DATA: ""}.get(row.style, row.style)
+    if row.style == DATA and not view.whitespace:
+        text = readable(text)
+    text = row.lead + text
     if not text:
         yield "(empty)", "dim"
         return
     head, tail = (text, "") if view.whole_text or row.style == LINK else _ends(text)
-    whitespace = view.whitespace and row.style == MESSAGE
+    whitespace = view.whitespace and row.style in (MESSAGE, DATA)
     yield from ((line, style) for line in _lines(head, whitespace))
     if tail:
         yield f"… {len(text) - len(head) - len(tail):,} characters not shown: use --full …", "dim"

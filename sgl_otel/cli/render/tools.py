@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from sgl_otel.cli.render.rows import MESSAGE, Row
+from sgl_otel.cli.render.rows import DATA, MESSAGE, Row
 from sgl_otel.query.calls import STEP_KINDS
 from sgl_otel.query.messages import parsed
 
@@ -43,7 +43,7 @@ def tool_rows(attributes: Mapping[str, Any]) -> Iterator[Row]:
     documents = _documents(attributes)
     for label, value in rows.items():
         if label != "returned" or not documents:
-            yield Row(label, str(value), MESSAGE)
+            yield Row(label, str(value), DATA)
     for number, document in enumerate(documents, 1):
         facts = [f"{key} {document[key]}" for key in ("id", "score") if key in document]
         lines = [", ".join(facts), str(document.get("content", ""))]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import groupby
@@ -10,17 +11,21 @@ from typing import Any
 from rich.text import Text
 
 from sgl_otel._core import names
-from sgl_otel._core.names import clients, genai, grammar, graph
+from sgl_otel._core.names import clients, diagnose, genai, grammar, graph
 from sgl_otel.cli.render.messages import generation_rows
-from sgl_otel.cli.render.rows import LINK, Row, View, row_lines
+from sgl_otel.cli.render.rows import DATA, LINK, Row, View, row_lines
 from sgl_otel.cli.render.terminal import duration, one_line, plain, print_lines
 from sgl_otel.cli.render.tools import tool_rows
 from sgl_otel.query.explain.conversation import Conversation, Turn
 from sgl_otel.query.ids import Selection
+from sgl_otel.query.messages import parsed
 from sgl_otel.query.records import Generation, Span, is_region
+from sgl_otel.query.text import BULK
 from sgl_otel.query.traces import Trace
 
 _LONGEST_RUN = 5
+_LONGEST_LIST = 200
+_PER_TOKEN = ("logprobs", "_ids", "tokens")
 _OURS = ("sgl.", "gen_ai.", "error.")
 _STATUS_STYLES = {"error": "bold red", "unfinished": "bold yellow"}
 _FACTS = {
@@ -45,6 +50,7 @@ _WARNINGS = {
     grammar.INVALID_CAUSE: "invalid",
     grammar.INVALID_MESSAGE: "invalid",
     clients.REQUEST_SCHEMA_DROPPED: "schema not sent",
+    clients.TOOL_CALL_PROBLEMS: "tool calls",
     graph.BAD_TAP: "non-finite",
     graph.DUMP_DROPPED: "dropped",
 }
@@ -112,15 +118,16 @@ def heading(span: Span) -> Text:
 
 def _rows(span: Span, view: View, turn: Turn | None) -> Iterator[Row]:
     attributes = span.attributes
+    is_users = attributes.get(names.KIND) in (names.KIND_REGION, names.KIND_ANNOTATION)
     for key, value in attributes.items():
-        if view.full or (is_region(span) and not key.startswith(_OURS)):
-            yield Row(key, plain(value))
+        if view.full or (is_users and not key.startswith(_OURS)):
+            yield _attribute_row(key, value)
     if isinstance(span, Generation):
         yield from generation_rows(span, turn or Conversation().add(span, ""), view)
     if view.full:
         for event in span.events:
             yield Row("event", event.name)
-            yield from (Row(f"  {key}", plain(value)) for key, value in event.attributes.items())
+            yield from (_attribute_row(*each, "  ") for each in event.attributes.items())
     else:
         yield from tool_rows(attributes)
         yield from (Row(_LISTS[key], plain(attributes[key])) for key in _LISTS if key in attributes)
@@ -129,6 +136,9 @@ def _rows(span: Span, view: View, turn: Turn | None) -> Iterator[Row]:
     for key, label in _WARNINGS.items():
         if attributes.get(key):
             yield Row(label, plain(attributes[key]), "yellow")
+    if stage := attributes.get(diagnose.CAUSE_STAGE):
+        kind = attributes.get(diagnose.CAUSE_KIND)
+        yield Row("cause", f"{stage} ({kind}): sgl-otel why {span.span_id}", "red")
     if graph.DUMP_URI in attributes:
         yield Row("dump", str(attributes[graph.DUMP_URI]), LINK)
     if span.status == "unfinished":
@@ -137,6 +147,29 @@ def _rows(span: Span, view: View, turn: Turn | None) -> Iterator[Row]:
         yield Row("error", span.error or str(attributes.get(names.ERROR_TYPE, "")), "red")
     if span.incomplete:
         yield Row("incomplete", span.incomplete, "yellow")
+
+
+def _attribute_row(key: str, value: Any, indent: str = "") -> Row:
+    """What has an entry for each token is summarised. `--json` has it whole."""
+    if key in BULK:
+        return Row(indent + key, f"{BULK[key]}, in {len(str(value)):,} characters", "dim")
+    if key == clients.RESPONSE_BODY and isinstance(body := parsed(value), dict | list):
+        return Row(key, json.dumps(_without_token_lists(body, False), ensure_ascii=False))
+    is_record = key in (diagnose.RECORD, diagnose.RECORD_TEXT)
+    return Row(indent + key, plain(value), DATA if is_record else "")
+
+
+def _without_token_lists(value: Any, is_per_token: bool) -> Any:
+    if isinstance(value, dict):
+        return {
+            key: _without_token_lists(item, is_per_token or key.endswith(_PER_TOKEN))
+            for key, item in value.items()
+        }
+    if not isinstance(value, list):
+        return value
+    if is_per_token and len(json.dumps(value)) > _LONGEST_LIST:
+        return f"… {len(value):,} items …"
+    return [_without_token_lists(item, is_per_token) for item in value]
 
 
 def _failed_attempts(span: Span) -> list[Any]:

@@ -8,17 +8,17 @@ from dataclasses import replace
 from typing import Any
 
 from sgl_otel._core import names
-from sgl_otel._core.names import clients, genai
+from sgl_otel._core.names import clients, diagnose, genai
 from sgl_otel.query.explain.prices import Prices
 from sgl_otel.query.filters import Filter
 from sgl_otel.query.outline import NOT_INHERITED, REGION, Node, Usage
 from sgl_otel.query.records import Generation, Span
 from sgl_otel.query.regions import StoredRegion
 from sgl_otel.query.source import Source
-from sgl_otel.query.text import DOCUMENTS, NUMERIC, TextQuery
+from sgl_otel.query.text import BULK, DOCUMENTS, TextQuery
 
 _LONGEST_VALUE = 1000
-_BULK = DOCUMENTS | NUMERIC | {clients.REQUEST_SCHEMA}
+_LEFT_OUT = {*DOCUMENTS, *BULK, diagnose.RECORD, clients.REQUEST_SCHEMA}
 _OLD_MESSAGES = (genai.PROMPT, genai.COMPLETION)
 
 
@@ -110,6 +110,6 @@ class CallTable:
         return row
 
     def _is_shown(self, key: str, value: Any) -> bool:
-        if key in _BULK or key.startswith(_OLD_MESSAGES):
+        if key in _LEFT_OUT or key.startswith(_OLD_MESSAGES):
             return False
         return self._full or not (isinstance(value, str) and len(value) > _LONGEST_VALUE)
