@@ -81,10 +81,8 @@ def test_no_logs_keeps_a_requests_text_ids_and_rows_out(server, name):
     assert find(f"{name}-bad", server.data).status == "error"
     region = find(name, server.data, compiles=1)
     ours = [span for span in region.spans if "sgl.region.name" in span.attributes]
-    assert {span.name: list(span.events) for span in ours} == {
-        "grammar.compile": [],
-        "sglang.request": [],
-    }
+    assert {span.name for span in ours} - {"graph.step"} == {"grammar.compile", "sglang.request"}
+    assert not any(span.events or "sgl.graph.request.rows" in span.attributes for span in ours)
     assert "Confidential" not in everything_in(server.data / "journal")
 
 
