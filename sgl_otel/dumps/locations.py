@@ -150,6 +150,8 @@ def dropped_steps(location: str) -> int:
 def exists(location: str) -> bool:
     if not is_remote(location):
         return os.path.exists(location)
+    if _IN_EXPORT.fullmatch(location):  # an export links only to what it holds
+        return True
     with reading(location):
         system, path = filesystem(location)
         system.invalidate_cache()

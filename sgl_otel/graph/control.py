@@ -14,7 +14,7 @@ from sgl_otel.graph.base.record import rank
 from sgl_otel.graph.step.recorder import Recorder
 
 
-class Listener:
+class CommandListener:
     def __init__(self, owner: Recorder, directory: Path) -> None:
         self._owner, self._inbox = owner, Inbox(directory)
         self._stopped = threading.Event()

@@ -14,7 +14,7 @@ from sgl_otel._core.guard import contained, warn_once
 from sgl_otel._setup import ensure_configured
 from sgl_otel.dumps.locations import filesystem, is_remote
 from sgl_otel.graph.capture import torch_hooks
-from sgl_otel.graph.control import Listener
+from sgl_otel.graph.control import CommandListener
 from sgl_otel.graph.options import SWITCH, Options
 from sgl_otel.graph.output.writer import UPLOAD_PATIENCE, WRITE_PATIENCE
 from sgl_otel.graph.step import recorder
@@ -24,7 +24,7 @@ from sgl_otel.spans import runtime
 
 _arguments: dict[str, object] | None = None
 """Those of `enable()`, which hold until `disable()`."""
-_listener: Listener | None = None
+_listener: CommandListener | None = None
 
 
 def enable(
@@ -110,7 +110,7 @@ def _begin_run(options: Options) -> None:
     global _listener
     recorder.current = Recorder(options)
     if runtime.current is not None:
-        _listener = Listener(recorder.current, runtime.current.settings.directory)
+        _listener = CommandListener(recorder.current, runtime.current.settings.directory)
 
 
 def on_flush(seconds: float) -> int:

@@ -61,7 +61,7 @@ class Arena:
 arenas: dict[tuple[torch.device, int], Arena] = {}
 """By device and budget."""
 
-by_key: dict[Hashable, list[Segment]] = {}
+by_key: dict[Hashable, list[GraphSegment]] = {}
 """The segments of each `capturing` key. They outlive `configure()`, as the graphs do."""
 
 
@@ -76,7 +76,7 @@ def allocate(device: torch.device, budget: int, mode: str) -> None:
         arena.projections = matrices, Buffer(_PROJECTION_BYTES, device)
 
 
-class Slot(NamedTuple):
+class ArenaSlot(NamedTuple):
     """A tap of a graph, and its offsets in the arena's buffers."""
 
     spec: Spec
@@ -93,7 +93,7 @@ class Stack(NamedTuple):
     ranges: torch.Tensor | None
 
 
-class Segment:
+class GraphSegment:
     """One graph's part of the arena.
 
     The graph copies each tap that fits, and the copies are reduced together after a replay. A tap
@@ -104,8 +104,8 @@ class Segment:
     anything but a multiple of the token means that it did not run, or that another overwrote it.
     """
 
-    def __init__(self, previous: Segment | None, mode: str) -> None:
-        self.slots: list[Slot] = []
+    def __init__(self, previous: GraphSegment | None, mode: str) -> None:
+        self.slots: list[ArenaSlot] = []
         values, ranges = (previous.values.stop, previous.ranges.stop) if previous else (0, 0)
         self.values: range = range(values, values)
         self.ranges: range = range(ranges, ranges)
@@ -122,11 +122,11 @@ class Segment:
         count, dtype = math.prod(reductions.row_shape(spec)), reductions.range_dtype(spec.dtype)
         range_bytes = aligned(2 * count * dtype.itemsize) if dtype and spec.room else 0
         if self.ranges.stop + ALIGNMENT + range_bytes > arena.ranges.size:
-            return self.slots.append(Slot(spec.skip(UNCHECKED), place))
+            return self.slots.append(ArenaSlot(spec.skip(UNCHECKED), place))
         if self.arena is None:
             self.arena, self.ranges = arena, _grown(self.ranges, ALIGNMENT)
             arena.ranges.word(self.ranges.start).add_(self.token)
-        slot = Slot(spec, place, self.values.stop, self.ranges.stop if range_bytes else None)
+        slot = ArenaSlot(spec, place, self.values.stop, self.ranges.stop if range_bytes else None)
         self.ranges = _grown(self.ranges, range_bytes)
         tensor = tensor.detach() if tensor.requires_grad else tensor
         if self.values.stop + spec.room <= arena.values.size:
@@ -166,7 +166,7 @@ class Segment:
             stacks.append(Stack(list(indices), rows, None))
         return stacks
 
-    def _reduce_in_graph(self, arena: Arena, slot: Slot, rows: torch.Tensor) -> None:
+    def _reduce_in_graph(self, arena: Arena, slot: ArenaSlot, rows: torch.Tensor) -> None:
         if slot.ranges is not None and (dtype := reductions.range_dtype(rows.dtype)):
             out = arena.ranges.view(slot.ranges, dtype, (len(rows), 2), (2, 1))
             reductions.row_ranges(rows, out)

@@ -12,7 +12,7 @@ import torch
 
 from sgl_otel._core.names.graph import MODE_EAGER
 from sgl_otel.dumps.dtypes import Array
-from sgl_otel.graph.base.arena import Segment
+from sgl_otel.graph.base.arena import GraphSegment
 from sgl_otel.graph.base.buffer import Buffer
 from sgl_otel.graph.base.device import ARRIVED, Device, Devices
 from sgl_otel.graph.base.pool import Lease, Pool
@@ -20,21 +20,21 @@ from sgl_otel.graph.base.spec import Place, Spec, aligned
 from sgl_otel.graph.options import FULL, STATS, Options
 
 
-class Backlog(Protocol):
-    """Backpressure: is queued work about to free memory?"""
+class Backpressure(Protocol):
+    """Is queued work about to free memory?"""
 
     def has_unchecked(self) -> bool: ...
     def has_unchecked_arrivals(self) -> bool: ...
     def has_unwritten(self) -> bool: ...
 
 
-class Block(NamedTuple):
+class BufferSlice(NamedTuple):
     device: Device
     buffer: Buffer
     offset: int
 
-    def plus(self, offset: int) -> Block:
-        return Block(self.device, self.buffer, self.offset + offset)
+    def plus(self, offset: int) -> BufferSlice:
+        return BufferSlice(self.device, self.buffer, self.offset + offset)
 
     def read(self, size: int) -> Array:
         return self.device.read(self.buffer, self.offset, size)
@@ -49,24 +49,24 @@ Flag = Array | None
 class TapCopy(NamedTuple):
     spec: Spec
     place: Place
-    values: Block | None = None
+    values: BufferSlice | None = None
     flag: Flag = None
     row_shape: tuple[int, ...] = ()
-    ranges: Block | None = None
-    totals: Block | None = None
-    projection: Block | None = None
+    ranges: BufferSlice | None = None
+    totals: BufferSlice | None = None
+    projection: BufferSlice | None = None
     """Of the picked rows, in the tap's dtype."""
 
 
 class ReplayCopy(NamedTuple):
-    """The taps of one replay of a segment. Blocks are addressed by the arena's own offsets."""
+    """The taps of one replay of a segment. Slices are addressed by the arena's own offsets."""
 
-    segment: Segment
-    values: Block | None = None
+    segment: GraphSegment
+    values: BufferSlice | None = None
     flag: Flag = None
-    ranges: Block | None = None
-    totals: dict[int, Block] | None = None
-    projections: dict[int, Block] | None = None
+    ranges: BufferSlice | None = None
+    totals: dict[int, BufferSlice] | None = None
+    projections: dict[int, BufferSlice] | None = None
     """Both by the tap's index in the segment."""
     is_over_budget: bool = False
     """The step's earlier graphs and taps left no room for this one's tensors."""
@@ -79,7 +79,7 @@ class ReplayCopy(NamedTuple):
 class IntegerCopy(NamedTuple):
     """Token ids or positions that are on their way from a GPU."""
 
-    block: Block
+    block: BufferSlice
     size: int
     flag: Flag
 
@@ -89,7 +89,7 @@ def has_arrived(flag: Flag) -> bool:
 
 
 class Copies:
-    def __init__(self, devices: Devices, options: Options, backlog: Backlog) -> None:
+    def __init__(self, devices: Devices, options: Options, backlog: Backpressure) -> None:
         self.devices, self.options = devices, options
         self.parts: list[TapCopy | ReplayCopy] = []
         self.integers: dict[str, IntegerCopy | Array] = {}
@@ -145,7 +145,7 @@ class Copies:
         while self._kept:
             self._kept.popitem()[1].release()
 
-    def send(self, device: Device, tensor: torch.Tensor) -> Block:
+    def send(self, device: Device, tensor: torch.Tensor) -> BufferSlice:
         """Copy a small, contiguous tensor to the host."""
         block, source = self.reserve_results(device, tensor.nbytes), tensor.view(-1)
         target = block.buffer.view(block.offset, source.dtype, source.shape, (1,))
@@ -169,7 +169,7 @@ class Copies:
         self._flags.append((device, flag))
         return flag
 
-    def reserve_values(self, device: Device, size: int) -> Block | None:
+    def reserve_values(self, device: Device, size: int) -> BufferSlice | None:
         options, backlog = self.options, self._backlog
         if not self.wants_values or self.queue_was_full:
             return None
@@ -181,14 +181,14 @@ class Copies:
             self.queue_was_full = options.mode == FULL
             return None
         self.bytes_left -= size
-        return Block(device, pool.buffer, offset)
+        return BufferSlice(device, pool.buffer, offset)
 
-    def reserve_results(self, device: Device, size: int) -> Block:
+    def reserve_results(self, device: Device, size: int) -> BufferSlice:
         while True:
             pool = device.results
             offset = _reserve(self._results, pool, aligned(size), self._backlog.has_unchecked)
             if offset is not None:
-                return Block(device, pool.buffer, offset)
+                return BufferSlice(device, pool.buffer, offset)
             device.grow_results(size)
 
     def _new_flag(self, device: Device) -> tuple[torch.Tensor, Array]:

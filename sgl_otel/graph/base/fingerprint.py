@@ -25,7 +25,7 @@ class Token(NamedTuple):
 
 
 class OpenFingerprint:
-    """The model's thread calls `pick`. All else belongs to the checker's."""
+    """The model's thread calls `pick`. The other methods belong to the checker's."""
 
     def __init__(
         self, request: str, context: Context, padding: int = 0, end_ids: Collection[int] = ()
@@ -38,7 +38,8 @@ class OpenFingerprint:
         self.request, self.context = request, context
         self.start_ns = time.time_ns()
         self.has_begun = False
-        self._padding, self._end_ids, self._has_ended = padding, end_ids, False
+        self.has_ended = False
+        self._padding, self._end_ids = padding, end_ids
         self._decode_steps = 0
         self._prefilled: list[Token] = []
         self._decoded: list[Token] = []
@@ -59,12 +60,12 @@ class OpenFingerprint:
         return () if number % stride else (0,)
 
     def add(self, token: Token, capacity: int) -> None:
-        self._has_ended |= token.is_decoded and token.id in self._end_ids
+        self.has_ended |= token.is_decoded and token.id in self._end_ids
         latest = max(
             (kept[-1].position for kept in (self._prefilled, self._decoded) if kept), default=-1
         )
         # Not padding, nor a token that is computed again after a retraction.
-        if token.position > latest and not self._has_ended:
+        if token.position > latest and not self.has_ended:
             (self._decoded if token.is_decoded else self._prefilled).append(token)
             self.thin(capacity)
 

@@ -14,7 +14,7 @@ from sgl_otel._core.guard import contained, containing, warn_once
 from sgl_otel._core.names import graph as names
 from sgl_otel.dumps.records import Skipped
 from sgl_otel.graph.base import arena, gate
-from sgl_otel.graph.base.arena import Segment, Slot
+from sgl_otel.graph.base.arena import ArenaSlot, GraphSegment
 from sgl_otel.graph.base.spec import OVERFLOW, UNCAPTURED, Place, Spec, keys, spec_of
 from sgl_otel.graph.options import FULL
 from sgl_otel.graph.output.spans import describe_skipped, report_skipped
@@ -36,9 +36,9 @@ class Capture:
     """A `capturing` block, or one graph that was captured outside any."""
 
     def __init__(self, owner: Recorder, key: Hashable = None) -> None:
-        self.segments: list[Segment] = []
+        self.segments: list[GraphSegment] = []
         self._owner, self._options, self._key = owner, owner.options, key
-        self._open: Segment | None = None
+        self._open: GraphSegment | None = None
         self._in_graph = self._on_gpu = False
         self._saw_graph = False
         self._fired: dict[Spec, None] = {}
@@ -59,7 +59,7 @@ class Capture:
         self._open, self._in_graph, self._saw_graph = None, True, True
         self._on_gpu = is_stream_capturing()
 
-    def end_graph(self) -> Segment | None:
+    def end_graph(self) -> GraphSegment | None:
         segment, self._open, self._in_graph = self._open, None, False
         return segment
 
@@ -72,17 +72,17 @@ class Capture:
             return  # warm-up, or a tracer that keeps the tap op and runs it again
         if (segment := self._open) is None:
             previous = self.segments[-1] if self.segments else None
-            segment = self._open = Segment(previous, self._options.mode)
+            segment = self._open = GraphSegment(previous, self._options.mode)
             self.segments.append(segment)
         target = arena.arenas.get((tensor.device, self._options.arena_bytes))
         if spec.skipped:
-            segment.slots.append(Slot(spec, place))
+            segment.slots.append(ArenaSlot(spec, place))
         elif (
             target is None
             or segment.arena not in (None, target)
             or (self._in_graph and self._on_gpu and not (tensor.is_cuda and is_recorded))
         ):
-            segment.slots.append(Slot(spec.skip(UNCAPTURED), place))
+            segment.slots.append(ArenaSlot(spec.skip(UNCAPTURED), place))
         else:
             segment.put(target, spec, tensor, place)
 

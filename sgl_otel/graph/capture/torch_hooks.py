@@ -15,7 +15,7 @@ import torch
 
 from sgl_otel._core import patcher
 from sgl_otel._core.guard import containing
-from sgl_otel.graph.base.arena import Segment
+from sgl_otel.graph.base.arena import GraphSegment
 from sgl_otel.graph.capture import captures
 from sgl_otel.graph.capture.captures import Capture
 from sgl_otel.graph.step import recorder, scope
@@ -32,7 +32,7 @@ class _UnderWay:
 
 
 # Weak, since engines must be able to destroy their graphs before NCCL shuts down.
-_segments: WeakKeyDictionary[object, Segment] = WeakKeyDictionary()
+_segments: WeakKeyDictionary[object, GraphSegment] = WeakKeyDictionary()
 _under_way: WeakKeyDictionary[object, _UnderWay] = WeakKeyDictionary()
 
 
@@ -107,7 +107,9 @@ def _finish(graph: object, error: BaseException | None = None) -> None:
                 _segments[graph] = segment
 
 
-def _close(capture: Capture, is_own: bool, error: BaseException | None = None) -> Segment | None:
+def _close(
+    capture: Capture, is_own: bool, error: BaseException | None = None
+) -> GraphSegment | None:
     segment = capture.end_graph()
     if is_own:
         captures.end(capture, error)

@@ -76,7 +76,7 @@ class _Bucket:
         self._system.rm_file(self._path + location.removeprefix(self._url))
 
 
-class Budget:
+class DumpBudget:
     def __init__(self, location: str) -> None:
         self._shown, self._is_remote = without_credentials(location), is_remote(location)
         self._folder = _Bucket(location) if self._is_remote else _LocalFolder(location)

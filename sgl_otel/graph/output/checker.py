@@ -14,6 +14,7 @@ from sgl_otel.graph.base.copies import Copies
 from sgl_otel.graph.base.fingerprint import OpenFingerprint
 from sgl_otel.graph.base.record import Step
 from sgl_otel.graph.base.spec import STALE
+from sgl_otel.graph.base.worker import Worker
 from sgl_otel.graph.options import FLIGHT, FULL, Options
 from sgl_otel.graph.output.detector import Detector
 from sgl_otel.graph.output.fingerprints import Fingerprints
@@ -22,7 +23,6 @@ from sgl_otel.graph.output.silent import SilentModules
 from sgl_otel.graph.output.snapshot import Snapshot
 from sgl_otel.graph.output.spans import StepSpans, describe_bad, describe_skipped
 from sgl_otel.graph.output.withholding import select_rows, with_requests
-from sgl_otel.graph.output.worker import Worker
 from sgl_otel.graph.output.writer import QUEUE_FULL, WRITE_PATIENCE, CheckedStep, Writer
 
 _SAMPLING_SECONDS = 5.0

@@ -20,7 +20,7 @@ from sgl_otel.dumps.records import (
 )
 from sgl_otel.dumps.statistics import Statistics, Summary, from_moments
 from sgl_otel.dumps.subset import RowSelection
-from sgl_otel.graph.base.copies import Block
+from sgl_otel.graph.base.copies import BufferSlice
 from sgl_otel.graph.base.record import (
     ACCEPTED_COUNTS,
     ACCEPTED_ROWS,
@@ -46,7 +46,7 @@ _CODES = {np.dtype(dtype.numpy): code for code, dtype in DTYPES.items()}
 
 
 @dataclass
-class Contents:
+class DumpContents:
     info: StepInfo
     taps: list[Tap] = field(default_factory=list)
     tensors: dict[Tap, Array] = field(default_factory=dict)
@@ -61,10 +61,10 @@ def contents(
     info: StepInfo,
     victims: Collection[str | None],
     without_tensors: str = "",
-) -> Contents:
+) -> DumpContents:
     """`without_tensors` is a reason to save only the rows' ranges."""
     tokens, selection = _Tokens(step, snapshot, info), select_rows(step, info, victims)
-    result = Contents(info, summaries=[] if step.options.mode == STATS else None)
+    result = DumpContents(info, summaries=[] if step.options.mode == STATS else None)
     has_ranges = step.options.mode == FLIGHT or info.bad is not None
     others = ranged_rows(step, info, victims) if selection and has_ranges else None
     skipped = dict.fromkeys(snapshot.lost)
@@ -97,7 +97,7 @@ def contents(
 
 
 def _add_tensor(
-    result: Contents, step: Step, data: TapData, tokens: _Tokens, selection: RowSelection | None
+    result: DumpContents, step: Step, data: TapData, tokens: _Tokens, selection: RowSelection | None
 ) -> str:
     tap, rows = data.tap, selection and selection.of(data.tap)
     if rows and not rows[1]:
@@ -121,7 +121,7 @@ def _add_tensor(
     return ""
 
 
-def _read(values: Block, tap: Tap) -> Array | None:
+def _read(values: BufferSlice, tap: Tap) -> Array | None:
     if values.buffer.device.type != "cpu" and values.device.error is not None:
         return None
     try:
@@ -133,7 +133,7 @@ def _read(values: Block, tap: Tap) -> Array | None:
 
 
 def _add_ranges(
-    result: Contents, data: TapData, suffix: str, selection: RowSelection | None
+    result: DumpContents, data: TapData, suffix: str, selection: RowSelection | None
 ) -> Tap | None:
     tap, ranges = data.tap, data.ranges
     if ranges is None:
@@ -149,7 +149,9 @@ def _add_ranges(
     return stored
 
 
-def _add_summary(result: Contents, summaries: list[Summary], data: TapData, tokens: _Tokens) -> str:
+def _add_summary(
+    result: DumpContents, summaries: list[Summary], data: TapData, tokens: _Tokens
+) -> str:
     tap, totals = data.tap, data.totals
     if not tap.nbytes:
         summary = Summary(Statistics(0))

@@ -40,11 +40,13 @@ class Fingerprints:
         values = np.stack(list(found.values()), axis=1, dtype=np.float32, casting="unsafe")
         capacity = _capacity(taps, model)
         for (fingerprint, row, is_decoded), own in zip(step.picks, values, strict=True):
-            self._open[fingerprint] = model, step.rank
+            if not fingerprint.has_ended:  # an engine may run a step too many
+                self._open[fingerprint] = model, step.rank
             token = Token(int(positions[row]), int(token_ids[row]), is_decoded, taps, own.copy())
             fingerprint.add(token, capacity)
 
     def end(self, fingerprint: OpenFingerprint) -> None:
+        fingerprint.has_ended = True
         if (entry := self._open.pop(fingerprint, None)) is None or not fingerprint.tokens():
             return
         own, emit = _finished(fingerprint, *entry), partial(_emit, fingerprint, time.time_ns())

@@ -17,7 +17,7 @@ from opentelemetry.context import Context
 
 from sgl_otel._core.files import private_directory, write_atomically
 from sgl_otel.dumps.fingerprint import Fingerprint, decode, encode, join
-from sgl_otel.graph.output.worker import Worker
+from sgl_otel.graph.base.worker import Worker
 from sgl_otel.spans import runtime
 from sgl_otel.spans.base import span_in
 

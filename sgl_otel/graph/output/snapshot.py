@@ -18,7 +18,7 @@ from sgl_otel.dumps.fingerprint import COLUMNS
 from sgl_otel.dumps.records import Skipped, StepInfo, Tap
 from sgl_otel.dumps.statistics import MOMENTS
 from sgl_otel.graph.base import reductions
-from sgl_otel.graph.base.copies import Block, IntegerCopy, ReplayCopy, TapCopy, has_arrived
+from sgl_otel.graph.base.copies import BufferSlice, IntegerCopy, ReplayCopy, TapCopy, has_arrived
 from sgl_otel.graph.base.record import Step
 from sgl_otel.graph.base.spec import CODES, OVERFLOW, PACKED, STALE, Spec, keys, source_order
 from sgl_otel.graph.options import FULL
@@ -31,7 +31,7 @@ _MOMENTS = struct.Struct(f"{len(MOMENTS)}d")
 @dataclass(slots=True)
 class TapData:
     tap: Tap
-    values: Block | None
+    values: BufferSlice | None
     totals: Sequence[Sequence[float]] | None
     """The `MOMENTS` of the real rows, and those of the others."""
     is_over_budget: bool
@@ -68,7 +68,7 @@ class Snapshot:
                     overwritten.append(Skipped(key, _OVERWRITTEN.format(replays)))
         if any(copy.place for copy in copies):
             copies = [copies[at] for at in source_order([copy.place for copy in copies])]
-        reduced: dict[torch.dtype, list[tuple[TapData, Block]]] = defaultdict(list)
+        reduced: dict[torch.dtype, list[tuple[TapData, BufferSlice]]] = defaultdict(list)
         for copy, tap in zip(copies, _as_taps(tuple(c.spec for c in copies)), strict=True):
             reason = copy.spec.skipped
             if reason and (reason != OVERFLOW or step.wants_every_tensor):
@@ -147,7 +147,7 @@ def _counter(part: ReplayCopy) -> int:
     return int(part.ranges.plus(part.segment.ranges.start).read(8).view(np.int64)[0])
 
 
-def _gather_ranges(tapped: torch.dtype, taps: list[tuple[TapData, Block]]) -> Array:
+def _gather_ranges(tapped: torch.dtype, taps: list[tuple[TapData, BufferSlice]]) -> Array:
     dtype = reductions.range_dtype(tapped) or tapped
     counts = [2 * math.prod(data.row_shape) for data, _ in taps]
     stored = [block.read(n * dtype.itemsize) for (_, block), n in zip(taps, counts, strict=True)]
@@ -164,7 +164,7 @@ def _totals(copy: TapCopy) -> Sequence[Sequence[float]] | None:
     return list(_MOMENTS.iter_unpack(copy.totals.read(reductions.TOTALS_BYTES).data))
 
 
-def _projection(block: Block, tap: Tap, rows: int) -> Array:
+def _projection(block: BufferSlice, tap: Tap, rows: int) -> Array:
     dtype, shape = DTYPES[tap.dtype], (rows, COLUMNS)
     return dtype.view(block.read(dtype.nbytes(shape)).copy(), shape)
 

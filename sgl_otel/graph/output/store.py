@@ -22,8 +22,8 @@ from sgl_otel.dumps.locations import (
     without_credentials,
 )
 from sgl_otel.dumps.subset import tensor_spec
-from sgl_otel.graph.output.budget import Budget
-from sgl_otel.graph.output.contents import Contents
+from sgl_otel.graph.output.budget import DumpBudget
+from sgl_otel.graph.output.contents import DumpContents
 from sgl_otel.spans import runtime
 
 _ENTRY_BYTES = 100
@@ -42,12 +42,12 @@ class Store:
         self.folder = Path(directory, self.run)
         self.location = self.url or str(self.folder)
         self.saved = 0
-        self._budget = Budget(directory)
+        self._budget = DumpBudget(directory)
 
     def __str__(self) -> str:
         return without_credentials(self.location)
 
-    def save(self, dump: Contents, budget: int) -> tuple[Path, int]:
+    def save(self, dump: DumpContents, budget: int) -> tuple[Path, int]:
         """The file and its size. It appears whole or not at all."""
         metadata = encode_metadata(dump.info, dump.taps, dump.summaries)
         tensors, size = {}, len(json.dumps(metadata)) + 32

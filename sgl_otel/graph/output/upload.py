@@ -9,9 +9,9 @@ from pathlib import Path
 from sgl_otel._core.guard import warn_once
 from sgl_otel.dumps.locations import filesystem, without_credentials
 from sgl_otel.dumps.records import StepInfo
-from sgl_otel.graph.output.budget import Budget, OverBudget
+from sgl_otel.graph.base.worker import Worker
+from sgl_otel.graph.output.budget import DumpBudget, OverBudget
 from sgl_otel.graph.output.spans import Link, StepSpans
-from sgl_otel.graph.output.worker import Worker
 
 MAX_BACKLOG = 4096
 """Each waiting file keeps its spans open."""
@@ -25,7 +25,7 @@ class Uploader:
         self._shown = without_credentials(url)
         self._system, self._folder = filesystem(url)
         self._waiting: dict[Path, tuple[int, StepSpans]] = {}
-        self._budget = Budget(url.rpartition("/")[0])
+        self._budget = DumpBudget(url.rpartition("/")[0])
         self._closed = threading.Event()
         self._cause = "the store did not answer in time"
         self.worker = Worker("sgl-otel-upload")

@@ -11,6 +11,7 @@ from safetensors import SafetensorError
 from sgl_otel._core.guard import lose
 from sgl_otel.dumps.records import BadRow, StepInfo
 from sgl_otel.graph.base.record import Step
+from sgl_otel.graph.base.worker import Worker
 from sgl_otel.graph.options import STATS, Options, variable
 from sgl_otel.graph.output.budget import OverBudget
 from sgl_otel.graph.output.contents import contents
@@ -18,7 +19,6 @@ from sgl_otel.graph.output.snapshot import Snapshot
 from sgl_otel.graph.output.spans import Link, StepSpans
 from sgl_otel.graph.output.store import Store
 from sgl_otel.graph.output.upload import Uploader
-from sgl_otel.graph.output.worker import Worker
 
 WRITE_PATIENCE = 30.0
 UPLOAD_PATIENCE = 5.0

@@ -20,23 +20,23 @@ CHECKS: dict[str, Check] = {**faults.CHECKS, **replays.CHECKS}
 
 
 @dataclass(frozen=True)
-class Outcome:
+class CheckResult:
     name: str
     status: str
     detail: str = ""
 
 
-def run_checks(device: str) -> Iterator[Outcome]:
+def run_checks(device: str) -> Iterator[CheckResult]:
     for name, check in CHECKS.items():
         with tempfile.TemporaryDirectory(prefix="sgl-otel-selftest-") as folder:
             try:
                 run_check(check, Harness(device, Path(folder)))
             except Unsupported as reason:
-                yield Outcome(name, "skipped", str(reason))
+                yield CheckResult(name, "skipped", str(reason))
             except Exception as error:
-                yield Outcome(name, "failed", f"{type(error).__name__}: {error}")
+                yield CheckResult(name, "failed", f"{type(error).__name__}: {error}")
             else:
-                yield Outcome(name, "passed")
+                yield CheckResult(name, "passed")
 
 
 def run_check(check: Check, harness: Harness) -> None:

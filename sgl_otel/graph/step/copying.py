@@ -17,8 +17,15 @@ import torch
 from sgl_otel._core.guard import reraise_interruption
 from sgl_otel._core.names.graph import MODE_COMPILED, MODE_EAGER, MODE_REPLAY
 from sgl_otel.graph.base import reductions
-from sgl_otel.graph.base.arena import Segment, Stack
-from sgl_otel.graph.base.copies import Block, Copies, IntegerCopy, Integers, ReplayCopy, TapCopy
+from sgl_otel.graph.base.arena import GraphSegment, Stack
+from sgl_otel.graph.base.copies import (
+    BufferSlice,
+    Copies,
+    IntegerCopy,
+    Integers,
+    ReplayCopy,
+    TapCopy,
+)
 from sgl_otel.graph.base.device import Device
 from sgl_otel.graph.base.projector import can_project
 from sgl_otel.graph.base.spec import OVERFLOW, PACKED, Place, Spec
@@ -39,7 +46,7 @@ def add_tap(copies: Copies, spec: Spec, tensor: torch.Tensor, place: Place, comp
 
 
 def add_replay(
-    copies: Copies, segment: Segment, at: int | None = None, optional: bool = False
+    copies: Copies, segment: GraphSegment, at: int | None = None, optional: bool = False
 ) -> None:
     """Copy a segment's taps behind its replay. `at` places a replay that we did not see."""
     with copies.lock:
@@ -112,7 +119,7 @@ def _replay(copies: Copies, copy: ReplayCopy) -> ReplayCopy:
         source = arena.values.bytes.narrow(0, segment.values.start, size)
         values.buffer.bytes.narrow(0, values.offset, size).copy_(source, device.is_gpu)
         values = values.plus(-segment.values.start)
-    totals: dict[int, Block] = {}
+    totals: dict[int, BufferSlice] = {}
     with copies.on_side_stream(device) as flag:
         for stack in segment.stacks if mode != FULL or values is None else ():
             if stack.ranges is not None:
@@ -136,9 +143,11 @@ def _replay(copies: Copies, copy: ReplayCopy) -> ReplayCopy:
     )
 
 
-def _project_segment(copies: Copies, device: Device, segment: Segment) -> dict[int, Block]:
+def _project_segment(
+    copies: Copies, device: Device, segment: GraphSegment
+) -> dict[int, BufferSlice]:
     """Taps of one width and dtype, as all of a model's blocks are, take one product together."""
-    blocks: dict[int, Block] = {}
+    blocks: dict[int, BufferSlice] = {}
     picked, needed = _picked_rows(copies, device), copies.rows or 0
 
     def send(indices: Sequence[int], projected: torch.Tensor) -> None:
@@ -172,5 +181,5 @@ def _picked_rows(copies: Copies, device: Device) -> torch.Tensor:
     return pinned.to(device.device, non_blocking=True)
 
 
-def _send_totals(copies: Copies, device: Device, moments: torch.Tensor) -> Block:
+def _send_totals(copies: Copies, device: Device, moments: torch.Tensor) -> BufferSlice:
     return copies.send(device, reductions.totals(moments, copies.rows))

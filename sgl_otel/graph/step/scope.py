@@ -11,7 +11,7 @@ import torch
 from sgl_otel._core.errors import SettingError
 from sgl_otel._core.guard import contained, containing
 from sgl_otel.graph.base import arena, gate
-from sgl_otel.graph.base.arena import Segment
+from sgl_otel.graph.base.arena import GraphSegment
 from sgl_otel.graph.base.record import Step
 from sgl_otel.graph.step import copying, recorder
 from sgl_otel.graph.step.recorder import CRASH_SECONDS, Recorder
@@ -109,7 +109,7 @@ def opened(owner: Recorder, wanted: bool = True) -> Iterator[StepBlock]:
                     owner.flush(CRASH_SECONDS)
 
 
-def replay(segment: Segment, launch: Callable[[], object]) -> object:
+def replay(segment: GraphSegment, launch: Callable[[], object]) -> object:
     """Replay a graph whose taps we know, as part of the current step or as one of its own."""
     if (owner := recorder.current) is None or gate.is_capturing():
         return launch()
@@ -123,7 +123,7 @@ def replay(segment: Segment, launch: Callable[[], object]) -> object:
         return _replay(block, segment, launch)
 
 
-def _replay(block: StepBlock, segment: Segment, launch: Callable[[], object]) -> object:
+def _replay(block: StepBlock, segment: GraphSegment, launch: Callable[[], object]) -> object:
     block.replays += 1
     with nullcontext() if segment.arena is None else segment.arena.serialized():
         result = launch()
@@ -150,7 +150,7 @@ def _unseen_replays(block: StepBlock, key: Hashable) -> Iterator[None]:
         return
     copies = block.step.copies
     replays, position = block.replays, len(copies.parts)
-    _serialized(segments, Segment.clear_counter)
+    _serialized(segments, GraphSegment.clear_counter)
     yield
     if block.replays != replays:
         return
@@ -165,7 +165,7 @@ def _unseen_replays(block: StepBlock, key: Hashable) -> Iterator[None]:
 
 
 @contained
-def _serialized(segments: Iterable[Segment], action: Callable[[Segment], None]) -> None:
+def _serialized(segments: Iterable[GraphSegment], action: Callable[[GraphSegment], None]) -> None:
     for segment in segments:
         with nullcontext() if segment.arena is None else segment.arena.serialized():
             action(segment)

@@ -21,7 +21,7 @@ _BACKENDS = {
     f"{_EXECUTOR}.runner_backend.breakable_cuda_graph_backend": "BreakableCudaGraphBackend",
 }
 
-Block = AbstractContextManager[Any]
+_Scope = AbstractContextManager[Any]
 
 _OUTPUT = "sglang.srt.managers.scheduler_components.output_streamer"
 _FOLLOWED = "sgl_otel_followed"
@@ -91,7 +91,8 @@ def _follow(req: Any, context: Context) -> _Followed:
     from sgl_otel.graph.batch import OpenFingerprint, end_fingerprint
 
     followed = vars(req)[_FOLLOWED] = _Followed(context)
-    if handoff.wants_logprobs(req):
+    # For `n` samples, SGLang first fills the cache with a request that samples nothing.
+    if handoff.wants_logprobs(req) and req.sampling_params.max_new_tokens != 0:
         followed.fingerprint = OpenFingerprint(req.rid, context)
         # A request that is aborted while it waits in a queue streams no last output.
         followed.end_fingerprint = finalize(req, end_fingerprint, followed.fingerprint)
@@ -119,7 +120,7 @@ def _forward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 
 @contained
-def _step(runner: Any, batch: Any, *_: Any, **__: Any) -> Block | None:
+def _step(runner: Any, batch: Any, *_: Any, **__: Any) -> _Scope | None:
     from sgl_otel.graph.batch import Request, batch_step
 
     ids, mode = batch.rids, batch.forward_mode
@@ -210,7 +211,7 @@ def _capture_one(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any
 
 
 @contained
-def _capturing(backend: Any, shape_key: Any, *_: Any, **__: Any) -> Block:
+def _capturing(backend: Any, shape_key: Any, *_: Any, **__: Any) -> _Scope:
     from sgl_otel.graph import gdebug
 
     return gdebug.capturing(key=_key(backend, shape_key))
@@ -222,7 +223,7 @@ def _replay(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 
 @contained
-def _replaying(backend: Any, shape_key: Any, *_: Any, **__: Any) -> Block:
+def _replaying(backend: Any, shape_key: Any, *_: Any, **__: Any) -> _Scope:
     from sgl_otel.graph import gdebug
     from sgl_otel.graph.batch import note_padded_rows
 

@@ -33,6 +33,21 @@ def _from_request(original: Callable[..., Any], kind: Any, request: Any, *a: Any
     return data
 
 
+def _free_request(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """A worker hears of a request's end in its next step, which an offline engine may never run."""
+    if _requests:
+        _end_fingerprint(*args, **kwargs)
+    return original(*args, **kwargs)
+
+
+@contained
+def _end_fingerprint(_scheduler: Any, finished: Any, *_: Any, **__: Any) -> None:
+    from sgl_otel.graph.batch import end_fingerprint
+
+    if (request := _requests.get(finished.request_id)) is not None:
+        end_fingerprint(request.fingerprint)
+
+
 def _init_device(original: Callable[..., Any], wrapper: Any, *args: Any, **kwargs: Any) -> Any:
     result = original(wrapper, *args, **kwargs)
     _hook_runner(wrapper)
@@ -234,5 +249,6 @@ def _close(error: BaseException | None = None) -> None:
 
 TARGETS = (
     Wrap("vllm.v1.core.sched.output", "NewRequestData.from_request", _from_request),
+    Wrap("vllm.v1.core.sched.scheduler", "Scheduler._free_request", _free_request),
     Wrap("vllm.v1.worker.worker_base", "WorkerWrapperBase.init_device", _init_device),
 )
