@@ -86,7 +86,9 @@ def resolve(target: str, source: str | None) -> Dumps:
     trace_id, spans = selection.trace.trace_id, selection.spans()
     faults = (span for span in spans if BAD_TAP in span.attributes)
     first = min(faults, key=lambda span: span.start_ns, default=None)
-    unsaved = first.error if first and DUMP_URI not in first.attributes else None
+    # The flight recorder links a step from a child of its span.
+    saved = {id_ for s in spans if DUMP_URI in s.attributes for id_ in (s.span_id, s.parent_id)}
+    unsaved = first.error if first and first.span_id not in saved else None
     if not selection.dumps:
         advice = unsaved or "run with SGLANG_GRAPH_DEBUG=1"
         raise DumpError(f"trace {trace_id} links to no dump: {advice}")
