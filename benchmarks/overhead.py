@@ -11,6 +11,7 @@ the calling thread.
 import argparse
 import gc
 import importlib
+import itertools
 import json
 import os
 import statistics
@@ -58,7 +59,10 @@ SHAPES = (Shape(3, 0), Shape(100, 0), Shape(3, 20), Shape(3, 500))
 
 @cache
 def caller(shape):
-    """A function that makes one call. As on a network, each event is a chunk of its own."""
+    """A function that makes one call. As on a network, each event is a chunk of its own.
+
+    Each call has a last message and a reply that no earlier one had, so the journal writes them.
+    """
     import httpx2
     import openai
 
@@ -77,9 +81,15 @@ def caller(shape):
     else:
         message, media = {"role": "assistant", "content": "".join(shape.pieces)}, "application/json"
         body = [reply("chat.completion", "stop", USAGE, message=message).encode()]
-    transport = httpx2.MockTransport(
-        lambda _: httpx2.Response(200, content=iter(body), headers={"content-type": media})
-    )
+    numbers = itertools.count()
+
+    def respond(request):
+        first = body[0].replace(b" word0", b"%d word0" % next(numbers))
+        return httpx2.Response(
+            200, content=iter([first, *body[1:]]), headers={"content-type": media}
+        )
+
+    transport = httpx2.MockTransport(respond)
     client = openai.OpenAI(
         base_url="http://127.0.0.1/v1", api_key="-", http_client=httpx2.Client(transport=transport)
     )
@@ -88,6 +98,7 @@ def caller(shape):
     messages = [{"role": role, "content": f"{n}. {question}"} for n, role in enumerate(roles)]
 
     def call():
+        messages[-1] = {"role": roles[-1], "content": f"{next(numbers)}. {question}"}
         reply = client.chat.completions.create(
             model="m", messages=messages, temperature=0.2, max_tokens=64, stream=shape.chunks > 0
         )
@@ -108,7 +119,9 @@ def ours(shape, endpoint, calls):
             yield sgl_otel.flush
         sgl_otel.shutdown()
         [found] = sgl_otel.search("BENCHMARK", source=directory)
-        assert [g.completion for g in found.generations] == ["".join(shape.pieces)] * calls
+        assert [g.completion.lstrip("0123456789") for g in found.generations] == [
+            "".join(shape.pieces)
+        ] * calls
 
 
 @contextmanager

@@ -39,11 +39,6 @@ class OwnedFile:
             return False
         return (status.st_ino, status.st_dev) == self._identity[:2]
 
-    def undo_short_write(self, written: int) -> OSError:
-        """Remove half a line, which would spoil the next one too. Returns the error to raise."""
-        os.ftruncate(self.descriptor, os.fstat(self.descriptor).st_size - written)
-        return OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-
     def close(self) -> None:
         descriptor, self.descriptor = self.descriptor, -1
         _close(descriptor)

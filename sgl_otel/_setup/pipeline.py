@@ -18,11 +18,10 @@ from sgl_otel._core.settings import Settings
 from sgl_otel._core.version import __version__
 from sgl_otel._setup import ignored
 from sgl_otel.exporters.outbox import Outbox
-from sgl_otel.journal.encoding import Encoder
+from sgl_otel.journal.records import Origin
 from sgl_otel.spans import contexts, runtime
 from sgl_otel.spans import provider as providers
-from sgl_otel.spans.text import values
-from sgl_otel.spans.text.redaction import Redactor
+from sgl_otel.spans.text.cleaning import Cleaner
 
 DEFAULT_SERVICE = "sgl-otel"
 
@@ -92,11 +91,13 @@ class Pipeline:
     def _publish(self) -> None:
         settings, provider = self._settings, self._provider
         resource = (provider.resource if provider else _resource(settings)).attributes
+        if settings.redact:
+            resource = {**resource, names.REDACT: True}
         runtime.current = runtime.Runtime(
             settings=settings,
             outbox=self._outboxes[-1],
-            encoder=Encoder(providers.clean_resource(resource), names.SCOPE, __version__),
-            redact=Redactor(settings.redact) if settings.redact else values.describe,
+            origin=Origin(providers.clean_resource(resource), names.SCOPE, __version__),
+            cleaner=Cleaner(settings.redact),
             sampler=self._sampler,
             provider=provider,
             tracer=providers.join(provider) if provider else None,

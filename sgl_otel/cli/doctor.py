@@ -167,7 +167,7 @@ def _backlog(settings: Settings) -> Iterator[Check]:
         else:
             detail = f"{count:,} for {header.endpoint}: `sgl-otel push` sends them"
             yield Check("backlog", "pending", detail)
-    if count := len(unfinished.unfinished_lines(directory)):
+    if count := sum(1 for _ in unfinished.open_spans(directory, running=False)):
         detail = f"{count:,} left by dead processes: `sgl-otel search --status unfinished`"
         yield Check("backlog", "unfinished", detail)
 

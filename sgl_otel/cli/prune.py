@@ -1,4 +1,4 @@
-"""`sgl-otel prune`: delete traces from the data folder, with their long texts and dumps."""
+"""`sgl-otel prune`: delete traces from the data folder, with their texts and dumps."""
 
 import argparse
 import os
@@ -9,74 +9,131 @@ from collections.abc import Container, Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from sgl_otel._core import names
 from sgl_otel._core.environment import env
 from sgl_otel._core.errors import SettingError
 from sgl_otel._core.files import write_atomically
+from sgl_otel.cli.arguments import add_filter_arguments, read_filter
 from sgl_otel.cli.render.terminal import counted, print_json, safe
 from sgl_otel.dumps import locations
 from sgl_otel.dumps.errors import DumpError
 from sgl_otel.dumps.reader import DumpReader
 from sgl_otel.dumps.subset import subset
-from sgl_otel.journal import index
+from sgl_otel.journal import index, unfinished
 from sgl_otel.journal.pruning import Pruning, last_activity
-from sgl_otel.query.filters import parse_duration
-from sgl_otel.query.find import open_source
+from sgl_otel.query.filters import Filter, parse_duration
+from sgl_otel.query.find import matching_trace_ids, open_source
 from sgl_otel.query.ids import resolve
 from sgl_otel.query.journal.source import JournalSource
 
+_UNTOUCHED = ("kept", "gone", "unreadable")
+_FILTERS = (
+    *("region", "text", "attribute", "status"),
+    *("since", "until", "min_duration", "max_duration"),
+)
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    which = parser.add_mutually_exclusive_group(required=True)
-    which.add_argument("--trace", metavar="ID", help="one trace, by its id or one of its spans'")
-    which.add_argument(
-        "--older-than", metavar="AGE", help="every trace that ended longer ago, such as 7d or 12h"
-    )
-    parser.add_argument(
-        "--source", metavar="DIR", help="default: SGL_OTEL_DIR, or the nearest .sgl-otel"
-    )
-    parser.add_argument("--dry-run", action="store_true", help="only say what would be deleted")
-    parser.add_argument("--json", action="store_true", help="print the counts as JSON")
+    add = parser.add_argument
+    add("--trace", metavar="ID", action="append", help="by its id or a span's; may be repeated")
+    add("--older-than", metavar="AGE", help="traces that ended longer ago, such as 7d or 12h")
+    add("--dry-run", action="store_true", help="only say what would be deleted")
+    add_filter_arguments(parser, limit=None)
 
 
 def run(args: argparse.Namespace) -> int:
     """Exits 1 if something of the traces remains that a later step must remove."""
+    is_filtered = _check_selection(args)
     directory = _data_folder(args.source)
     before_ns, latest = 0, {}
-    if args.trace is not None:
-        doomed = {_trace_id(args.trace, directory)}
-    else:
+    missed: list[str] = []
+    if args.older_than is not None:
         before_ns, latest = time.time_ns() - _age(args.older_than), last_activity(directory)
-        doomed = {trace_id for trace_id, end in latest.items() if end < before_ns}
+    doomed = {trace_id for trace_id, end in latest.items() if end < before_ns}
+    if args.trace:
+        doomed = {_trace_id(each, directory) for each in args.trace}
+    elif is_filtered:
+        found, missed = _matching(read_filter(args), directory)
+        doomed, before_ns = found & doomed if before_ns else found, 0
 
+    journal = Pruning(directory, doomed, before_ns)
+    journal.survey()
+    paths = list(_dump_files(directory, journal.dump_uris, is_default=args.source is None))
+    for trace_id in sorted(doomed - journal.found_traces) if args.trace else ():
+        if all(_prune_dump(p, {trace_id}, (), 0, dry_run=True) in _UNTOUCHED for p in paths):
+            raise SettingError(f"no trace {trace_id} in {directory}: `sgl-otel search` lists them")
     # Dumps go first, since the spans are what links those outside the data folder.
-    journal = Pruning(directory, doomed, dry_run=True, before_ns=before_ns)
-    journal.run()
     dumps = Counter(
-        _prune_dump(path, doomed, latest, before_ns, dry_run=args.dry_run)
-        for path in _dump_files(directory, journal.dump_uris, is_default=args.source is None)
+        _prune_dump(path, doomed, latest, before_ns, dry_run=args.dry_run) for path in paths
     )
     if not args.dry_run:
-        journal = Pruning(directory, doomed, dry_run=False, before_ns=before_ns)
-        journal.run()
+        journal.erase()
         index.discard(directory)
+    return _report(args, doomed, journal, dumps, missed)
 
+
+def _check_selection(args: argparse.Namespace) -> bool:
+    """Returns whether a filter of `search` is given."""
+    given = {name: value for name in _FILTERS if (value := getattr(args, name)) not in (None, [])}
+    for name, value in given.items():
+        if isinstance(value, str) and not value.strip():  # An unset variable would match all.
+            raise SettingError(f"--{name.replace('_', '-')} is empty, so nothing was deleted")
+    if args.trace and (given or args.older_than is not None):
+        raise SettingError("--trace cannot be combined with --older-than or a filter")
+    if args.limit is not None:
+        raise SettingError("prune takes no --limit: it deletes every trace that matches")
+    if not (args.trace or given or args.older_than is not None):
+        raise SettingError(
+            "say what to delete: --trace ID, --older-than AGE, or a filter of search, such as "
+            "--attribute user.id=42"
+        )
+    return bool(given)
+
+
+def _matching(wanted: Filter, directory: Path) -> tuple[set[str], list[str]]:
+    """The traces that a search finds, with those of open regions, and what it may have missed."""
+    with open_source(directory) as source:
+        found, notes = matching_trace_ids(source, wanted), list(source.notes)
+    # Of an open region, only the name and the attributes are known.
+    is_known = wanted == Filter(wanted.name, attributes=wanted.attributes)
+    unsearched = set()
+    for span in unfinished.open_spans(directory, running=True):
+        if span.attributes.get(names.KIND) == names.KIND_REGION and wanted.accepts_name(span.name):
+            fields = {**span.origin.resource, **span.attributes}
+            if is_known and all(each.accepts(fields.get(each.key)) for each in wanted.attributes):
+                found.add(span.trace_id)
+            elif not (is_known and all(each.key in fields for each in wanted.attributes)):
+                unsearched.add(span.trace_id)
+    if count := len(unsearched - found):
+        notes.append(f"Not searched, since they are still running: {counted(count, 'trace')}.")
+    return found, notes
+
+
+def _report(
+    args: argparse.Namespace,
+    doomed: set[str],
+    journal: Pruning,
+    dumps: Counter[str],
+    missed: list[str],
+) -> int:
     counts = {
         "traces": len(doomed),
         "spans": len(journal.span_ids),
-        "content_files": journal.texts,
+        "unsent_spans": len(journal.unsent),
+        "content_files": len(journal.content_files),
         "dumps": dumps["deleted"] + dumps["undivided"],
         "dumps_rewritten": dumps["rewritten"],
     }
-    if args.trace is not None and sum(counts.values()) + journal.open_spans == 1:
-        raise SettingError(f"no trace {args.trace} in {directory}: `sgl-otel search` lists them")
-    remaining, notes = _remaining(journal), _notes(journal, dumps)
+    remaining, notes = _remaining(journal), _notes(journal, dumps) + missed
     if args.json:
         print_json({"dry_run": args.dry_run, **counts, "remaining": remaining, "notes": notes})
     else:
-        what = f"trace {min(doomed)}" if args.trace is not None else counted(len(doomed), "trace")
-        parts = [counted(counts[key], key[:-1].replace("_", " ")) for key in list(counts)[1:4]]
+        what = f"trace {min(doomed)}" if len(doomed) == 1 else counted(len(doomed), "trace")
+        parts = [counted(counts["spans"], "span"), counted(counts["dumps"], "dump")]
+        if journal.content_files:
+            parts.append(counted(counts["content_files"], "content file"))
         verb = "Would delete" if args.dry_run else "Deleted"
-        print(safe(f"{verb} {what} from {directory}: {', '.join(parts)}."))
+        print(safe(f"{verb} {what} from {journal.directory}: {', '.join(parts)}."))
         for line in (*notes, *remaining):
             print(safe(line))
     return 1 if remaining else 0
@@ -157,10 +214,17 @@ def _notes(journal: Pruning, dumps: Counter[str]) -> list[str]:
         "Dumps shared with other traces, which keep their own rows": dumps["rewritten"],
         "Dumps deleted whole, since other traces' rows could not be told apart": dumps["undivided"],
         "Dumps kept because they cannot be read": dumps["unreadable"],
-        "Content files kept because another trace has the same text": journal.shared_texts,
+        "Texts kept because another trace has them too, such as a system prompt": (
+            journal.shared_texts
+        ),
     }
     lines = [f"{note}: {count:,}." for note, count in notes.items() if count]
-    return lines + [f"{each} keeps what it was already sent." for each in sorted(journal.endpoints)]
+    for endpoint, count in sorted(Counter(journal.unsent.values()).items()):
+        lines.append(f"Among them are {counted(count, 'unsent span')} that {endpoint} never got.")
+    if journal.span_ids:  # An application's own provider sends spans without our knowing.
+        backends = ", ".join(sorted(journal.endpoints)) or "A backend"
+        lines.append(f"{backends} keeps what it was already sent: delete it there too.")
+    return lines
 
 
 def _remaining(journal: Pruning) -> list[str]:

@@ -8,6 +8,7 @@ from sgl_otel._core.endpoint import Endpoint
 from sgl_otel._core.files import private_directory
 from sgl_otel._core.settings import Settings
 from sgl_otel.journal.losses import LossLog
+from sgl_otel.journal.records import SpanRecord
 from sgl_otel.journal.writer import Journal
 
 if TYPE_CHECKING:
@@ -38,10 +39,12 @@ class Outbox:
         if self._shipper is not None:
             self._shipper.start()
 
-    def append(self, span_id: str, line: bytes, written: list[int] | None = None) -> None:
-        self.journal.append(span_id, line, written)
+    def append(self, span: SpanRecord, written: list[int] | None = None) -> str:
+        """As `Journal.append`."""
+        segment = self.journal.append(span, written)
         if self._needs_shipper:
             self._ship_from_child()
+        return segment
 
     def flush(self, deadline: float) -> int:
         """Wait for delivery. Returns how many spans are still unsent."""

@@ -4,6 +4,7 @@
     ["L",CRC,ID,[BASE,ID,...]]   a list of texts, after those of the list BASE unless that is 0
     ["S",CRC,ORIGIN,...]         a span that has ended, with the fields of `StoredSpan`
     ["O",CRC,ORIGIN,...]         a span that is open, as it should appear if its process dies
+    ["E",CRC,SPAN_ID]            an open span has ended, and is in an earlier segment
 
 A reference is an id between two tabs, which compact JSON has nowhere else. So each line is valid
 JSON, and what it refers to is found without parsing it. It refers only to lower ids earlier in its
@@ -26,15 +27,16 @@ from sgl_otel._core.names import clients
 from sgl_otel.journal import derived
 from sgl_otel.journal.records import Attributes, Json, Origin, SpanRecord, dumps, dumps_exactly
 
-TEXT, LIST, SPAN, OPEN = b'["T"', b'["L"', b'["S"', b'["O"'
+TEXT, LIST, SPAN, OPEN, ENDED = b'["T"', b'["L"', b'["S"', b'["O"', b'["E"'
 """How each kind of line starts."""
 MAX_SPAN_BYTES = 256 << 20
-"""The most that one span's references may stand for. A small file could claim any size."""
+"""The most that one span of an export may stand for, since a small file could claim any size."""
 MAX_INLINE_CHARACTERS = 256
 
 _PAYLOAD = len(b'["T","00000000",')
 _MAX_INLINE_ITEMS = 64
-_LONG_STRING = re.compile(rb'":("(?:[^"\\]|\\.){80}[^"\\]*(?:\\.[^"\\]*)*")')
+_LONG_STRING = re.compile(rb'":("(?=[^"]{80}|[^"]*\\")[^"\\]*(?:\\.[^"\\]*)*")')
+"""A field's string with 80 bytes before its first quote, or with an escaped quote, as JSON has."""
 _encode = msgspec.json.Encoder().encode
 
 
@@ -90,7 +92,7 @@ class Encoder:
     def encode(self, span: SpanRecord) -> bytes:
         """The lines for a span that was read from anywhere. They must be written, in order."""
         attributes = derived.without_derived(span)
-        for key in attributes.keys() & {clients.REQUEST_BODY, "sgl.response.body"}:
+        for key in attributes.keys() & {clients.REQUEST_BODY, clients.RESPONSE_BODY}:
             attributes[key] = _as_json(attributes[key], by_field=key == clients.REQUEST_BODY)
         lines = Lines(self, msgspec.structs.replace(span, attributes=attributes))
         self.known.update(lines.new)
@@ -110,31 +112,37 @@ class Lines:
         self.new: dict[bytes, int] = {}
         self._encoder = encoder
         self._lines: list[bytes] = []
-        refer, inline, prompt = self._refer, self._inline, span.prompt
+        refer, prompt = self._refer, span.prompt
         if isinstance(prompt, list):
             prompt = Json.array(prompt)
-        fields = (
-            *(span.trace_id, span.span_id, span.parent_id, span.name, span.kind),
-            *(span.start_ns, span.end_ns, span.status, span.message, inline(span.attributes)),
-            [(name, time, inline(each)) for name, time, each in span.events],
-            [(trace, linked, inline(each)) for trace, linked, each in span.links],
-            None if prompt is None else refer(prompt),
-            [
-                (c.index, refer(c.text), c.finish_reason, refer(c.message) if c.message else None)
-                for c in span.choices
-            ],
-            [(c.event, c.key, c.time_ns, refer(c.text), c.index) for c in span.contents],
-            span.cut,
+        attributes, prompt = (
+            self._inline(span.attributes),
+            prompt if prompt is None else refer(prompt),
         )
-        self._add(kind, b"\t%d\t,%b" % (self._origin(span.origin), _encode(fields)[1:-1]))
+        events, links, choices, contents = [], [], [], []
+        for name, time, fields in span.events:
+            events.append((name, time, self._inline(fields)))
+        for trace_id, span_id, fields in span.links:
+            links.append((trace_id, span_id, self._inline(fields)))
+        for choice in span.choices:
+            message = refer(choice.message) if choice.message else None
+            choices.append((choice.index, refer(choice.text), choice.finish_reason, message))
+        for each in span.contents:
+            contents.append((each.event, each.key, each.time_ns, refer(each.text), each.index))
+        head = span.trace_id, span.span_id, span.parent_id, span.name, span.kind, span.start_ns
+        rest = attributes, events, links, prompt, choices, contents, span.cut
+        stored = _encode((*head, span.end_ns, span.status, span.message, *rest))
+        number = self._text(*_encoded(span.origin))
+        self._lines.append(_line(kind, b"\t%d\t,%b" % (number, stored[1:-1])))
         self.data = b"".join(self._lines)
 
     def _inline(self, attributes: Attributes) -> Attributes:
         stored = attributes.copy()
         for key, value in stored.items():
             kind = type(value)
-            is_word = kind is str and len(value) <= MAX_INLINE_CHARACTERS and value.isascii()
-            if not (is_word or kind is int or is_inline(value)):
+            if kind is str and len(value) <= MAX_INLINE_CHARACTERS and value.isascii():
+                continue
+            if kind is Json or not (kind is int or kind is bool or is_inline(value)):
                 stored[key] = self._refer(value)
         return stored
 
@@ -145,24 +153,16 @@ class Lines:
         number = self._text(value.members[0]) if value.form == "json" else self._list(value)
         return msgspec.Raw(b'{"%b":\t%d\t}' % (value.form.encode(), number))
 
-    def _origin(self, origin: Origin) -> int:
-        cache = origin.__dict__
-        if "data" not in cache:
-            data = dumps_exactly(msgspec.structs.asdict(origin))
-            cache["data"] = data, blake2b(data, digest_size=16).digest()
-        data, digest = cache["data"]
-        return self._encoder.known.get(digest) or self._text(data)
-
-    def _text(self, data: bytes) -> int:
-        digest = blake2b(data, digest_size=16).digest()
+    def _text(self, data: bytes, digest: bytes = b"") -> int:
+        digest = digest or blake2b(data, digest_size=16).digest()
         if number := self._encoder.known.get(digest) or self.new.get(digest):
             return number
-        if data[:1] != b'"':
-            parts = _LONG_STRING.split(data)
-            parts[1::2] = [b'":\t%d\t' % self._text(string) for string in parts[1::2]]
+        if data[:1] != b'"' and len(parts := _LONG_STRING.split(data)) > 1:
+            for at in range(1, len(parts), 2):
+                parts[at] = b'":\t%d\t' % self._text(parts[at])
             data = b"".join(parts)
         number = self.new[digest] = next(self._encoder.ids)
-        self._add(TEXT, b"%d,%b" % (number, data))
+        self._lines.append(_line(TEXT, b"%d,%b" % (number, data)))
         return number
 
     def _list(self, value: Json) -> int:
@@ -180,11 +180,24 @@ class Lines:
                 base, length = found, count
         rest = b"".join([b",\t%d\t" % self._text(member) for member in members[length:]])
         number = self.new[value.digest] = next(self._encoder.ids)
-        self._add(LIST, b"%d,[\t%d\t%b]" % (number, base, rest))
+        self._lines.append(_line(LIST, b"%d,[\t%d\t%b]" % (number, base, rest)))
         return number
 
-    def _add(self, kind: bytes, payload: bytes) -> None:
-        self._lines.append(b'%b,"%08x",%b]\n' % (kind, crc32(payload, kind[2]), payload))
+
+def _encoded(origin: Origin) -> tuple[bytes, bytes]:
+    """Its JSON and the digest of that, which are kept on it."""
+    if (encoded := origin.__dict__.get("encoded")) is None:
+        data = dumps_exactly(msgspec.structs.asdict(origin))
+        encoded = origin.__dict__["encoded"] = data, blake2b(data, digest_size=16).digest()
+    return encoded
+
+
+def ended_line(span_id: str) -> bytes:
+    return _line(ENDED, _encode(span_id))
+
+
+def _line(kind: bytes, payload: bytes) -> bytes:
+    return b'%b,"%08x",%b]\n' % (kind, crc32(payload, kind[2]), payload)
 
 
 def is_inline(value: Any) -> bool:

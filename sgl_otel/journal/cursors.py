@@ -19,11 +19,11 @@ class Cursor:
         key = hashlib.sha256(endpoint.encode()).hexdigest()[:12]
         self.path = segment.with_name(f"{segment.name}.{key}{SUFFIX}")
 
-    def position(self) -> int:
+    def position(self, header: segments.SegmentHeader | None = None) -> int:
         try:
             return int(self.path.read_bytes())
         except (FileNotFoundError, ValueError):
-            return segments.read_header(self.segment).size
+            return (header or segments.read_header(self.segment)).size
 
     @contextmanager
     def claim(self) -> Iterator[bool]:
@@ -53,8 +53,3 @@ def count_unsent(segment: Path, endpoint: str | None, end: int | None = None) ->
     start = Cursor(segment, endpoint or "").position()
     with open(segment, "rb") as file:
         return segments.count_spans(file.fileno(), start, end)
-
-
-def segment_name(name: str) -> str:
-    """The name of the segment that a cursor file belongs to."""
-    return name.rsplit(".", 2)[0]

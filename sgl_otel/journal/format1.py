@@ -6,8 +6,9 @@ one starts, and `-SPAN_ID` some time after it has ended.
 """
 
 import hashlib
+import os
 import re
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +19,7 @@ from sgl_otel.journal.records import Attributes, Origin, SpanRecord
 
 CONTENT_FOLDER = "content"
 CONTENT_NAME = re.compile(rf"/{CONTENT_FOLDER}/([0-9a-f]{{64}}\.txt)".encode())
-TRACE_ID = re.compile(rb'"spans":\[(?:\{"traceId":|\[)"([0-9a-f]{32})"')
-"""In a span's line, or in that of an open span."""
+_TRACE_ID = re.compile(rb'"spans":\[(?:\{"traceId":|\[)"([0-9a-f]{32})"')
 
 
 class _Array(msgspec.Struct):
@@ -124,6 +124,17 @@ def listed_as_open(lines: Iterable[bytes]) -> dict[str, bytes]:
         elif line.endswith(b"\n"):
             listed[span_id] = line[18:]
     return {span_id: line for span_id, line in listed.items() if span_id not in ended}
+
+
+def erase_listed(path: Path, trace_ids: Container[str]) -> None:
+    """Overwrite these traces' lines in the `.open` file of a running writer, as if they ended."""
+    with open(path, "r+b") as file:
+        offset = 0
+        for line in file:
+            found = _TRACE_ID.search(line)
+            if found and found[1].decode() in trace_ids and line.endswith(b"\n"):
+                os.pwrite(file.fileno(), (b"-" + line[1:17]).ljust(len(line) - 1), offset)
+            offset += len(line)
 
 
 def read_content(directory: Path, uri: str) -> bytes | None:

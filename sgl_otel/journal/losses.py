@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-import orjson
+import msgspec
 
 from sgl_otel._core.files import private_directory
 from sgl_otel._core.guard import reraise_interruption
@@ -69,7 +69,7 @@ class LossLog:
                 totals = _parse(os.pread(file.descriptor, os.fstat(file.descriptor).st_size, 0))
                 for loss in self._unsaved.values():
                     _add(totals, loss)
-                data = orjson.dumps({"format": FORMAT, "losses": list(totals.values())})
+                data = msgspec.json.encode({"format": FORMAT, "losses": list(totals.values())})
                 os.ftruncate(file.descriptor, os.pwrite(file.descriptor, data, 0))
                 self._unsaved.clear()
             finally:
@@ -103,6 +103,6 @@ def _add(totals: dict[str, Loss], loss: Loss) -> None:
 
 def _parse(data: bytes) -> dict[str, Loss]:
     try:
-        return {fields["kind"]: Loss(**fields) for fields in orjson.loads(data)["losses"]}
+        return {fields["kind"]: Loss(**fields) for fields in msgspec.json.decode(data)["losses"]}
     except (ValueError, KeyError, TypeError):
         return {}

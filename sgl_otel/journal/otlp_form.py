@@ -15,7 +15,7 @@ from sgl_otel._core import names
 from sgl_otel._core.names import genai
 from sgl_otel._core.sizes import MAX_VALUE_BYTES, clip, fits
 from sgl_otel.journal import derived
-from sgl_otel.journal.records import Attributes, Choice, Content, Event, SpanRecord, dumps, loads
+from sgl_otel.journal.records import Attributes, Choice, Content, Event, SpanRecord, loads, to_json
 
 MAX_INLINE_BYTES = 1 << 20
 MAX_SPAN_BYTES = 3 << 20
@@ -43,7 +43,7 @@ class Splitter:
         self._events: list[Event] = []
         if span.prompt is not None:
             is_text = isinstance(span.prompt, str)
-            text = span.prompt if is_text else dumps(span.prompt).decode(errors="surrogatepass")
+            text = span.prompt if is_text else to_json(span.prompt)
             form = names.FORMAT_TEXT if is_text else names.FORMAT_MESSAGES
             self._add(Content(genai.PROMPT_EVENT, genai.PROMPT, span.start_ns, text), form)
         for each in span.choices:

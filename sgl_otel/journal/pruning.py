@@ -1,186 +1,223 @@
 """Deletes traces from a journal that other processes may be writing, sending and reading.
 
-A line is overwritten in place, so no offset changes: writers go on appending, and cursors stay
-valid. A segment with nothing left is deleted, unless its writer still appends to it.
+A line is overwritten in place, so no offset changes, and cursors stay valid. With the spans goes
+every text that no other span in their segment refers to. A segment with nothing left is deleted,
+unless its writer still appends to it.
 """
 
 import os
 import re
 import time
-from collections.abc import Container, Iterator
+from collections.abc import Container
 from contextlib import suppress
 from dataclasses import dataclass, field
+from io import BytesIO
 from pathlib import Path
-
-import orjson
+from typing import BinaryIO
 
 from sgl_otel._core.names.graph import DUMP_URI
-from sgl_otel.journal import content_files, cursors, segments, unfinished
+from sgl_otel.journal import codec, format1, segments, unfinished
+from sgl_otel.journal.cursors import Cursor
+from sgl_otel.journal.reader import SegmentReader
 
-_TRACE_ID = re.compile(rb'"spans":\[(?:\{"traceId":|\[)"([0-9a-f]{32})"')
-"""In a line, or in the draft of an open span."""
-_SPAN_ID = re.compile(rb'"spanId":"(\w{16})"')
-_END_TIME = re.compile(rb'"endTimeUnixNano":"(\d+)"')
-_CONTENT_NAME = re.compile(rb"/%b/([0-9a-f]{64}\.txt)" % content_files.FOLDER.encode())
-_DUMP_URI = re.compile(rb'"%b","value":\{"stringValue":("(?:[^"\\]|\\.)*")' % DUMP_URI.encode())
+_IDS = re.compile(
+    rb'(?:\["[SO]","\w{8}",\t\d+\t,|"spans":\[\{"traceId":)"(\w{32})",(?:"spanId":)?"(\w{16})"'
+)
+"""In either format. Damage can join several spans into one line."""
+_ROUNDS = 3
+"""Of looking again for spans that ended while the others were erased."""
+_Extent = tuple[int, int]
+"""A line's offset, and its length without the newline."""
 
 
 def last_activity(directory: Path) -> dict[str, int]:
     """When each trace's last span ended. That is now for a trace with a span that is open."""
-    latest: dict[str, int] = {}
     now = time.time_ns()
-    for path in _open_lists(directory):
-        for line in unfinished.left_open(path, _newest_segment(directory, path)):
-            latest.update(dict.fromkeys(_trace_ids(line), now))
-    for line in _all_lines(directory):
-        end = int(found[1]) if (found := _END_TIME.search(line)) else 0
-        for trace_id in _trace_ids(line):
-            latest[trace_id] = max(end, latest.get(trace_id, 0))
+    latest = {span.trace_id: now for span in unfinished.open_spans(directory, running=True)}
+    for span in unfinished.open_spans(directory, running=False):
+        latest[span.trace_id] = max(span.end_ns, latest.get(span.trace_id, 0))
+    for path in segments.journal_files(directory):
+        with suppress(FileNotFoundError), SegmentReader.open(path) as reader:
+            for span in filter(None, (entry.span for entry in reader.scan())):
+                latest[span.trace_id] = max(span.end_ns, latest.get(span.trace_id, 0))
     return latest
 
 
 @dataclass
+class _Survey:
+    """What is to be done in one segment."""
+
+    is_final: bool
+    erased: list[_Extent] = field(default_factory=list)
+    """Spans before their texts, so that no reader sees a span with a text missing."""
+    has_ended_spans: bool = False
+    is_left_empty: bool = True
+
+
+@dataclass
 class Pruning:
-    """`run` removes these traces, and fills in the counts."""
+    """`survey` fills in the counts, and `erase` then removes these traces."""
 
     directory: Path
     trace_ids: Container[str]
-    dry_run: bool
     before_ns: int = 0
-    """Content that no span links is deleted too, if it is older than this."""
+    """Damaged lines and content files that no span links go too, if they are older than this."""
 
+    found_traces: set[str] = field(default_factory=set)
     span_ids: set[bytes] = field(default_factory=set)
-    open_spans: int = 0
-    """Spans of running processes, which will be written when they end."""
-    texts: int = 0
-    shared_texts: int = 0
-    """Content files that are kept, because another trace links them too."""
-    dump_uris: set[str] = field(default_factory=set)
+    unsent: dict[bytes, str] = field(default_factory=dict)
+    """The endpoint that each span is still waiting for."""
     endpoints: set[str] = field(default_factory=set)
+    """Those that were sent some of the spans."""
+    dump_uris: set[str] = field(default_factory=set)
+    content_files: list[Path] = field(default_factory=list)
 
+    _opened: set[bytes] = field(default_factory=set)
+    _shared: set[int] = field(default_factory=set)
     _linked: set[bytes] = field(default_factory=set)
     _unlinked: set[bytes] = field(default_factory=set)
+    _affected: list[Path] = field(default_factory=list)
 
-    def run(self) -> None:
+    @property
+    def open_spans(self) -> int:
+        """Spans of running processes, which will be written when they end."""
+        return len(self._opened - self.span_ids)
+
+    @property
+    def shared_texts(self) -> int:
+        """Texts that are kept, because another trace has them too."""
+        return len(self._shared) + len(self._unlinked & self._linked)
+
+    def survey(self) -> None:
         began_ns = time.time_ns()
-        if self.dry_run:
-            for line in unfinished.unfinished_lines(self.directory):
-                self._take(line)
-        else:
-            unfinished.recover(self.directory)
-        # Open spans first: one that ends meanwhile is then found in its segment.
-        open_ids = set()
-        for path in _open_lists(self.directory):
-            with suppress(FileNotFoundError):
-                open_ids |= self._prune_open_list(path)
-        names = segments.file_names(self.directory)
-        for name in names:
-            with suppress(FileNotFoundError):
-                if name.endswith(segments.SUFFIX):
-                    self._prune_segment(self.directory / segments.FOLDER / name)
-        self.open_spans = len(open_ids - self.span_ids)
-        if not self.dry_run:
-            self._delete_orphaned_cursors()
-        self._prune_content(began_ns)
-
-    def _is_doomed(self, line: bytes) -> bool:
-        is_doomed = any(trace_id in self.trace_ids for trace_id in _trace_ids(line))
-        (self._unlinked if is_doomed else self._linked).update(_CONTENT_NAME.findall(line))
-        return is_doomed
-
-    def _take(self, line: bytes) -> bool:
-        if not self._is_doomed(line):
-            return False
-        self.span_ids.update(_SPAN_ID.findall(line)[:1])
-        self.dump_uris.update(map(orjson.loads, _DUMP_URI.findall(line)))
-        return True
-
-    def _prune_open_list(self, path: Path) -> set[bytes]:
-        """It holds the prompts of ended spans too, until its writer compacts it."""
-        open_ids = set()
-        with open(path, "rb" if self.dry_run else "r+b") as file:
-            for offset, line in _with_offsets(file):
-                span_id = line[1:17]
-                if line.startswith(b"-"):
-                    open_ids.discard(span_id)
-                elif line.endswith(b"\n") and self._is_doomed(line):
-                    open_ids.add(span_id)
-                    self._overwrite(file.fileno(), offset, line, b"-" + span_id)
-        return open_ids
-
-    def _prune_segment(self, path: Path) -> None:
-        header, status = segments.read_header(path), path.stat()
-        is_running = unfinished.is_running(self.directory, segments.writer_of(path))
-        is_final = not is_running or path != _newest_segment(self.directory, path)
-        taken = left = 0
-        with open(path, "rb" if self.dry_run else "r+b") as file:
-            for offset, line in _with_offsets(file):
-                if offset < header.size or line.startswith(segments.PRUNED):
-                    continue
-                if (is_final or line.endswith(b"\n")) and self._take(line):
-                    taken += 1
-                    self._overwrite(file.fileno(), offset, line, segments.PRUNED)
-                else:
-                    left += bool(_TRACE_ID.search(line)) or status.st_mtime_ns > self.before_ns
-        if taken and not self.dry_run:
-            segments.next_revision(path)
-        if taken and header.endpoint:
-            self.endpoints.add(header.endpoint)
-        if is_final and not self.dry_run:
-            if not left:
-                if is_running:
-                    segments.note_sweep(self.directory)
-                path.unlink()
-            elif taken:  # The disk budget goes by this time.
-                os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
-
-    def _overwrite(self, descriptor: int, offset: int, line: bytes, mark: bytes) -> None:
-        if not self.dry_run:
-            os.pwrite(descriptor, mark.ljust(len(line.removesuffix(b"\n"))), offset)
-
-    def _delete_orphaned_cursors(self) -> None:
-        for path in segments.journal_files(self.directory, cursors.SUFFIX):
-            if not path.with_name(cursors.segment_name(path.name)).exists():
-                path.unlink(missing_ok=True)
-
-    def _prune_content(self, began_ns: int) -> None:
-        self.shared_texts = len(self._unlinked & self._linked)
-        for name in segments.file_names(self.directory, content_files.FOLDER):
-            path = self.directory / content_files.FOLDER / name
+        for path, data in unfinished.unrecovered(self.directory):
+            self._survey_lines(BytesIO(data), path, _Survey(is_final=True))
+        for span in unfinished.open_spans(self.directory, running=True):
+            if span.trace_id in self.trace_ids:
+                self.found_traces.add(span.trace_id)
+                self._opened.add(span.span_id.encode())
+        for path in segments.journal_files(self.directory):
+            survey = self._survey(path)
+            if survey.erased or (survey.is_final and survey.is_left_empty):
+                self._affected.append(path)
+        for name in segments.file_names(self.directory, format1.CONTENT_FOLDER):
+            path = self.directory / format1.CONTENT_FOLDER / name
             # A writer touches a file when a new span uses it.
             limit = began_ns if name.encode() in self._unlinked else self.before_ns
             with suppress(FileNotFoundError):
                 if name.encode() not in self._linked and path.stat().st_mtime_ns < limit:
-                    if not self.dry_run:
-                        path.unlink()
-                    self.texts += 1
+                    self.content_files.append(path)
 
+    def erase(self) -> None:
+        unfinished.recover(self.directory)
+        recovered = segments.journal_files(self.directory, segments.RECOVERED_SUFFIX)
+        paths = sorted({*self._affected, *(p for p in recovered if self._survey(p).erased)})
+        for _ in range(_ROUNDS):
+            self._erase(paths)
+            running = filter(self._is_running, segments.journal_files(self.directory))
+            newest = {segments.writer_of(path): path for path in running}.values()
+            if not (paths := [path for path in newest if self._survey(path).has_ended_spans]):
+                break
+        for path in self.content_files:
+            path.unlink(missing_ok=True)
+        for path in segments.journal_files(self.directory, segments.LOCK_SUFFIX):
+            with suppress(FileNotFoundError):
+                format1.erase_listed(path, self.trace_ids)
+        folder = self.directory / segments.FOLDER
+        for name in segments.file_names(self.directory):
+            if (segment := segments.segment_beside(name)) and not (folder / segment).exists():
+                (folder / name).unlink(missing_ok=True)
 
-def _trace_ids(line: bytes) -> list[str]:
-    """Damage can join several spans into one line."""
-    return [trace_id.decode() for trace_id in _TRACE_ID.findall(line)]
+    def _erase(self, paths: list[Path]) -> None:
+        for path in paths:
+            segments.next_revision(path)
+        if any(map(self._is_running, paths)):  # Until it has stopped referring to their texts.
+            time.sleep(1.25 * segments.LEASE_SECONDS)
+        for path in paths:
+            survey = self._survey(path)
+            with suppress(FileNotFoundError), open(path, "r+b", buffering=0) as file:
+                status = path.stat()
+                for offset, length in survey.erased:
+                    os.pwrite(file.fileno(), segments.PRUNED.ljust(length), offset)
+                os.fsync(file.fileno())
+                if survey.is_final and survey.is_left_empty:
+                    if self._is_running(path):
+                        segments.note_sweep(self.directory)
+                    path.unlink()
+                    continue
+                if survey.is_final:  # The disk budget goes by this time.
+                    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+                segments.next_revision(path)
 
+    def _is_running(self, path: Path) -> bool:
+        return unfinished.is_running(self.directory, segments.writer_of(path))
 
-def _all_lines(directory: Path) -> Iterator[bytes]:
-    yield from unfinished.unfinished_lines(directory)
-    for path in segments.journal_files(directory):
-        with suppress(FileNotFoundError):
-            yield from segments.read_lines(path, segments.read_header(path).size)
+    def _survey(self, path: Path) -> _Survey:
+        is_final = True
+        if self._is_running(path):
+            own = segments.by_writer(segments.file_names(self.directory))
+            is_final = [path.name] != own.get(segments.writer_of(path), [])[-1:]
+        survey = _Survey(is_final)
+        with suppress(FileNotFoundError), open(path, "rb") as file:
+            self._survey_lines(file, path, survey, is_old=path.stat().st_mtime_ns <= self.before_ns)
+        return survey
 
+    def _survey_lines(
+        self, file: BinaryIO, path: Path, survey: _Survey, *, is_old: bool = False
+    ) -> None:
+        header = segments.parse_header(file.readline(), path)
+        sent = Cursor(path, header.endpoint).position(header) if header.endpoint else 0
+        texts: list[tuple[bytes, list[bytes], _Extent, int]] = []
+        kept: set[bytes] = set()
+        doomed: set[bytes] = set()
+        with_dumps = []
+        end = file.seek(header.size)
+        for line in file:
+            offset, end = end, end + len(line)
+            extent = offset, len(line.removesuffix(b"\n"))
+            if line.startswith((segments.PRUNED, codec.ENDED)) or extent[1] < len(segments.PRUNED):
+                continue
+            if not (survey.is_final or line.endswith(b"\n")):
+                break
+            is_text = line.startswith((codec.TEXT, codec.LIST))
+            ids = [] if is_text and codec.is_intact(line) else _IDS.findall(line)
+            traces = [each.decode() for each, _ in ids if each.decode() in self.trace_ids]
+            if line.startswith(b"{"):
+                names = format1.CONTENT_NAME.findall(line)
+                (self._unlinked if traces else self._linked).update(names)
+            if traces:
+                self.found_traces.update(traces)
+                survey.erased.append(extent)
+                doomed.update(codec.references(line)[1:])  # The first is its origin.
+                if not line.startswith(codec.OPEN):
+                    survey.has_ended_spans = True
+                    self._count(ids[0][1], header.endpoint, is_sent=offset < sent)
+                    with_dumps += [offset] if DUMP_URI.encode() in line else []
+            elif is_text:
+                number, value = codec.definition(line)
+                is_leaf = line.startswith(codec.TEXT) and b"\t" not in value
+                texts.append((number, codec.references(line), extent, is_leaf and hash(value)))
+            else:
+                kept.update(codec.references(line))
+                survey.is_left_empty &= is_old and not ids
 
-def _open_lists(directory: Path) -> list[Path]:
-    """Those of running writers."""
-    paths = segments.journal_files(directory, unfinished.SUFFIX)
-    return [path for path in paths if unfinished.is_running(directory, segments.writer_of(path))]
+        for number, references, extent, leaf in reversed(texts):
+            for reached in (kept, doomed):
+                if number in reached:
+                    reached.update(references)
+            if number not in kept:
+                survey.erased.append(extent)
+            elif number in doomed and leaf:
+                self._shared.add(leaf)
+        for span in filter(None, map(SegmentReader(file).load, with_dumps)):
+            for attributes in (span.attributes, *(event[2] for event in span.events)):
+                if isinstance(uri := attributes.get(DUMP_URI), str):
+                    self.dump_uris.add(uri)
 
-
-def _newest_segment(directory: Path, path: Path) -> Path | None:
-    name = segments.newest_by_writer(segments.file_names(directory)).get(segments.writer_of(path))
-    return path.with_name(name) if name else None
-
-
-def _with_offsets(lines: Iterator[bytes]) -> Iterator[tuple[int, bytes]]:
-    offset = 0
-    for line in lines:
-        yield offset, line
-        offset += len(line)
+    def _count(self, span_id: bytes, endpoint: str | None, *, is_sent: bool) -> None:
+        self.span_ids.add(span_id)
+        if endpoint and is_sent:
+            self.endpoints.add(endpoint)
+            self.unsent.pop(span_id, None)
+        elif endpoint:
+            self.unsent[span_id] = endpoint

@@ -1,5 +1,6 @@
 """Reads the spans of one journal file or export, in format 1 or 2."""
 
+import math
 import re
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -20,7 +21,7 @@ from sgl_otel.journal.texts import TextOffsets, Texts, blocks
 _decode_head = msgspec.json.Decoder(StoredHead).decode
 _decode_span = msgspec.json.Decoder(StoredSpan).decode
 _MALFORMED = (ValueError, RecursionError)
-_NO_SPAN = (codec.TEXT, codec.LIST, codec.OPEN)
+_NO_SPAN = (codec.TEXT, codec.LIST, codec.OPEN, codec.ENDED)
 _IN_PARTS = f'{{"key":"{names.CONTENT_PART}"'.encode()
 """In a line of format 1, marks text that is split, escaped or in a content file."""
 _LINK = re.compile(rf"file://.*/{segments.FOLDER}/(\w[\w.-]*)#([0-9a-f]{{16}})-([0-9a-f]{{64}})")
@@ -37,14 +38,16 @@ class SegmentReader:
     def __init__(
         self, file: BinaryIO, directory: Path | None = None, offsets: TextOffsets | None = None
     ) -> None:
-        """`directory` has the content files of format 1. `offsets` are an earlier reader's."""
+        """`directory` is the data folder, or None for an export. `offsets` are of that file."""
         self.offset = 0
         """Where the last scan stopped, and the next should start."""
         self.is_torn = False
         """Whether part of a line follows that: cut short, or still being written."""
         self._file = file
         self._directory = directory
-        self._texts = Texts(file, offsets or TextOffsets())
+        self._texts = Texts(
+            file, offsets or TextOffsets(), math.inf if directory else codec.MAX_SPAN_BYTES
+        )
         self._origins: dict[int, Origin] = {}
 
     @classmethod

@@ -1,6 +1,7 @@
 """A span as the journal takes it and gives it back: whole, with no text cut or split."""
 
 import json
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -18,6 +19,7 @@ Link: TypeAlias = tuple[str, str, Attributes]
 STATUS_ERROR = 2
 UNREAD: Any = ...
 """In the spans of `SegmentReader.scan`, the value of a long attribute."""
+_PAIR = re.compile(r"[\ud800-\udbff][\udc00-\udfff]")
 
 
 class Origin(msgspec.Struct, frozen=True, dict=True):
@@ -100,8 +102,27 @@ class Json:
         return bytes(self).decode(errors="surrogatepass")
 
 
+def decoded(span: SpanRecord) -> SpanRecord:
+    """A span on its way into the journal as it would be read back, with no `Json` in it."""
+    replace = msgspec.structs.replace
+    return replace(
+        span,
+        attributes={k: str(v) if type(v) is Json else v for k, v in span.attributes.items()},
+        prompt=loads(bytes(span.prompt)) if type(span.prompt) is Json else span.prompt,
+        choices=[replace(c, message=c.message and loads(bytes(c.message))) for c in span.choices],
+    )
+
+
+def to_json(value: Any) -> str:
+    """Compact JSON, with any lone surrogates as they are."""
+    try:
+        return msgspec.json.encode(value).decode()
+    except UnicodeEncodeError:
+        return _json_text(value)
+
+
 def dumps(value: Any) -> bytes:
-    """Compact JSON. Lone surrogates, which UTF-8 forbids, are kept for `loads`."""
+    """Compact JSON, from which `loads` gets lone surrogates back too."""
     try:
         return msgspec.json.encode(value)
     except UnicodeEncodeError:
@@ -110,8 +131,13 @@ def dumps(value: Any) -> bytes:
 
 def dumps_exactly(value: Any) -> bytes:
     """Slower than `dumps`, but NaN and the infinities do not become null."""
-    text = json.dumps(value, ensure_ascii=False, separators=(",", ":"), default=str)
-    return text.encode(errors="surrogatepass")
+    text = _json_text(value)
+    # As escapes, two surrogates side by side would come back as one character.
+    return text.encode(errors="surrogatepass" if _PAIR.search(text) else "backslashreplace")
+
+
+def _json_text(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":"), default=str)
 
 
 def loads(data: bytes | str) -> Any:

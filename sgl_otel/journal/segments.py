@@ -1,19 +1,20 @@
 """The journal's layout on disk.
 
-    journal/WRITER.NNNNNN.jsonl            a header line, then one OTLP JSON request per span
-    journal/WRITER.open                    spans that have not ended (see `unfinished`)
+    journal/WRITER.NNNNNN.jsonl            a segment: a header line, then spans (see `codec`)
     journal/WRITER.NNNNNN.jsonl.KEY.sent   how far one endpoint has got (see `cursors`)
+    journal/WRITER.NNNNNN.jsonl.pruned     its size is the segment's revision (see `pruning`)
+    journal/WRITER.open                    locked while the process runs (see `unfinished`)
 
 WRITER is `milliseconds-pid-random`, so names sort by the time their process first wrote.
 """
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-import orjson
+import msgspec
 
 from sgl_otel._core.errors import Error
 from sgl_otel._core.guard import ignoring
@@ -23,8 +24,14 @@ FOLDER = "journal"
 SUFFIX = ".jsonl"
 RECOVERED = 999_999
 """The number of the segment that holds a dead writer's unfinished spans."""
+RECOVERED_SUFFIX = f".{RECOVERED}{SUFFIX}"
+LOCK_SUFFIX = ".open"
+RELEASED = b"released\n"
+"""Starts the lock file of a writer that went on elsewhere when its folder was moved."""
+LEASE_SECONDS = 0.2
+"""How long a writer may still refer to the texts of a segment that has been given a revision."""
 PRUNED = b'{"resourceSpans":[]}'
-"""Overwrites a pruned span, padded with spaces, so that no other line's offset changes."""
+"""Overwrites a pruned line, padded with spaces, so that no other line's offset changes."""
 NO_SPANS = PRUNED[:-1]
 """How a header or a pruned line starts."""
 SPAN_LINES = (b'["S"', b'{"resourceSpans":[{')
@@ -53,17 +60,20 @@ class SegmentHeader:
         if self.tenant:
             fields["tenant"] = self.tenant
         header = {"resourceSpans": [], _HEADER_KEY: fields}
-        return orjson.dumps(header, option=orjson.OPT_APPEND_NEWLINE)
+        return msgspec.json.encode(header) + b"\n"
 
 
 def read_header(path: Path) -> SegmentHeader:
     """A missing or damaged header reads as one of no size and no endpoint."""
     with open(path, "rb") as file:
-        line = file.readline(1 << 16)
+        return parse_header(file.readline(1 << 16), path)
+
+
+def parse_header(line: bytes, path: Path) -> SegmentHeader:
     try:
-        fields = orjson.loads(line)[_HEADER_KEY]
+        fields = msgspec.json.decode(line)[_HEADER_KEY]
         version, endpoint = int(fields["format"]), fields.get("endpoint")
-    except (ValueError, KeyError, TypeError):
+    except (ValueError, KeyError, TypeError, RecursionError):
         return SegmentHeader(None)
     if version > FORMAT:
         raise JournalError(
@@ -142,32 +152,28 @@ def writers(names: Iterable[str], suffix: str) -> list[str]:
     return [name.partition(".")[0] for name in names if name.endswith(suffix)]
 
 
-def newest_by_writer(names: Iterable[str]) -> dict[str, str]:
-    """Of sorted file names, the segment that each writer appended to last."""
-    own = (n for n in names if n.endswith(SUFFIX) and not n.endswith(f".{RECOVERED}{SUFFIX}"))
-    return {name.partition(".")[0]: name for name in own}
+def by_writer(names: Iterable[str]) -> dict[str, list[str]]:
+    """Of sorted file names, the segments that each writer itself has appended to."""
+    own: dict[str, list[str]] = {}
+    for name in names:
+        if name.endswith(SUFFIX) and not name.endswith(RECOVERED_SUFFIX):
+            own.setdefault(name.partition(".")[0], []).append(name)
+    return own
+
+
+def segment_beside(name: str) -> str | None:
+    """For the name of a cursor or a revision, that of its segment."""
+    stem, _, rest = name.partition(SUFFIX)
+    return stem + SUFFIX if rest else None
 
 
 def count_spans(descriptor: int, start: int, end: int | None = None) -> int:
-    """The whole lines between two offsets, less those that were pruned."""
+    """The ended spans whose lines lie whole between two offsets."""
     end = os.fstat(descriptor).st_size if end is None else end
-    count, overlap = 0, b""
+    count, line_start = 0, b"\n"
     while start < end and (block := os.pread(descriptor, min(1 << 20, end - start), start)):
-        count += block.count(b"\n") - (overlap + block).count(PRUNED)
-        start, overlap = start + len(block), block[1 - len(PRUNED) :]
+        data = line_start + block
+        last = data.rfind(b"\n")
+        count += sum(data.count(b"\n" + mark, 0, last) for mark in SPAN_LINES)
+        start, line_start = start + len(block), data[last : last + 32]
     return count
-
-
-def read_lines(path: Path, start: int = 0) -> Iterator[bytes]:
-    """The lines from a byte offset on. The last may lack its newline: torn, or being written."""
-    with open(path, "rb") as file:
-        file.seek(start)
-        yield from file
-
-
-def is_whole(line: bytes) -> bool:
-    try:
-        orjson.loads(line)
-    except ValueError:
-        return False
-    return True

@@ -59,7 +59,7 @@ class TextOffsets:
 class Texts:
     """Decodes each text once, so the calls of a conversation share their messages in memory."""
 
-    def __init__(self, file: BinaryIO, offsets: TextOffsets) -> None:
+    def __init__(self, file: BinaryIO, offsets: TextOffsets, max_span_bytes: float) -> None:
         self.damaged = 0
         """Grows whenever a text that is asked for is missing or damaged."""
         self._file = file
@@ -67,10 +67,10 @@ class Texts:
         self._values: dict[int, tuple[Any, int]] = {}
         self._lists: dict[int, list[int]] = {}
         self._cached_bytes = 0
-        self._room = codec.MAX_SPAN_BYTES
+        self._room = self._max_span_bytes = max_span_bytes
 
     def start_span(self) -> None:
-        self._room = codec.MAX_SPAN_BYTES
+        self._room = self._max_span_bytes
         if self._cached_bytes > _CACHE_BYTES:
             self._values, self._lists, self._cached_bytes = {}, {}, 0
 

@@ -109,7 +109,7 @@ class Span(trace.Span):
         """Set an attribute that quotes the user: redacted, and only if content is captured."""
 
     def add_content(self, event_name: str, key: str, text: str) -> None:
-        """Add the user's text, of any size, as events or a content file."""
+        """Add the user's text, of any size, as events."""
 
     def fail(self, error: BaseException | str, error_type: str | None = None) -> None:
         """Mark the span as an error."""

@@ -12,13 +12,12 @@ from sgl_otel._core import names
 from sgl_otel._core.errors import SettingError
 from sgl_otel._core.guard import contained, containing
 from sgl_otel._core.names import clients, genai
-from sgl_otel.journal.records import STATUS_ERROR
+from sgl_otel._core.sizes import clip
 from sgl_otel.spans import contexts, metrics, runtime
 from sgl_otel.spans.base import OFF, Span
 from sgl_otel.spans.regions import start_in_region
 from sgl_otel.spans.span import RecordingSpan
-from sgl_otel.spans.text import messages, values
-from sgl_otel.spans.text.shortening import bounded_json
+from sgl_otel.spans.text import values
 
 Prompt: TypeAlias = str | Sequence[Mapping[str, Any]]
 
@@ -152,46 +151,32 @@ class _Recording(Generation):
 
     @contained
     def _record_prompt(self, prompt: Any) -> None:
-        body, now, given = self.span.body, self.span.start_ns, prompt
         if isinstance(prompt, (list, tuple)):
-            prompt = messages.redacted(prompt, body.redact) if body.redacts else list(prompt)
-            text, form = values.to_json(prompt), names.FORMAT_MESSAGES
+            prompt = [each if _is_text_message(each) else values.plain(each) for each in prompt]
         else:
-            prompt = text = body.redact(values.describe(prompt))
-            form = names.FORMAT_TEXT
-        if body.redacts and prompt != values.plain(given):
-            body.attributes[clients.REQUEST_REDACTED] = True
-        body.add_content(genai.PROMPT_EVENT, genai.PROMPT, text, now, form=form)
-        self._set_messages(genai.INPUT_MESSAGES, messages.input_messages(prompt))
+            prompt = values.describe(prompt)
+        if self.span.body.set_prompt(prompt):
+            self.span.body.attributes[clients.REQUEST_REDACTED] = True
 
     @contained
     def _record_result(self, end: int) -> None:
         span, body = self.span, self.span.body
-        choices = [(index, text, body.label(why)) for index, (text, why) in self.outputs.items()]
-        choices.sort()
-        if reasons := [reason for _, _, reason in choices if reason]:
-            span.set({genai.RESPONSE_FINISH_REASONS: reasons})
+        reasons = []
+        for index, (text, reason) in sorted(self.outputs.items()):
+            if reason := reason and clip(values.describe(body.label(reason))):
+                reasons.append(reason)
+            if span.wants_content:
+                body.add_choice(int(index), text, reason or None, self._messages.get(index))
+        if reasons:
+            body.attributes[genai.RESPONSE_FINISH_REASONS] = reasons
         if self._first_chunk_ns:
             seconds = (self._first_chunk_ns - span.start_ns) / 1e9
             body.attributes.setdefault(genai.RESPONSE_TIME_TO_FIRST_CHUNK, seconds)
-        if span.wants_content and choices:
-            unstated = "error" if span.status == STATUS_ERROR else "stop"
-            converted = []
-            for index, text, reason in choices:
-                text, message = body.redact(text), self._messages.get(index)
-                body.add_content(genai.COMPLETION_EVENT, genai.COMPLETION, text, end, index=index)
-                if message is not None and body.redacts:
-                    (message,) = messages.redacted([message], body.redact)
-                converted.append(messages.output_message(text, message, reason or unstated))
-            self._set_messages(genai.OUTPUT_MESSAGES, converted)
         metrics.record(body.attributes, (end - span.start_ns) / 1e9)
 
-    def _set_messages(self, key: str, converted: list[messages.Message]) -> None:
-        text, is_cut = bounded_json(converted)
-        attributes = self.span.body.attributes
-        attributes[key] = text
-        if is_cut:
-            attributes[names.MESSAGES_CUT] = True
+
+def _is_text_message(message: object) -> bool:
+    return type(message) is dict and set(map(type, message.values())) == {str}
 
 
 class _Off(Generation):

@@ -10,11 +10,12 @@ from opentelemetry.sdk.trace.id_generator import IdGenerator, RandomIdGenerator
 
 from sgl_otel._core import names
 from sgl_otel._core.guard import containing
+from sgl_otel._core.sizes import clip
 from sgl_otel._core.version import __version__
-from sgl_otel.journal.encoding import Attributes, Encoder, Link, SpanRecord
+from sgl_otel.journal.records import Attributes, Link, Origin, SpanRecord
 from sgl_otel.spans import runtime
 from sgl_otel.spans.span import ids
-from sgl_otel.spans.text import values
+from sgl_otel.spans.text import secrets, values
 from sgl_otel.spans.text.content import Body
 
 _HEADER_PREFIXES = ("http.request.header.", "http.response.header.", "rpc.request.metadata.")
@@ -45,8 +46,11 @@ def join(provider: TracerProvider) -> trace.Tracer:
 
 
 def clean_resource(attributes: Any) -> Attributes:
-    cleaned = {values.clean_name(key): values.to_value(value) for key, value in attributes.items()}
-    return {key: values.clip(v) if isinstance(v, str) else v for key, v in cleaned.items()}
+    cleaned = {
+        values.clean_name(key): values.to_value(value, name=key)
+        for key, value in attributes.items()
+    }
+    return {key: clip(v) if isinstance(v, str) else v for key, v in cleaned.items()}
 
 
 class _JournalProcessor(SpanProcessor):
@@ -54,7 +58,7 @@ class _JournalProcessor(SpanProcessor):
 
     def __init__(self) -> None:
         self.tracer: trace.Tracer | None = None
-        self._encoders: dict[tuple[str, str], Encoder] = {}
+        self._origins: dict[tuple[str, str], Origin] = {}
 
     def on_end(self, span: ReadableSpan) -> None:
         owner, scope = runtime.current, span.instrumentation_scope
@@ -76,13 +80,11 @@ class _JournalProcessor(SpanProcessor):
 
         identity: Any = span.context
         start, message = span.start_time or 0, span.status.description or ""
-        body = Body(owner.outbox.journal, owner.redact)
-        body.set_users(kept(span.attributes), start)
+        body = Body(owner.cleaner)
         for event in span.events:
             body.add_event(event.name, kept(event.attributes), event.timestamp)
-        if scope not in self._encoders:
-            self._encoders[scope] = Encoder(clean_resource(span.resource.attributes), *scope)
-        span_id = f"{identity.span_id:016x}"
+        if scope not in self._origins:
+            self._origins[scope] = Origin(clean_resource(span.resource.attributes), *scope)
         links: list[Link] = [
             (f"{link.context.trace_id:032x}", f"{link.context.span_id:016x}", {})
             for link in span.links
@@ -90,16 +92,18 @@ class _JournalProcessor(SpanProcessor):
         keeps_message = message and owner.settings.capture_content
         record = SpanRecord(
             f"{identity.trace_id:032x}",
-            span_id,
+            f"{identity.span_id:016x}",
             f"{span.parent.span_id:016x}" if span.parent else "",
             values.clean_name(span.name),
             span.kind.value + 1,
             start,
             span.end_time or start,
-            body.attributes,
-            body.events(),
+            body.clean_user_attributes(kept(span.attributes)),
+            body.events,
             links,
             span.status.status_code.value,
-            values.clip(owner.redact(message)) if keeps_message else "",
+            clip(body.redact(secrets.strike_error(message))) if keeps_message else "",
+            self._origins[scope],
+            cut=body.cut,
         )
-        owner.outbox.append(span_id, self._encoders[scope].line(record))
+        owner.outbox.append(record)

@@ -8,6 +8,7 @@ import os
 import traceback
 from collections.abc import Mapping, Sequence
 from functools import partial
+from pathlib import Path
 from random import Random
 from time import time_ns
 
@@ -18,11 +19,13 @@ from opentelemetry.trace import SpanContext, SpanKind, Status, StatusCode, Trace
 from sgl_otel._core import names
 from sgl_otel._core.guard import contain, contained, containing, is_interruption, warn_once
 from sgl_otel._core.otel_private import SUPPRESS_KEY, has_tracer_provider, set_start_time
-from sgl_otel.journal.encoding import STATUS_ERROR, Attributes, Link, SpanRecord
+from sgl_otel._core.sizes import clip
+from sgl_otel.journal import otlp_form
+from sgl_otel.journal.records import STATUS_ERROR, Attributes, Link, SpanRecord, decoded
 from sgl_otel.spans import contexts, runtime
 from sgl_otel.spans.base import OFF, OWN_SPAN_KEY, REGION_KEY, Span, span_in
 from sgl_otel.spans.runtime import Runtime
-from sgl_otel.spans.text import values
+from sgl_otel.spans.text import secrets, values
 from sgl_otel.spans.text.content import Body
 
 __all__ = ["OFF", "RecordingSpan", "Span", "start_span"]
@@ -50,7 +53,7 @@ class RecordingSpan(Span):
         super().__init__(identity, parent)
         self.recording = True
         self.wants_content = owner.settings.capture_content
-        self.body = Body(owner.outbox.journal, owner.redact)
+        self.body = Body(owner.cleaner)
         self.name = name
         self.start_ns = start_ns
         self.status = 0
@@ -68,22 +71,23 @@ class RecordingSpan(Span):
 
     def set(self, attributes: Mapping[str, object]) -> None:
         try:
-            self.body.set(attributes, self.start_ns)
+            self.body.set(attributes)
         except Exception as error:
             contain("an attribute", error)
 
     @contained
     def set_attributes(self, attributes: Mapping[str, object]) -> None:
-        self.body.set_users(attributes, self.start_ns)
+        self.body.attributes.update(self.body.clean_user_attributes(attributes))
 
+    @contained
     def set_text(self, key: str, text: object) -> None:
         if self.wants_content:
-            self.set_attributes({key: text})
+            self.body.set_text(key, text)
 
     @contained
     def add_content(self, event_name: str, key: str, text: str) -> None:
         if self.wants_content:
-            self.body.add_content(event_name, key, self.body.redact(text), time_ns())
+            self.body.add_content(event_name, key, self.body.cleaner.text(text), time_ns())
 
     def add_event(
         self,
@@ -92,16 +96,17 @@ class RecordingSpan(Span):
         timestamp: int | None = None,
     ) -> None:
         with containing("add_event"):
-            self.body.add_event(name, attributes, timestamp or time_ns())
+            self.body.add_event(name, attributes, int(timestamp or time_ns()))
 
     def add_link(
         self, context: SpanContext, attributes: Mapping[str, object] | None = None
     ) -> None:
         with containing("add_link"):
             if context.is_valid:
-                fields = self.body.users(attributes, self.start_ns, index=-1 - len(self._links))
+                fields = self.body.clean_user_attributes(attributes)
                 self._links.append((f"{context.trace_id:032x}", f"{context.span_id:016x}", fields))
                 if self.twin is not None:
+                    fields = {k: clip(v) if type(v) is str else v for k, v in fields.items()}
                     self.twin.add_link(context, fields)
 
     def update_name(self, name: str) -> None:
@@ -113,8 +118,8 @@ class RecordingSpan(Span):
                 description, status = status.description, status.status_code
             self.status, self.message = status.value, ""
             if description and self.wants_content:
-                description = self.body.redact(values.without_secrets(description))
-                self.message = values.clip(description, _MAX_STATUS_BYTES)
+                description = self.body.redact(secrets.strike_error(description))
+                self.message = clip(description, _MAX_STATUS_BYTES)
 
     def record_exception(
         self,
@@ -127,8 +132,8 @@ class RecordingSpan(Span):
             fields: dict[str, object] = {names.EXCEPTION_TYPE: _type_name(exception)}
             if self.wants_content:  # A message often quotes the prompt, and so can source lines.
                 stack = "".join(traceback.format_exception(exception))
-                fields[names.EXCEPTION_MESSAGE] = values.without_secrets(values.describe(exception))
-                fields[names.EXCEPTION_STACKTRACE] = values.without_secrets(stack)
+                fields[names.EXCEPTION_MESSAGE] = secrets.strike_error(values.describe(exception))
+                fields[names.EXCEPTION_STACKTRACE] = secrets.strike_error(stack)
             self.add_event(names.EXCEPTION_EVENT, {**fields, **(attributes or {})}, timestamp)
 
     @contained
@@ -148,7 +153,7 @@ class RecordingSpan(Span):
         try:
             attributes = {**self.body.attributes, names.UNFINISHED: True}
             record = self._record(self.start_ns, attributes, STATUS_ERROR, _UNFINISHED)
-            self._owner.outbox.journal.opened(self.span_id, self._owner.encoder.draft(record))
+            self._owner.outbox.journal.opened(record)
         except BaseException as error:
             if is_interruption(error) and self._block is None:  # No block will end this span.
                 self.fail(error)
@@ -156,15 +161,16 @@ class RecordingSpan(Span):
             contain("the start of a span", error)
 
     def end(self, end_time: int | None = None) -> None:
-        end = end_time or time_ns()
+        end = int(end_time or time_ns())
         try:
             del self._running[0]  # Atomic, so of two threads only one ends the span.
         except IndexError:
             return
         self.recording = False
         written: list[int] = []
+        segment = ""
         try:
-            self._write(end, written)
+            segment = self._write(end, written)
         except BaseException as error:
             if is_interruption(error):
                 self._write(end, written)
@@ -174,22 +180,24 @@ class RecordingSpan(Span):
             if self._followers or getattr(self.outer.get(OWN_SPAN_KEY), "has_ended", False):
                 super().end()
             if self.twin is not None:
-                contexts.call_isolated(self._end_twin, self.twin, end)
+                contexts.call_isolated(self._end_twin, self.twin, end, segment)
             if self.own_region is not None:
                 if self.status == STATUS_ERROR:
                     self.own_region.fail("", str(self.body.attributes.get(names.ERROR_TYPE, "")))
                 self.own_region.end(end)
 
-    def _write(self, end: int, written: list[int]) -> None:
+    def _write(self, end: int, written: list[int]) -> str:
         record = self._record(end, self.body.attributes, self.status, self.message)
-        self._owner.outbox.append(self.span_id, self._owner.encoder.line(record), written)
+        return self._owner.outbox.append(record, written)
 
     @contained
-    def _end_twin(self, twin: trace.Span, end: int) -> None:
+    def _end_twin(self, twin: trace.Span, end: int, segment: str) -> None:
+        record = decoded(self._record(end, self.body.attributes, self.status, self.message))
+        sent = otlp_form.split(record, segment and Path(segment).absolute().as_uri())
         set_start_time(twin, self.start_ns)  # A queued region starts later than it was made.
         twin.update_name(self.name)
-        twin.set_attributes(self.body.attributes)
-        events = self.body.events()
+        twin.set_attributes(sent.attributes)
+        events = list(sent.events)
         if len(events) > _SDK_MAX_EVENTS:  # The SDK evicts the oldest, which would be the prompt.
             events.sort(key=lambda event: names.CONTENT_FORMAT in event[2])
         for name, time, attributes in events:
@@ -206,6 +214,7 @@ class RecordingSpan(Span):
             )
 
     def _record(self, end: int, attributes: Attributes, status: int, message: str) -> SpanRecord:
+        body = self.body
         return SpanRecord(
             self.trace_id,
             self.span_id,
@@ -215,10 +224,15 @@ class RecordingSpan(Span):
             self.start_ns,
             end,
             attributes,
-            self.body.events(),
-            self._links,
+            tuple(body.events),
+            tuple(self._links),
             status,
             message,
+            self._owner.origin,
+            body.prompt,
+            tuple(body.choices),
+            tuple(body.contents.values()),
+            body.cut,
         )
 
 

@@ -3,13 +3,10 @@
 import base64
 import json
 
-import anthropic
-import openai
 import pytest
 import requests
 
 import sgl_otel
-from sgl_otel.integrations.clients.fields import DOCUMENTED
 from sgl_otel.query.request import sent_request
 from tests.support.recorded import everything_in, generation
 
@@ -18,6 +15,7 @@ pytestmark = pytest.mark.usefixtures("tracing")
 QUESTION = [{"role": "user", "content": "Why?"}]
 PARAMETERS = {"type": "object", "properties": {"authorization": {"type": "string"}, "headers": {}}}
 SECRET = "hunter2-hunter2"
+NAME = "Ada Lovelace"
 
 
 def record(server, path, body):
@@ -43,6 +41,8 @@ def record(server, path, body):
                 "n_keep": 4,
                 "chat_template_kwargs": {"enable_thinking": False},
                 "bad_words": [],
+                "enable_thinking": True,
+                "vendor": {"any": ["field"]},
             },
         ),
         ("/v1/chat/completions", {"model": "m", "messages": []}),
@@ -96,12 +96,12 @@ def test_anthropics_system_prompt_and_tools_take_the_conventions_shapes(server):
     ]
 
 
-def test_of_unknown_fields_and_credentials_only_the_names_are_kept(server, tracing):
+def test_of_credentials_only_the_names_are_kept(server, tracing):
     policy = {"network_policy": {"domain_secrets": [{"value": SECRET}]}}
     body = {
         "input": "Why?",
-        "vendor_key": SECRET,
-        "sampling_params": {"top_k": 1, "vendor": {"key": SECRET}},
+        "vendor_api_key": SECRET,
+        "sampling_params": {"top_k": 1, "password": SECRET},
         "tools": [
             {"type": "mcp", "authorization": SECRET, "headers": {"X-Key": SECRET}},
             {"type": "shell", "environment": policy},
@@ -111,11 +111,13 @@ def test_of_unknown_fields_and_credentials_only_the_names_are_kept(server, traci
     found = record(server, "/v1/responses", body)
 
     assert SECRET not in everything_in(tracing)
-    assert found.request["vendor_key"] == "[withheld]"
+    assert found.request["vendor_api_key"] == "[withheld]"
     sent = sent_request(found)
     assert sent.withheld == [
-        *("vendor_key", "sampling_params.vendor", "tools.0.authorization", "tools.0.headers"),
-        *("tools.1.environment.network_policy.domain_secrets", "mcp_servers.0.authorization_token"),
+        *("vendor_api_key", "sampling_params.password"),
+        *("tools.0.authorization", "tools.0.headers.X-Key"),
+        "tools.1.environment.network_policy.domain_secrets.0.value",
+        "mcp_servers.0.authorization_token",
     ]
     assert "withheld" not in json.dumps(sent.sendable())
     assert sent.sendable()["sampling_params"] == {"top_k": 1}
@@ -125,15 +127,15 @@ def test_of_unknown_fields_and_credentials_only_the_names_are_kept(server, traci
     ("body", "is_redacted"),
     [
         ({"text": "Why?", "sampling_params": {"stop": "."}}, False),
-        ({"text": f"Is {SECRET} safe?"}, True),
-        ({"text": "Why?", "sampling_params": [{"stop": [SECRET]}]}, True),
-        ({"text": "Why?", "custom_labels": {SECRET: "a"}, SECRET: 1}, True),
+        ({"text": f"Is {NAME} safe?"}, True),
+        ({"text": "Why?", "sampling_params": [{"stop": [NAME]}]}, True),
+        ({"text": "Why?", "custom_labels": {NAME: "a"}, NAME: 1}, True),
         ({"input_ids": [104117]}, True),
         ({"text": "Why?", "input_ids": [104117]}, True),
     ],
 )
 def test_redaction_covers_the_body_and_says_when_it_changed_it(server, tracing, body, is_redacted):
-    sgl_otel.configure(directory=tracing, redact=lambda text: text.replace(SECRET, "[secret]"))
+    sgl_otel.configure(directory=tracing, redact=lambda text: text.replace(NAME, "[secret]"))
     sent = sent_request(record(server, "/generate", body))
 
     assert (sent.is_redacted, sent.is_cut, sent.body == body) == (
@@ -141,7 +143,7 @@ def test_redaction_covers_the_body_and_says_when_it_changed_it(server, tracing, 
         False,
         not is_redacted,
     )
-    assert not any(each in everything_in(tracing) for each in (SECRET, "[104117]"))
+    assert not any(each in everything_in(tracing) for each in (NAME, "[104117]"))
 
 
 def test_media_are_described(server, tracing):
@@ -161,17 +163,3 @@ def test_there_is_no_request_without_content(server, tracing):
 
     assert record(server, "/generate", {"text": "Why?", "rid": SECRET}).request is None
     assert SECRET not in everything_in(tracing)
-
-
-@pytest.mark.parametrize(
-    "parameters",
-    [
-        openai.types.chat.completion_create_params.CompletionCreateParamsStreaming,
-        openai.types.completion_create_params.CompletionCreateParamsStreaming,
-        openai.types.responses.response_create_params.ResponseCreateParamsStreaming,
-        openai.types.EmbeddingCreateParams,
-        anthropic.types.message_create_params.MessageCreateParamsStreaming,
-    ],
-)
-def test_every_field_of_the_official_clients_is_known(parameters):
-    assert parameters.__annotations__.keys() - DOCUMENTED == set()

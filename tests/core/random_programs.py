@@ -305,7 +305,7 @@ class Run:
 
 
 def open_span_ids():
-    return list(runtime.current.outbox.journal._open.records) if runtime.current else []
+    return list(runtime.current.outbox.journal._open) if runtime.current else []
 
 
 @contextmanager

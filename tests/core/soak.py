@@ -12,7 +12,6 @@ import itertools
 import logging
 import os
 import pprint
-import re
 import signal
 import sys
 import tempfile
@@ -23,9 +22,10 @@ from pathlib import Path
 from random import Random
 
 import sgl_otel
-from sgl_otel.journal import segments, unfinished
+from sgl_otel.journal import unfinished
 from tests.core.random_programs import Run, draw
 from tests.support.receiver import Receiver
+from tests.support.recorded import written
 
 HANG_SECONDS = 120
 
@@ -84,13 +84,11 @@ def run_in_child(seed, folder, endpoint, is_traced):
 
 def stored_ids(folder, *, ended):
     """The spans in the data folders: those left open, and with `ended` the others too."""
-    lines = []
+    spans = []
     for data in (folder / "traces").iterdir():
-        lines += unfinished.unfinished_lines(data)
-        if ended:
-            lines += (line for path in segments.journal_files(data) for line in path.open("rb"))
-    found = (re.search(rb'"spanId":"(\w+)"', line) for line in lines if segments.is_whole(line))
-    return {match[1].decode() for match in found if match}
+        spans += unfinished.open_spans(data, running=False)
+        spans += written(data) if ended else ()
+    return {span.span_id for span in spans if not span.cut}
 
 
 def check(seed, receiver, folder):

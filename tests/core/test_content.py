@@ -6,7 +6,9 @@ import pytest
 
 import sgl_otel
 from sgl_otel import generation, region
+from sgl_otel.journal.reader import linked_text
 from tests.support.receiver import Receiver
+from tests.support.recorded import everything_in
 
 SECRET = "hunter" + "2"
 
@@ -14,11 +16,6 @@ SECRET = "hunter" + "2"
 def recorded(directory):
     (found,) = sgl_otel.search("R", source=directory)
     return found
-
-
-def everything_in(directory):
-    data = b"".join(path.read_bytes() for path in directory.rglob("*") if path.is_file())
-    return data.decode(errors="replace")  # The index is binary.
 
 
 def say(prompt, completion="A", attributes=None):
@@ -50,14 +47,18 @@ def test_long_text_comes_back_whole_and_no_value_passes_the_limit(size, unit, tm
     assert max(len(value.encode()) for value in values) <= 60_000
 
 
-def test_text_past_a_mebibyte_is_a_linked_file_with_head_and_tail_inline(tracing):
+def test_past_a_mebibyte_a_backend_gets_the_head_the_tail_and_a_link_to_the_journal(tmp_path):
     text = "HEAD" + "x" * (2 << 20) + "TAIL"
-    say(text)
-    (path,) = (tracing / "content").iterdir()
-    journal = everything_in(tracing / "journal")
-    assert path.read_text() == text
-    assert all(part in journal for part in ("HEAD", "TAIL", path.as_uri()))
-    assert len(journal) < 200_000
+    with Receiver() as receiver:
+        sgl_otel.configure(directory=tmp_path / "data", endpoint=receiver.url)
+        say(text)
+        sgl_otel.shutdown()
+    sent = {each.key: each.value.string_value for each in receiver.spans[0].events[0].attributes}
+    excerpt, link = sent["gen_ai.prompt"], sent["sgl.content.uri"]
+    assert (excerpt[:4], excerpt[-4:], len(excerpt) < 10_000) == ("HEAD", "TAIL", True)
+    moved = (tmp_path / "data").rename(tmp_path / "moved")
+    assert linked_text(moved, link) == text.encode()
+    assert linked_text(moved, link[:-64] + "0" * 64) is None
 
 
 @pytest.mark.slow
@@ -90,22 +91,25 @@ def test_a_long_conversation_keeps_valid_message_json(tracing):
     assert call.attributes["sgl.messages.cut"] is True
 
 
-def test_a_long_lived_span_gets_back_the_room_of_replaced_text(tracing):
+def test_text_that_a_long_lived_span_has_replaced_is_not_written(tracing):
     with region("R") as span:
         for number in range(400):
             span.set_attribute("progress", f"{number} " + "x" * (20_000, 70_000)[number % 2])
         span.set_attributes({"progress": "done", "summary": "y" * 50_000})
     found = recorded(tracing)
     assert (found.attributes["progress"], found.attributes["summary"]) == ("done", "y" * 50_000)
-    assert len(everything_in(tracing)) < 60_000
+    assert len(everything_in(tracing / "journal")) < 60_000
 
 
-def test_short_events_on_a_full_span_make_no_files(tracing):
-    with region("R") as span:
-        for number in range(1_000):
-            span.add_event("step", {"text": f"{number} " + "x" * 4_000})
-    assert len(recorded(tracing).events) == 1_000
-    assert not (tracing / "content").exists()
+def test_short_events_on_a_full_span_are_sent_whole(tmp_path):
+    with Receiver() as receiver:
+        sgl_otel.configure(directory=tmp_path, endpoint=receiver.url)
+        with region("R") as span:
+            for number in range(1_000):
+                span.add_event("step", {"text": f"{number:<4000}"})
+        assert sgl_otel.flush(30).sent == 1
+    events = receiver.spans[0].events
+    assert [len(event.attributes[0].value.string_value) for event in events] == [4_000] * 1_000
 
 
 def test_no_value_costs_a_span(tmp_path):

@@ -37,8 +37,8 @@ def test_what_was_open_at_a_kill_comes_back_unfinished_with_its_prompt(tmp_path,
         import os, sgl_otel
         sgl_otel.configure()
         with sgl_otel.region("R"):
-            for number in range(500):  # Past several rotations and compactions.
-                with sgl_otel.generation("early", prompt="x" * 2_000):
+            for number in range(500):  # Past several rotations.
+                with sgl_otel.generation("early", prompt=f"{number:<10000}"):
                     pass
             with sgl_otel.generation("last", prompt="the fatal prompt"):
                 with sgl_otel.generation("just ended", prompt="Q"):
@@ -88,7 +88,7 @@ def test_the_journal_rotates_keeps_to_its_budget_and_reports_deletions(
     monkeypatch.setenv("SGL_OTEL_JOURNAL_MB", "1")
     sgl_otel.configure(directory=tmp_path)
     for number in range(1_000):
-        region(f"R{number:04}", {"text": "x" * 3_000}).end()
+        region(f"R{number:04}", {"text": f"{number:<3000}"}).end()
     kept = names_in(tmp_path)
     dropped = sgl_otel.flush().dropped
     sgl_otel.shutdown()
@@ -122,7 +122,7 @@ def test_a_folder_that_cannot_be_written_costs_a_counted_warning(tmp_path, caplo
     sgl_otel.configure(directory=tmp_path / "file" / "data")
     with region("R"), generation(prompt="x" * (2 << 20)):
         pass
-    assert sgl_otel.flush().dropped == 3
+    assert sgl_otel.flush().dropped == 2
     assert caplog.text.count("SGL_OTEL_DIR") == 1
 
 
@@ -155,13 +155,14 @@ def test_a_journal_cut_at_any_byte_yields_every_whole_record(segment, tmp_path_f
     directory = tmp_path_factory.mktemp("cut")
     (directory / "journal").mkdir()
     (directory / "journal" / segment.name).write_bytes(whole[:cut])
-    assert names_in(directory) == [f"R{n}" for n, end in enumerate(ends[1:]) if end <= cut]
+    assert names_in(directory) == [f"R{n}" for n, end in enumerate(ends[3::2]) if end < cut]
 
 
 def test_push_counts_torn_lines_and_sends_the_rest(segment, tmp_path):
-    header, *lines = segment.read_bytes().splitlines(keepends=True)
+    header, origin, *lines = segment.read_bytes().splitlines(keepends=True)
+    lines = lines[1::2]  # Each span has a line for its start too.
     (tmp_path / "journal").mkdir()
-    damaged = [header, lines[0], lines[1][:99] + b"\n", *lines[2:4], lines[4][:-9]]
+    damaged = [header, origin, lines[0], lines[1][:99] + b"\n", *lines[2:4], lines[4][:-9]]
     (tmp_path / "journal" / segment.name).write_bytes(b"".join(damaged))
     with Receiver() as receiver:
         done = cli("push", "--source", tmp_path, "--endpoint", receiver.url, "--json")
@@ -172,7 +173,7 @@ def test_push_counts_torn_lines_and_sends_the_rest(segment, tmp_path):
 def test_a_newer_format_is_refused_and_left_alone(segment, tmp_path):
     (tmp_path / "journal").mkdir()
     newer = tmp_path / "journal" / segment.name
-    newer.write_bytes(segment.read_bytes().replace(b'"format":1', b'"format":99'))
+    newer.write_bytes(segment.read_bytes().replace(b'"format":2', b'"format":99'))
     with pytest.raises(sgl_otel.Error, match="upgrade sgl-otel"):
         sgl_otel.search(None, source=tmp_path)
     done = cli("push", "--source", tmp_path, "--endpoint", Receiver().url, check=False)

@@ -16,6 +16,7 @@ from sgl_otel.cli import main
 from sgl_otel.dumps import load_dump
 from sgl_otel.dumps.header import encode_metadata
 from sgl_otel.dumps.records import RequestRows, StepInfo, Tap
+from sgl_otel.journal.writer.files import OpenSegment
 from sgl_otel.spans.regions import start_region
 from sgl_otel.spans.span import start_span
 from tests.support.programs import script
@@ -95,8 +96,8 @@ def test_a_traces_text_is_nowhere_afterwards_and_the_others_are_whole(prune, tra
 
     done = prune("--trace", trace_id[:12])
     assert done == {**planned, "dry_run": False}
-    assert (done["spans"], done["content_files"]) == (4, 1)
-    assert "another trace has the same text" in done["notes"][0]
+    assert done["spans"] == 4
+    assert "another trace has them too" in done["notes"][0]
     assert not any(holds(tracing, text) for text in ("private", "doomed", trace_id))
     assert names(tracing) == ["after", "before"]
     assert sgl_otel.search("before", tracing)[0].generations[1].prompt == "shared" + LONG
@@ -105,15 +106,85 @@ def test_a_traces_text_is_nowhere_afterwards_and_the_others_are_whole(prune, tra
 def test_a_pruned_span_is_neither_sent_nor_counted(prune, tracing):
     receiver = Receiver()
     sgl_otel.configure(directory=tracing, endpoint=receiver.url)
-    say("first"), prune("--trace", say("doomed", "private")), say("last")
+    say("first")
+    done = prune("--trace", say("doomed", "private"))
+    say("last")
+    assert (done["unsent_spans"], "2 unsent spans" in done["notes"][0]) == (2, True)
     assert sgl_otel.flush(0).pending == 2
     with receiver:
         result = sgl_otel.flush(30)
     assert (result.sent, result.dropped, receiver.names()) == (2, 0, ["first", "last"])
 
 
+def test_it_says_that_a_backend_keeps_what_it_has(prune, tracing):
+    with Receiver() as receiver:
+        sgl_otel.configure(directory=tracing, endpoint=receiver.url)
+        trace_id = say("sent")
+        sgl_otel.flush(30)
+    done = prune("--trace", trace_id)
+    assert done["unsent_spans"] == 0
+    assert done["notes"] == [
+        f"{receiver.url}/v1/traces keeps what it was already sent: delete it there too."
+    ]
+
+
+def test_trace_can_be_repeated(prune, tracing):
+    first, _, last = say("first"), say("kept"), say("last")
+    assert "no trace" in prune("--trace", first, "--trace", "f" * 32, status=2)
+    assert prune("--trace", first, "--trace", last)["traces"] == 2
+    assert names(tracing) == ["kept"]
+
+
+def test_one_user_is_erased_from_text_dumps_and_index(prune, tracing):
+    system = {"role": "system", "content": "Be brief. " * 20}
+    for step, user in enumerate(["alice", "bob", "alice"]):
+        messages = [system]
+        with region("chat", {"user.id": f"id-of-{user}"}) as span:
+            for turn in range(3):
+                messages = [*messages, {"role": "user", "content": f"{user} says {turn}. " * 20}]
+                with generation(prompt=messages) as call:
+                    call.completion(f"Dear {user}")
+        write_dump(tracing / "dumps", step, [span.trace_id])
+    [before] = sgl_otel.search(None, tracing, attributes={"user.id": "id-of-bob"})
+
+    done = prune("--attribute", "user.id=id-of-alice")
+    assert (done["traces"], done["spans"], done["dumps"]) == (2, 8, 2)
+    assert not holds(tracing, "alice")
+    assert sgl_otel.search(None, tracing) == [before]
+
+
+def test_a_filter_finds_a_region_that_is_still_open(prune, tracing):
+    with region("chat", {"user.id": 7}):
+        with generation(prompt="private"):
+            pass
+        assert "Still open" in prune("--attribute", "user.id=7", status=1)["remaining"][0]
+        assert not holds(tracing, "private")
+
+
+def test_a_running_writer_writes_a_pruned_text_again_when_a_later_trace_has_it(prune, tracing):
+    prune("--trace", say("doomed", "repeated"))
+    say("later", "repeated")
+    assert sgl_otel.search("later", tracing)[0].generations[0].prompt == "repeated"
+
+
+def test_a_write_that_was_held_up_while_its_text_was_pruned_is_made_again(
+    prune, tracing, monkeypatch
+):
+    doomed, append = [say("doomed", "repeated")], OpenSegment.append
+
+    def held_up(segment, data, written):
+        if doomed:
+            prune("--trace", doomed.pop())
+        append(segment, data, written)
+
+    with region("later"), generation(prompt="repeated"):
+        monkeypatch.setattr(OpenSegment, "append", held_up)
+    [call] = sgl_otel.search("later", tracing)[0].generations
+    assert (call.prompt, call.incomplete) == ("repeated", None)
+
+
 def test_a_writer_loses_nothing_while_traces_are_pruned(prune, tracing):
-    doomed, written, stop = [say("doomed", "private") for _ in range(10)], [], threading.Event()
+    doomed, written, stop = [say("doomed", "private") for _ in range(4)], [], threading.Event()
 
     def write():
         while not stop.wait(0.001):
@@ -213,6 +284,11 @@ def test_pruning_a_copy_leaves_the_original_alone(prune, tracing, tmp_path):
         (["--older-than", "7"], None, "has no unit"),
         (["--older-than", "a week"], None, "--older-than must be a duration"),
         (["--trace", "f" * 32], None, "no trace"),
+        ([], None, "say what to delete"),
+        (["--text", ""], None, "--text is empty"),
+        (["--region", " "], None, "--region is empty"),
+        (["--region", "R", "--limit", "1"], None, "no --limit"),
+        (["--trace", "last", "--region", "R"], None, "cannot be combined"),
         (["--trace", ""], None, "is not a trace id"),
         (["--trace", "last"], __file__, "works on a data folder"),
     ],

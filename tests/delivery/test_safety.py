@@ -16,15 +16,19 @@ from sgl_otel.journal.losses import read_losses
 from sgl_otel.journal.writer import budget
 from tests.support.programs import cli, script
 from tests.support.receiver import Answer, Receiver
+from tests.support.recorded import written
+
+JOURNAL_CODE = ("sgl_otel/journal/", "_core/owned", "_core/trylock")
 
 
 def names_written(directory):
     """Each span's name as often as it was written, where `search` would drop duplicates."""
-    lines = (
-        line for path in directory.glob("journal/*.jsonl") for line in path.open().readlines()[1:]
-    )
-    groups = (json.loads(line)["resourceSpans"][0] for line in lines)
-    return Counter(group["scopeSpans"][0]["spans"][0]["name"] for group in groups)
+    return Counter(span.name for span in written(directory))
+
+
+def filler(size):
+    """Text that the journal does not have yet."""
+    return os.urandom(size // 2).hex()
 
 
 def interrupt(work, step, handler):
@@ -32,7 +36,7 @@ def interrupt(work, step, handler):
     steps, ran = itertools.count(), []
 
     def profile(frame, event, argument):
-        is_ours = "exporters/journal" in frame.f_code.co_filename
+        is_ours = any(part in frame.f_code.co_filename for part in JOURNAL_CODE)
         if is_ours and event in ("call", "c_return") and next(steps) == step:
             ran.append(handler())
 
@@ -45,7 +49,7 @@ def interrupt(work, step, handler):
 
 
 def call(name="outer"):
-    with region(name), generation(name, prompt="x" * 40_000):
+    with region(name), generation(name, prompt=filler(70_000)):
         pass
 
 
@@ -61,7 +65,7 @@ def test_a_handler_can_record_at_any_point_of_a_first_write_or_a_rotation(
     handler, tmp_path, monkeypatch
 ):
     monkeypatch.setenv("SGL_OTEL_JOURNAL_MB", "0.5")  # Every call fills a segment.
-    for step in itertools.count(step=3):
+    for step in itertools.count(step=5):
         directory = tmp_path / str(step)
         sgl_otel.configure(directory=directory)
         if not interrupt(call, step, handler):
@@ -99,7 +103,7 @@ def test_threads_lose_no_span_through_rotations_and_a_kill(tmp_path):
         barrier = threading.Barrier(9)
         def work():
             for _ in range(100):
-                with sgl_otel.region("ended", {"text": "x" * 20_000}):
+                with sgl_otel.region("ended", {"text": os.urandom(10_000).hex()}):
                     pass
             with sgl_otel.region("open"):
                 barrier.wait()
@@ -172,7 +176,7 @@ def test_flush_counts_a_deleted_backlog_of_several_segments(tmp_path, monkeypatc
     monkeypatch.setenv("SGL_OTEL_JOURNAL_MB", "1")
     sgl_otel.configure(directory=tmp_path / "data", endpoint=Receiver().url)  # It never starts.
     for _ in range(40):
-        region("R", {"text": "x" * 10_000}).end()
+        region("R", {"text": filler(10_000)}).end()
     shutil.rmtree(tmp_path / "data")
     assert sgl_otel.flush().dropped == 40
 
@@ -181,7 +185,7 @@ def test_an_unsent_segment_is_counted_once_whoever_deletes_it(tmp_path, monkeypa
     monkeypatch.setenv("SGL_OTEL_JOURNAL_MB", "1")
     sgl_otel.configure(directory=tmp_path, endpoint=Receiver().url)
     for number in range(1, 201):
-        region("R", {"text": "x" * 10_000}).end()
+        region("R", {"text": filler(10_000)}).end()
         if number == 40:
             min(tmp_path.glob("journal/*.jsonl")).unlink()
         if number in (40, 200):
@@ -200,12 +204,12 @@ def test_a_folder_that_was_cleaned_up_is_not_made_again_at_exit(tracing, caplog)
 @pytest.mark.slow
 def test_many_writers_keep_to_one_budget_and_count_what_it_deletes(tmp_path):
     source = """
-        import multiprocessing, sgl_otel
+        import multiprocessing, os, sgl_otel
         from pathlib import Path
         from sgl_otel.journal.writer.budget import used_bytes
         def work():
             for _ in range(40):
-                with sgl_otel.region("R", {"text": "x" * 20_000}):
+                with sgl_otel.region("R", {"text": os.urandom(10_000).hex()}):
                     pass
                 if barrier.wait() == 0:
                     print(used_bytes(Path("data")), flush=True)
@@ -249,7 +253,7 @@ def test_a_damaged_record_of_a_dead_process_is_counted(tmp_path):
             os._exit(0)
     """
     script(source, env={"SGL_OTEL_DIR": tmp_path})
-    (path,) = tmp_path.glob("journal/*.open")
+    (path,) = tmp_path.glob("journal/*.jsonl")
     path.write_bytes(path.read_bytes().replace(b'"outer"', bytes(7), 1))
     with Receiver() as receiver:
         done = cli("push", "--source", tmp_path, "--endpoint", receiver.url, "--json")

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import sgl_otel
-from sgl_otel.spans.text.shortening import bounded_json
+from sgl_otel.journal.shortening import bounded_json
 
 
 def shown(directory, prompt):

@@ -3,6 +3,8 @@
 import json
 
 import sgl_otel
+from sgl_otel.journal import segments
+from sgl_otel.journal.reader import SegmentReader
 from sgl_otel.spans import runtime
 
 
@@ -33,6 +35,13 @@ def has(span, expected):
     return True
 
 
+def written(directory):
+    """Each ended span as often as it was written, where `search` would drop duplicates."""
+    for path in segments.journal_files(directory):
+        with SegmentReader.open(path) as reader:
+            yield from reader.spans()
+
+
 def everything_in(directory):
-    data = b"".join(path.read_bytes() for path in directory.rglob("*") if path.is_file())
-    return data.decode(errors="replace")  # The index is binary.
+    files = (path.read_bytes() for path in directory.rglob("*") if path.is_file())
+    return b"".join(files).decode(errors="replace")

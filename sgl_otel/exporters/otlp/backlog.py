@@ -9,7 +9,7 @@ from pathlib import Path
 
 from sgl_otel._core.endpoint import Endpoint
 from sgl_otel._core.guard import warn_once
-from sgl_otel.journal import cursors, segments, unfinished
+from sgl_otel.journal import cursors, segments
 from sgl_otel.journal.cursors import Cursor
 from sgl_otel.journal.segments import SegmentHeader
 
@@ -30,7 +30,7 @@ class Backlog:
         After the deadline, only segments of running writers and of the newest one are looked at.
         """
         names = segments.file_names(self.directory)
-        running = set(segments.writers(names, unfinished.SUFFIX))
+        running = set(segments.writers(names, segments.LOCK_SUFFIX))
         self._settled = settled = self._settled.intersection(names)
         sizes: dict[Path, int] = {}
         for name in reversed(names):

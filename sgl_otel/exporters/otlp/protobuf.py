@@ -1,80 +1,41 @@
-"""Journal lines as OTLP protobuf.
-
-`json_format.Parse` would do this, but it reads ids as base64 and is ten times slower.
-"""
+"""Spans as OTLP protobuf."""
 
 from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-import orjson
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from opentelemetry.proto.trace.v1.trace_pb2 import Span
 
+from sgl_otel.journal.records import Attributes, Origin, SpanRecord
+
 _SMALL_SPAN_BYTES = 16 << 10
-_PLAIN_LINE_BYTES = 4 << 10
-_SPANS, _ATTRIBUTES, _KEY, _END = b'"spans":[', b',"attributes":[', b'{"key":', b"]}]}]}]}\n"
+_WORD_CHARACTERS = 40
 
 
-class ParsedSpan(NamedTuple):
-    resource: dict[str, Any]
-    scope: dict[str, Any]
+class OutgoingSpan(NamedTuple):
+    origin: Origin
     span: Span
 
 
-def parse(line: bytes) -> ParsedSpan | None:
-    """None for a line that is torn or damaged."""
+def convert(record: SpanRecord) -> OutgoingSpan | None:
+    """For a span that `otlp_form.split` has made. None if OTLP cannot hold its ids or values."""
     try:
-        if len(line) <= _PLAIN_LINE_BYTES and (plain := _parse_plain(line)):
-            return plain
-        (group,) = orjson.loads(line)["resourceSpans"]
-        (scoped,) = group["scopeSpans"]
-        (span,) = scoped["spans"]
-        return ParsedSpan(group["resource"], scoped["scope"], _span(span))
-    except (ValueError, KeyError, TypeError, AttributeError):
+        return OutgoingSpan(record.origin, _span(record))
+    except (ValueError, TypeError):
         return None
 
 
-def _parse_plain(line: bytes) -> ParsedSpan | None:
-    """Fast path for a span that ends with its attributes: those seen before are not parsed again.
-
-    It cuts the line at marks that no JSON string can hold, since their quotes would be escaped.
-    """
-    origin, _, rest = line.partition(_SPANS)
-    head, _, attributes = rest.partition(_ATTRIBUTES + _KEY)
-    if not attributes.endswith(_END) or b'],"' in rest:
-        return None
-    span = _span(orjson.loads(head + b"}"))
-    span.MergeFromString(b"".join(map(_encoded, attributes[: -len(_END)].split(b"," + _KEY))))
-    return ParsedSpan(*_origin(origin), span)
-
-
-@lru_cache(maxsize=64)
-def _origin(start: bytes) -> tuple[dict[str, Any], dict[str, Any]]:
-    (group,) = orjson.loads(start + _SPANS + b"]}]}]}")["resourceSpans"]
-    (scoped,) = group["scopeSpans"]
-    return group["resource"], scoped["scope"]
-
-
-@lru_cache(maxsize=1024)
-def _encoded(attribute: bytes) -> bytes:
-    """A span with only this attribute. Protobuf merges messages that are joined."""
-    span, fields = Span(), orjson.loads(_KEY + attribute)
-    _set(span.attributes.add(key=fields["key"]).value, fields["value"])
-    return span.SerializeToString()
-
-
-def request(records: Iterable[ParsedSpan]) -> ExportTraceServiceRequest:
+def request(records: Iterable[OutgoingSpan]) -> ExportTraceServiceRequest:
     message = ExportTraceServiceRequest()
     origin = None
     for record in records:
-        if origin != (record.resource, record.scope):
-            origin = (record.resource, record.scope)
+        if origin != record.origin:
+            origin = record.origin
             group = message.resource_spans.add()
-            _fill(group.resource.attributes, record.resource)
+            _fill(group.resource.attributes, origin.resource)
             scoped = group.scope_spans.add()
-            scoped.scope.name = record.scope.get("name", "")
-            scoped.scope.version = record.scope.get("version", "")
+            scoped.scope.name, scoped.scope.version = origin.scope, origin.version
         scoped.spans.append(record.span)
     return message
 
@@ -94,44 +55,58 @@ def halve(span: Span) -> int:
     return count
 
 
-def _span(fields: dict[str, Any]) -> Span:
+def _span(record: SpanRecord) -> Span:
     span = Span(
-        trace_id=bytes.fromhex(fields["traceId"]),
-        span_id=bytes.fromhex(fields["spanId"]),
-        parent_span_id=bytes.fromhex(fields["parentSpanId"]),
-        name=fields["name"],
-        kind=fields.get("kind", 0),
-        start_time_unix_nano=int(fields["startTimeUnixNano"]),
-        end_time_unix_nano=int(fields["endTimeUnixNano"]),
-        status=fields.get("status"),
+        trace_id=bytes.fromhex(record.trace_id),
+        span_id=bytes.fromhex(record.span_id),
+        parent_span_id=bytes.fromhex(record.parent_id),
+        name=record.name,
+        kind=record.kind,  # type: ignore[arg-type]
+        start_time_unix_nano=record.start_ns,
+        end_time_unix_nano=record.end_ns,
     )
-    _fill(span.attributes, fields)
-    for event in fields.get("events", ()):
-        added = span.events.add(name=event["name"], time_unix_nano=int(event["timeUnixNano"]))
-        _fill(added.attributes, event)
-    for link in fields.get("links", ()):
-        linked = span.links.add(
-            trace_id=bytes.fromhex(link["traceId"]), span_id=bytes.fromhex(link["spanId"])
-        )
-        _fill(linked.attributes, link)
+    if record.status:
+        span.status.code, span.status.message = record.status, record.message  # type: ignore[assignment]
+    words = []
+    for key, value in record.attributes.items():
+        if type(value) is int or (type(value) is str and len(value) <= _WORD_CHARACTERS):
+            words.append(_encoded(key, value))
+        else:
+            _set(span.attributes.add(key=key).value, value)
+    span.MergeFromString(b"".join(words))
+    for name, time, attributes in record.events:
+        _fill(span.events.add(name=name, time_unix_nano=time).attributes, attributes)
+    for trace_id, span_id, attributes in record.links:
+        link = span.links.add(trace_id=bytes.fromhex(trace_id), span_id=bytes.fromhex(span_id))
+        _fill(link.attributes, attributes)
     return span
 
 
-def _fill(attributes: Any, owner: dict[str, Any]) -> None:
-    for attribute in owner.get("attributes", ()):
-        _set(attributes.add(key=attribute["key"]).value, attribute["value"])
+@lru_cache(maxsize=1024)
+def _encoded(key: str, value: str | int) -> bytes:
+    """A span with only this attribute, as most recur. Protobuf merges messages that are joined."""
+    span = Span()
+    _set(span.attributes.add(key=key).value, value)
+    return span.SerializeToString()
 
 
-def _set(target: Any, value: dict[str, Any]) -> None:
-    if "stringValue" in value:
-        target.string_value = value["stringValue"]
-    elif "intValue" in value:
-        target.int_value = int(value["intValue"])
-    elif "boolValue" in value:
-        target.bool_value = value["boolValue"]
-    elif "doubleValue" in value:
-        target.double_value = float(value["doubleValue"])
-    else:
+def _fill(target: Any, attributes: Attributes) -> None:
+    for key, value in attributes.items():
+        _set(target.add(key=key).value, value)
+
+
+def _set(target: Any, value: object) -> None:
+    if isinstance(value, str):
+        target.string_value = value
+    elif isinstance(value, bool):
+        target.bool_value = value
+    elif isinstance(value, int):
+        target.int_value = value
+    elif isinstance(value, float):
+        target.double_value = value
+    elif isinstance(value, list):
         target.array_value.SetInParent()
-        for item in value["arrayValue"]["values"]:
+        for item in value:
             _set(target.array_value.values.add(), item)
+    elif isinstance(value, dict):  # In an export of another library's spans.
+        _fill(target.kvlist_value.values, value)

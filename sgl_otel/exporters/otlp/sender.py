@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,9 +14,13 @@ from sgl_otel.exporters.otlp.backlog import Backlog
 from sgl_otel.exporters.otlp.transport import ExportResult, ExportStatus, Transport
 from sgl_otel.journal import segments, unfinished
 from sgl_otel.journal.cursors import Cursor
+from sgl_otel.journal.reader import SegmentReader
+from sgl_otel.journal.texts import TextOffsets
 
 BATCH_BYTES = 1 << 20
 _MIN_BATCH_BYTES = 1 << 12
+_RUNNING_WRITERS = 64
+"""For so many segments we remember where the texts are, and need not search them at each turn."""
 _MAX_SUSPECTS = 16
 
 
@@ -28,17 +33,17 @@ class DeliveryError(Error):
 
 
 class _Entry(NamedTuple):
-    record: protobuf.ParsedSpan | None
-    """None for a line that is damaged or was pruned."""
+    record: protobuf.OutgoingSpan | None
+    """None for a line that is damaged, or for lines that hold no ended span."""
     size: int
     end: int
-    is_pruned: bool
+    is_damaged: bool
 
 
 class _Suspect(NamedTuple):
     """A span that was refused on its own."""
 
-    record: protobuf.ParsedSpan
+    record: protobuf.OutgoingSpan
     result: ExportResult
     end: int
 
@@ -64,6 +69,7 @@ class Sender:
         self.transport = transport
         self._progress = progress
         self._batch_bytes = BATCH_BYTES
+        self._offsets = lru_cache(_RUNNING_WRITERS)(lambda path: TextOffsets())
         self._probe_offsets: dict[Path, int] = {}
         self._sent_ahead: set[tuple[Path, int]] = set()
 
@@ -97,17 +103,22 @@ class Sender:
         return None
 
     def _read(self, cursor: Cursor, start: int, size: int) -> list[_Entry]:
-        end = start
+        path, end, total = cursor.segment, start, 0
         batch: list[_Entry] = []
-        for line in segments.read_lines(cursor.segment, start) if start < size else ():
-            # At least two spans: only accepting one shows that the other is at fault.
-            if end >= size or (len(batch) > 1 and end - start + len(line) > self._batch_bytes):
-                break
-            if not line.endswith(b"\n") and not self._is_final(cursor.segment, end + len(line)):
-                break
-            end += len(line)
-            is_pruned = line.startswith(segments.PRUNED)
-            batch.append(_Entry(protobuf.parse(line), len(line), end, is_pruned))
+        if start >= size:
+            return batch
+        with SegmentReader.open(path, self._offsets(path)) as reader:
+            for entry in reader.outgoing(start, path.absolute().as_uri()):
+                record = protobuf.convert(entry.span) if entry.span else None
+                total += (length := record.span.ByteSize() if record else 0)
+                # At least two spans: only accepting one shows that the other is at fault.
+                if end >= size or (len(batch) > 1 and total > self._batch_bytes):
+                    return batch
+                end = entry.end
+                batch.append(_Entry(record, length, end, is_damaged=record is None))
+        is_torn = reader.is_torn and self._is_final(path, size)
+        if (last := size if is_torn else reader.offset) > end:
+            batch.append(_Entry(None, 0, last, is_damaged=is_torn))
         return batch
 
     def _is_final(self, segment: Path, size: int) -> bool:
@@ -178,7 +189,7 @@ class Sender:
         self._sent_ahead.add((path, later[-1].end))
         return True
 
-    def _request(self, records: list[protobuf.ParsedSpan]) -> ExportResult:
+    def _request(self, records: list[protobuf.OutgoingSpan]) -> ExportResult:
         result = self.transport.send(protobuf.request(records))
         if result.status is ExportStatus.UNAVAILABLE:
             raise DeliveryError(self._backlog.endpoint, result)
@@ -192,12 +203,12 @@ class Sender:
     def _advance(self, cursor: Cursor, piece: list[_Entry], suspects: list[_Suspect]) -> None:
         for suspect in suspects:  # The receiver may have recovered only since it refused them.
             self._send_or_drop(suspect.record)
-        if damaged := sum(entry.record is None and not entry.is_pruned for entry in piece):
+        if damaged := sum(entry.is_damaged for entry in piece):
             lose("damaged lines", f"{cursor.segment} has a torn or damaged line", damaged)
         cursor.move(piece[-1].end)
         self._progress()
 
-    def _send_or_drop(self, record: protobuf.ParsedSpan) -> None:
+    def _send_or_drop(self, record: protobuf.OutgoingSpan) -> None:
         """A span that is too large for the receiver is sent with fewer events."""
         result, omitted = self._request([record]), 0
         while result.status is ExportStatus.TOO_LARGE and (count := protobuf.halve(record.span)):

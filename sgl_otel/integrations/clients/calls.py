@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from time import time_ns
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 from opentelemetry.context import Context
 
@@ -17,17 +17,22 @@ from sgl_otel.spans import contexts
 from sgl_otel.spans.base import OFF, span_in
 from sgl_otel.spans.generations import Generation, current_generation, start_generation
 from sgl_otel.spans.span import RecordingSpan
-from sgl_otel.spans.text import values
+from sgl_otel.spans.text import secrets
 from sgl_otel.wire import Decoder, Failure, Reply, Request
-
-if TYPE_CHECKING:
-    from sgl_otel.integrations.clients.attempts import Attempt
 
 CALL_KEY = contexts.create_key("sgl_otel.call")
 HOST_KEY = contexts.create_key("sgl_otel.call.host")
 
 
-class Host(Protocol):
+class Sending(Protocol):
+    """What a call needs of its attempt, which is one HTTP request."""
+
+    def stop(self) -> None: ...
+
+    def conceal_credentials(self) -> None: ...
+
+
+class EnclosingGeneration(Protocol):
     """Put under HOST_KEY by a caller that records the calls it makes on a span of its own."""
 
     generation: Generation
@@ -43,7 +48,7 @@ class Call:
     is_streamed = False
     has_request = False
     sends_context = True
-    attempt: Attempt | None = None
+    attempt: Sending | None = None
     attempts = 0
     status: int | None = None
     """The last attempt's HTTP status."""
@@ -57,7 +62,7 @@ class Call:
         generation: Generation,
         request: Request,
         parent: Context,
-        host: Host | None = None,
+        host: EnclosingGeneration | None = None,
     ) -> None:
         self.generation = generation
         self.host = host
@@ -85,7 +90,7 @@ class Call:
     def reply(self) -> Reply:
         return self.decoder.reply
 
-    def begin_attempt(self, attempt: Attempt) -> Decoder:
+    def begin_attempt(self, attempt: Sending) -> Decoder:
         if self.attempt is not None:
             self.attempt.stop()
             self.decoder = Decoder(self.request)
@@ -112,7 +117,7 @@ class Call:
         fields = {clients.ATTEMPT: self.attempts, clients.HTTP_STATUS: self.status}
         self.generation.span.add_event(clients.ATTEMPT, {**fields, names.ERROR_TYPE: error_type})
 
-    def end_attempt(self, attempt: Attempt, ending: Ending) -> None:
+    def end_attempt(self, attempt: Sending, ending: Ending) -> None:
         if attempt is not self.attempt:
             return
         if isinstance(ending.error, Exception) and (self.status or 200) < 300:
@@ -145,7 +150,7 @@ class Call:
                 self.decoder.finish(self.events_read if is_cut_short else None)
                 self.failure = outcomes.find_failure(self, ending)
                 if self.failure or ending.error is not None:
-                    values.conceal(str(self.api_key))
+                    secrets.remember(str(self.api_key))
                     if attempt is not None:
                         attempt.conceal_credentials()
                 if host is None:

@@ -1,25 +1,22 @@
-"""A model request, and its record on a span: prompt, parameters and the rest of the body."""
+"""A model request's record on a span: its prompt, its parameters and the rest of its body."""
 
 from typing import Any
 
 from sgl_otel._core.names import clients, genai
-from sgl_otel.integrations import media
-from sgl_otel.integrations.clients.fields import DOCUMENTED
 from sgl_otel.integrations.parameters import (
     record_parameters,
     record_requested_schema,
     token_ids_as_text,
 )
-from sgl_otel.spans.generations import Generation, Prompt
-from sgl_otel.spans.span import RecordingSpan, Span
-from sgl_otel.spans.text import messages, values
-from sgl_otel.wire import ANY_OBJECT, SEVERAL_SCHEMAS, Request, conventions
-from sgl_otel.wire.protocol import RequestBody
+from sgl_otel.journal.records import Json, dumps, loads
+from sgl_otel.spans.generations import Generation
+from sgl_otel.spans.span import RecordingSpan
+from sgl_otel.spans.text.cleaning import Cleaner
+from sgl_otel.wire import ANY_OBJECT, SEVERAL_SCHEMAS, Request
+from sgl_otel.wire.redaction import redacted
 
-_TOOL_CREDENTIALS = ("authorization", "authorization_token", "headers", "domain_secrets")
-_TOOL_SCHEMAS = ("function", "custom", "parameters", "input_schema", "input_examples")
-_MEDIA_FIELDS = ("image_data", "audio_data", "video_data")
-_PROMPT_IDS = ("input_ids", "input_embeds", "prompt_embeds")
+_SMALL_BODY_BYTES = 400
+_EMBEDDED_PROMPTS = ("input_embeds", "prompt_embeds")
 
 
 def record_request(
@@ -32,113 +29,70 @@ def record_request(
         span.set({genai.OUTPUT_TYPE: "json"})
     elif schema is not None:
         record_requested_schema(span, schema)
-    if span.wants_content:
-        if system := request.system:
-            _set_parts(span, clients.SYSTEM_INSTRUCTIONS, conventions.system_instructions(system))
-        if tools := request.tools:
-            _set_parts(span, clients.TOOL_DEFINITIONS, _without_credentials(tools))
     record_body(generation, request, keep_prompt=keep_prompt)
 
 
 def record_body(generation: Generation, request: Request, *, keep_prompt: bool) -> None:
     """Record the prompt, and the body with null in its place. `query.request` joins them again."""
     span = generation.span
-    span.set({clients.REQUEST_PROTOCOL: request.protocol.name})
-    if not (span.wants_content and isinstance(span, RecordingSpan)):
-        span.checkpoint()
+    if not isinstance(span, RecordingSpan):
         return
-    field, prompt = _read_prompt(span, request)
-    given = generation.given_prompt
-    if given is not None and keep_prompt and prompt != given:
-        field, prompt = None, given
-    fields, path = _storable(request.body, field), request.path
-    if span.body.redacts:
-        fields, path = _redacted(span, fields), span.body.redact(path)
-    span.set(
-        {
-            clients.REQUEST_BODY: values.to_json(fields),
-            clients.REQUEST_PROMPT_FIELD: field,
-            clients.URL_PATH: path,
-        }
-    )
-    if prompt is None or prompt == given:
-        span.checkpoint()
-    else:
-        generation.prompt(prompt)
+    span.body.attributes[clients.REQUEST_PROTOCOL] = request.protocol.name
+    if span.wants_content:
+        field = _record_prompt(generation, span, request, keep_prompt)
+        _record_fields(span, request, field)
+    span.checkpoint()
 
 
-def _read_prompt(span: Span, request: Request) -> tuple[str | None, Prompt | None]:
-    """The field that holds the prompt, and the prompt as text or messages."""
-    field, prompt = request.prompt_field, request.prompt
+def _record_prompt(
+    generation: Generation, span: RecordingSpan, request: Request, keep_prompt: bool
+) -> str | None:
+    """Returns the field of the body that the recorded prompt stands for."""
+    field, prompt, given = request.prompt_field, request.prompt, generation.given_prompt
     if field is not None and prompt is None:
         prompt = token_ids_as_text(span, request.body[field])
         if prompt is None:
             span.set({clients.REQUEST_REDACTED: True})
-    return field, media.without_media(prompt) if isinstance(prompt, list) else prompt
+    if given is not None and keep_prompt:
+        return field if prompt == given else None
+    if prompt is not None:
+        generation.given_prompt = prompt
+        if span.body.set_prompt(prompt):
+            span.set({clients.REQUEST_REDACTED: True})
+    return field
 
 
-def _storable(body: RequestBody, prompt_field: str | None = None) -> dict[str, Any]:
-    """The body without its prompt, its media, and whatever could be a credential."""
-    kept: dict[str, Any] = {}
+def _record_fields(span: RecordingSpan, request: Request, prompt_field: str | None) -> None:
+    cleaner = span.body.cleaner
+    fields = {**request.body, prompt_field: None} if prompt_field else request.body
+    data = cleaner.encode(fields)
+    if cleaner.redacts:
+        before, data = data, dumps(_redacted(cleaner, request, loads(data)))
+        if data != before:
+            span.set({clients.REQUEST_REDACTED: True})
+    # As texts of their own, a tool list and a schema are stored once, whatever else changes.
+    body = Json([data]) if len(data) < _SMALL_BODY_BYTES else Json.object(loads(data))
+    span.set(
+        {
+            clients.REQUEST_BODY: body,
+            clients.REQUEST_PROMPT_FIELD: prompt_field,
+            clients.URL_PATH: cleaner.text(request.path),
+        }
+    )
+
+
+def _redacted(cleaner: Cleaner, request: Request, body: dict[str, Any]) -> dict[str, Any]:
+    """The names of the prompt and the tools are kept, so that the body stays a request."""
+    protocol = request.protocol
+    kept = (*protocol.prompt_fields, *protocol.system_fields, *protocol.tool_fields, "model")
+    fields: dict[str, Any] = {}
     for name, value in body.items():
-        if name == prompt_field:
-            value = None
-        elif name not in DOCUMENTED:
-            value = clients.WITHHELD
-        elif name in _MEDIA_FIELDS:
-            value = media.describe_sources(value)
-        elif not isinstance(value, (dict, list, tuple)):
-            pass
-        elif name == "sampling_params":
-            is_batch = isinstance(value, list) and all(isinstance(each, dict) for each in value)
-            value = list(map(_storable, value)) if is_batch else _storable(dict(value))
-        elif name in ("tools", "mcp_servers"):
-            value = _without_credentials(value)
-        elif name in ("messages", "input", "prompt", "image"):
-            [value] = media.without_media([value])
-        kept[name] = value
-    return kept
-
-
-def _without_credentials(tool: Any) -> Any:
-    """A hosted tool can carry credentials. In a tool's schema, the same names are parameters."""
-    if isinstance(tool, list | tuple):
-        return list(map(_without_credentials, tool))
-    if not isinstance(tool, dict):
-        return tool
-    return {
-        key: clients.WITHHELD
-        if key in _TOOL_CREDENTIALS and value
-        else (value if key in _TOOL_SCHEMAS else _without_credentials(value))
-        for key, value in tool.items()
-    }
-
-
-def _redacted(span: RecordingSpan, fields: dict[str, Any]) -> dict[str, Any]:
-    """Documented field names are kept, so that the body stays a request whatever is struck."""
-    redact = span.body.redact
-
-    def clean(name: str, value: Any) -> tuple[str, Any]:
-        if name in _PROMPT_IDS and value:  # `redact` cannot read them, and anyone can decode them.
-            return name, clients.WITHHELD
-        if name == "sampling_params" and isinstance(value, dict):
-            return name, _redacted(span, value)
         if name == "model" and isinstance(value, str):
-            return name, span.body.label(value)
-        if value != clients.WITHHELD:
-            [value] = messages.redacted([value], redact)
-        return name if name in DOCUMENTED else redact(name), value
-
-    fields = values.plain(fields)
-    cleaned = values.keyed(clean(name, value) for name, value in fields.items())
-    if cleaned != fields:
-        span.set({clients.REQUEST_REDACTED: True})
-    return cleaned
-
-
-def _set_parts(span: Span, key: str, parts: list[Any]) -> None:
-    if isinstance(span, RecordingSpan):
-        body = span.body
-        span.set(
-            {key: values.to_json(messages.redacted(parts, body.redact) if body.redacts else parts)}
-        )
+            key, value = name, cleaner.label(value)
+        elif name in _EMBEDDED_PROMPTS and value:  # `redact` cannot read them, and a model can.
+            key, value = name, clients.WITHHELD
+        else:
+            ((key, value),) = redacted({name: value}, cleaner.redact).items()
+        key = name if name in kept else key
+        fields[f"{key} #{len(fields) + 1}" if key in fields else key] = value
+    return fields

@@ -1,10 +1,10 @@
 """Appends spans to this process's segment, on the calling thread.
 
-Once `append` has returned, the kernel holds the line, and no death of the process can lose it.
+Once `append` has returned, the kernel holds the span, and no death of the process can lose it.
 
-A finalizer or signal handler can end a span at any point, even inside this module. So a line is
-one `write` to a file in append mode, which needs no lock, and housekeeping (rotation, compaction,
-the disk budget) is done by whichever caller finds nobody else doing it.
+A finalizer or signal handler can end a span at any point, even inside this module. So a span is
+one `write` to a file in append mode, which needs no lock, and housekeeping (rotation and the disk
+budget) is done by whichever caller finds nobody else doing it.
 """
 
 import itertools
@@ -17,13 +17,19 @@ from pathlib import Path
 
 from sgl_otel._core.endpoint import Endpoint
 from sgl_otel._core.files import private_directory
-from sgl_otel._core.guard import lose, reraise_interruption, warn_once
-from sgl_otel._core.owned import OwnedFile, close_unused
+from sgl_otel._core.guard import ignoring, lose, reraise_interruption, warn_once
+from sgl_otel._core.owned import close_unused
 from sgl_otel._core.trylock import TryLock
-from sgl_otel.journal import content_files, segments, unfinished
+from sgl_otel.journal import codec, segments
+from sgl_otel.journal.codec import Lines
+from sgl_otel.journal.records import SpanRecord
 from sgl_otel.journal.writer.budget import Budget
+from sgl_otel.journal.writer.files import LivenessLock, OpenSegment
+from sgl_otel.journal.writer.sync import Syncer
 from sgl_otel.journal.writer.unsent import UnsentSpans
 
+_MAX_KNOWN_TEXTS = 1 << 16
+"""A segment ends with this many, since their digests are kept in memory: about 8 MiB."""
 _journals: "weakref.WeakSet[Journal]" = weakref.WeakSet()
 
 
@@ -33,7 +39,7 @@ class Journal:
         self._budget_bytes = budget_bytes
         self._endpoint = str(endpoint) if endpoint else None
         tenant = endpoint.tenant if endpoint else ""
-        self._header = segments.SegmentHeader(self._endpoint, tenant, format=1).line()
+        self._header = segments.SegmentHeader(self._endpoint, tenant).line()
         self._closed = False
         self._reset()
         _journals.add(self)
@@ -42,51 +48,45 @@ class Journal:
         """Start with no files. In a forked child, `owned` has closed the parent's."""
         self._lock = TryLock()
         self._budget = Budget(self.directory, self._budget_bytes)
-        self._open = unfinished.OpenSpans(self._header)
+        self._liveness = LivenessLock()
+        self._syncer = Syncer()
+        self._open: dict[str, SpanRecord] = {}
         self._writer = _new_writer_name()
         self._numbers = itertools.count(1)
-        self._segment: OwnedFile | None = None
-        self._room = 0
+        self._segment: OpenSegment | None = None
         self._unsent = UnsentSpans(self._endpoint, len(self._header))
 
-    def opened(self, span_id: str, line: bytes) -> None:
-        """Note a span that is to come back as unfinished if the process dies before it ends."""
-        try:
-            self._open.add(span_id, line)
-        except OSError as error:  # The rewrite below reports it, unless that succeeds.
-            reraise_interruption(error)
-        if self._open.room <= 0:
+    def opened(self, span: SpanRecord) -> None:
+        """Note a span that is to come back like this if the process dies before it ends."""
+        if (segment := self._segment) is None or segment.room <= 0:
             self._run_exclusive(self._housekeep)
+        self._open[span.span_id] = span
+        self._write(span, codec.OPEN, [])
 
-    def append(self, span_id: str, line: bytes, written: list[int] | None = None) -> None:
-        """If a signal handler raises, the line is still written, once, and the error propagates.
+    def append(self, span: SpanRecord, written: list[int] | None = None) -> str:
+        """Returns the path of the segment that has the span, or nothing if it was not written.
 
-        A caller that may be interrupted on its way here passes an empty list as `written`, and
-        after an interruption calls again with the same list.
+        If a signal handler raises, the span is still written, once, and the error propagates. A
+        caller that may be interrupted on its way here passes an empty list as `written`, and after
+        an interruption calls again with the same list.
         """
         written = [] if written is None else written
         try:
-            self._write(span_id, line, written)
-            self._open.remove(span_id)
+            segment = self._write(span, codec.SPAN, written)
+            was_open = self._open.pop(span.span_id, None)
         except BaseException:
-            self._write(span_id, line, written)
-            self._open.remove(span_id)
+            self._write(span, codec.SPAN, written)
+            self._open.pop(span.span_id, None)
             raise
+        current = self._segment
+        if was_open and segment is not current and segment and current and current.is_ours():
+            with ignoring(OSError):  # The new segment may have listed it as open meanwhile.
+                current.append(codec.ended_line(span.span_id), [])
         if self._closed:
             self.close()
-        elif self._room <= 0 or self._budget.is_sweeping or self._unsent.is_due():
+        elif not current or current.room <= 0 or self._budget.is_sweeping or self._unsent.is_due():
             self._run_exclusive(self._housekeep)
-
-    def store(self, data: bytes) -> str:
-        """Write UTF-8 text to a content file, unless it is there already, and return its URI."""
-        path = content_files.path_for(self.directory, data)
-        if not content_files.touch(path):
-            self._room -= len(data)
-            if self._room <= 0:
-                self._budget.start_sweep(incoming=len(data))
-                self._run_exclusive(self._housekeep)
-            content_files.write(path, data)
-        return path.as_uri()
+        return segment.path if segment else ""
 
     def check(self) -> None:
         """Count what a moved or deleted folder took with it, without waiting for the next span."""
@@ -98,30 +98,32 @@ class Journal:
         self._closed, self._unsent.recount_at = True, 0
         self._run_exclusive(self._release)
 
-    def _write(self, span_id: str, line: bytes, written: list[int]) -> None:
+    def _write(self, span: SpanRecord, kind: bytes, written: list[int]) -> OpenSegment | None:
         if written:
-            return
+            return None
         try:
-            segment = self._segment
-            if segment is None or not segment.is_ours() or not os.access(segment.path, os.F_OK):
+            segment = self._segment or self._replace_segment()
+            lines = Lines(segment.encoder, span, kind)
+            if not segment.is_writable():
                 segment = self._replace_segment()
-            # Python runs no signal handler between the write and the storing of its result.
-            written.extend(map(os.write, (segment.descriptor,), (line,)))
-            if written[0] < len(line):
-                raise segment.undo_short_write(written[0])
-            self._room -= len(line)
-            if segment is not self._segment:  # It was rotated meanwhile: see `unfinished`.
-                self._open.remove(span_id)
-                self._open.write()
+                lines = Lines(segment.encoder, span, kind)
+            segment.append(lines.data, written)
         except OSError as error:
             reraise_interruption(error)
             written.append(0)
-            self._failed(error, count=int(written[0] < len(line)))
+            self._failed(error, count=int(kind is codec.SPAN))
+            return None
+        known = segment.encoder.known
+        known.update(lines.new)
+        if len(known) > _MAX_KNOWN_TEXTS + segment.carried_texts:
+            segment.room = 0
+        self._syncer.add(segment)
+        return self._write(span, kind, []) if segment.was_pruned_meanwhile() else segment
 
-    def _replace_segment(self) -> OwnedFile:
+    def _replace_segment(self) -> OpenSegment:
         self._lock.run(self._housekeep)
         segment = self._segment
-        if segment is not None and segment.is_ours() and segment.is_in_place():
+        if segment is not None and segment.is_writable() and segment.is_in_place():
             return segment
         return self._start_segment()  # The caller that has the lock has not got that far.
 
@@ -139,42 +141,40 @@ class Journal:
         finally:  # A sweep is needed most when the disk is too full for a new file.
             share = self._budget.segment_bytes
             self._budget.advance()
-            if self._budget.segment_bytes < share:  # More writers have started.
-                self._room = min(self._room, self._budget.segment_bytes)
-                self._open.room = min(self._open.room, self._budget.segment_bytes // 4)
+            if self._budget.segment_bytes < share and (segment := self._segment):
+                segment.room = min(segment.room, self._budget.segment_bytes)  # More writers.
 
     def _renew_files(self) -> None:
-        open_file, segment = self._open.file, self._segment
-        if open_file is None or not open_file.is_ours() or not open_file.is_in_place():
-            # Without that file's lock, other processes take this writer for dead.
-            self._open.discard()
-            self._writer, self._room = _new_writer_name(), 0
-            private_directory(private_directory(self.directory) / segments.FOLDER)
-        if rotates := segment is None or not segment.is_ours() or self._room <= 0:
+        segment, is_held = self._segment, self._liveness.is_held()
+        if rotates := not (is_held and segment and segment.room > 0 and segment.is_writable()):
             self._budget.start_sweep()
-        if self._open.room <= 0:
-            path = self.directory / segments.FOLDER / f"{self._writer}{unfinished.SUFFIX}"
-            self._open.rewrite(path, self._budget.segment_bytes // 4)
+        if not is_held:  # Without that lock, other processes take this writer for dead.
+            self._liveness.release()
+            self._writer = _new_writer_name()
+            folder = private_directory(private_directory(self.directory) / segments.FOLDER)
+            self._liveness.acquire(folder / f"{self._writer}{segments.LOCK_SUFFIX}", self._header)
         if rotates:
-            # A span that has ended must be marked so before its segment stops being the newest.
-            self._open.write()
             self._start_segment()
-            self._open.write()
             self._check_folder()
 
-    def _start_segment(self) -> OwnedFile:
+    def _start_segment(self) -> OpenSegment:
         path = segments.segment_path(self.directory, self._writer, next(self._numbers))
         private_directory(private_directory(self.directory) / segments.FOLDER)
-        segment = OwnedFile(path, os.O_APPEND | os.O_EXCL)
+        segment = OpenSegment(path, self._budget.segment_bytes)
         try:
-            if (written := os.write(segment.descriptor, self._header)) < len(self._header):
-                raise segment.undo_short_write(written)
+            segment.append(self._header, [])
             cursor = self._unsent.open_cursor(path)
         except BaseException:
             path.unlink(missing_ok=True)
             raise
-        self._segment, self._room = segment, self._budget.segment_bytes
+        self._segment = segment
         self._unsent.cursors[segment] = cursor
+        # Only now, so that a span that another thread opens is either here or written there.
+        for span in self._open.copy().values():
+            self._write(span, codec.OPEN, [])
+        share = self._budget.segment_bytes
+        segment.room = max(share, share - segment.room)  # Or copying them could fill each segment.
+        segment.carried_texts = len(segment.encoder.known)
         return segment
 
     def _check_folder(self) -> None:
@@ -195,8 +195,9 @@ class Journal:
     def _release(self) -> None:
         self._check_folder()
         self._budget.advance(math.inf)
-        if not self._open.records:
-            self._open.discard()
+        self._syncer.sync()
+        if not self._open:
+            self._liveness.release()
             self._segment = None
             self._unsent = UnsentSpans(self._endpoint, len(self._header))
 

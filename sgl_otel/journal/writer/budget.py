@@ -1,4 +1,4 @@
-"""Keeps the journal and its content files within their disk budget, oldest out first."""
+"""Keeps the journal within its disk budget, oldest out first."""
 
 import math
 import os
@@ -9,9 +9,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from sgl_otel._core.guard import lose
-from sgl_otel.journal import content_files, cursors, segments, unfinished
+from sgl_otel.journal import cursors, format1, segments, unfinished
 
-MAX_SEGMENT_BYTES = 16 << 20
+MAX_SEGMENT_BYTES = 32 << 20
 STEP_SECONDS = 0.01
 """The CPU time after which a sweep pauses until the next span."""
 
@@ -37,8 +37,8 @@ class Budget:
     def is_sweeping(self) -> bool:
         return self._sweep is not None
 
-    def start_sweep(self, incoming: int = 0) -> None:
-        self._sweep = self._sweep or self._steps(incoming)
+    def start_sweep(self) -> None:
+        self._sweep = self._sweep or self._steps()
 
     def advance(self, seconds: float = STEP_SECONDS) -> None:
         """Go on with the sweep, so that no one call pays for thousands of files."""
@@ -54,7 +54,7 @@ class Budget:
                 lose(
                     "deleted for the disk budget",
                     f"{self._directory} reached its disk budget, so its oldest files were deleted, "
-                    f"with {count} unsent spans or texts. Raise SGL_OTEL_JOURNAL_MB to keep more",
+                    f"with {count} unsent spans. Raise SGL_OTEL_JOURNAL_MB to keep more",
                     count,
                 )
 
@@ -66,18 +66,17 @@ class Budget:
         shares = self._share(1) * (1 + math.log(writers))
         return int(min(max(shares, writers * self._share(writers)), self._limit * 0.75))
 
-    def _steps(self, incoming: int) -> Iterator[None]:
+    def _steps(self) -> Iterator[None]:
         names = segments.file_names(self._directory)
         running = set()
-        for writer in segments.writers(names, unfinished.SUFFIX):
+        for writer in segments.writers(names, segments.LOCK_SUFFIX):
             if unfinished.is_running(self._directory, writer):
                 running.add(writer)
             yield
         writers = max(len(running), 1)
         self.segment_bytes = self._share(writers)
-        newest = segments.newest_by_writer(names)
-        in_use = {newest.get(writer) for writer in running}
-        in_use |= {writer + unfinished.SUFFIX for writer in running}
+        in_use = {own[-1] for writer, own in segments.by_writer(names).items() if writer in running}
+        in_use |= {writer + segments.LOCK_SUFFIX for writer in running}
 
         files, growing = [], 0
         for folder, name, status in _stat_files(self._directory):
@@ -86,7 +85,7 @@ class Budget:
             else:
                 files.append((status.st_mtime, status.st_size, folder, name))
             yield
-        room = self._limit - incoming - max(self._reserve(writers), growing + self.segment_bytes)
+        room = self._limit - max(self._reserve(writers), growing + self.segment_bytes)
         excess = sum(size for _, size, _, _ in files) - room
         if excess > 0:
             # First, since recovery reads segments that may be about to go.
@@ -94,15 +93,15 @@ class Budget:
             yield from self._delete(sorted(files), excess)
 
     def _delete(self, files: list[tuple[float, int, str, str]], excess: int) -> Iterator[None]:
-        cursors_of = defaultdict(list)
+        beside = defaultdict(list)
         for _, _, _, name in files:
-            if name.endswith(cursors.SUFFIX):
-                cursors_of[cursors.segment_name(name)].append(name)
+            if segment := segments.segment_beside(name):
+                beside[segment].append(name)
         for _, size, folder, name in files:
             is_segment = name.endswith(segments.SUFFIX)
             if excess <= 0:
                 return
-            if not is_segment and folder != content_files.FOLDER:
+            if not is_segment and folder != format1.CONTENT_FOLDER:
                 continue
             path = self._directory / folder / name
             with suppress(*_GONE_OR_FOREIGN):
@@ -112,8 +111,8 @@ class Budget:
                 segments.note_sweep(self._directory)
                 path.unlink()  # Of several writers that sweep at once, only one gets past this.
                 self._deleted.append(count)
-                for cursor in cursors_of[name]:
-                    path.with_name(cursor).unlink()
+                for each in beside[name]:
+                    path.with_name(each).unlink()
             if not os.access(path, os.F_OK):
                 excess -= size
             yield
@@ -124,7 +123,7 @@ def used_bytes(directory: Path) -> int:
 
 
 def _stat_files(directory: Path) -> Iterator[tuple[str, str, os.stat_result]]:
-    for folder in (segments.FOLDER, content_files.FOLDER):
+    for folder in (segments.FOLDER, format1.CONTENT_FOLDER):
         for name in segments.file_names(directory, folder):
             with suppress(*_GONE_OR_FOREIGN):
                 yield folder, name, os.stat(f"{directory}/{folder}/{name}")

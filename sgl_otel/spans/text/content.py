@@ -1,180 +1,114 @@
-"""The one path that users' text takes onto a span: redacted, made valid, then cut to size.
+"""The one path that users' text takes onto a span. It is kept whole, up to 64 MiB."""
 
-`rejoin` reverses the splitting.
-"""
-
-import re
-from collections.abc import Callable, Iterator, Mapping
-from itertools import chain
+from collections.abc import Mapping
 from typing import Any
 
-from sgl_otel._core import names
-from sgl_otel._core.guard import lose, reraise_interruption
-from sgl_otel.journal.encoding import Attributes, Event, Value
-from sgl_otel.journal.writer import Journal
+from sgl_otel._core.guard import lose
+from sgl_otel._core.names import genai
+from sgl_otel.journal.records import Attributes, Choice, Content, Event, Json
 from sgl_otel.spans.text import values
-from sgl_otel.spans.text.redaction import Redactor
-from sgl_otel.spans.text.values import MAX_VALUE_BYTES
+from sgl_otel.spans.text.cleaning import Cleaner
 
-MAX_INLINE_BYTES = 1 << 20
 MAX_CONTENT_BYTES = 64 << 20
-MAX_SPAN_BYTES = 3 << 20
-"""What one span may carry inline, which keeps it under gRPC's limit of 4 MiB a request."""
 
-_EXCERPT_BYTES = 4_000
-_SMALL_BYTES = 256
-_MIN_FILE_BYTES = 2 * _EXCERPT_BYTES
-"""Shorter text stays inline even on a full span, or each further event would make a file."""
-_IDENTIFIER = re.compile(r"[\w./:-]*", re.ASCII)
-_NUMBERS = (int, float, bool)
-_Slot = tuple[str, str, int]
-"""A text's event name, key and index."""
+_SURELY_FITS = MAX_CONTENT_BYTES // 4
+_FEW = 64
 
 
 class Body:
-    """A span's attributes and events, each within the limits of the wire."""
+    """A span's attributes, events and text."""
 
     __slots__ = (
-        *("_contents", "_events", "_journal", "_room", "_sizes"),
-        *("attributes", "redact", "redacts"),
+        *("attributes", "choices", "cleaner", "contents", "cut", "events"),
+        *("label", "prompt", "redact", "redacts"),
     )
 
-    def __init__(self, journal: Journal, redact: Callable[[str], str]) -> None:
+    def __init__(self, cleaner: Cleaner) -> None:
+        self.cleaner = cleaner
+        self.redact, self.redacts, self.label = cleaner.redact, cleaner.redacts, cleaner.label
         self.attributes: Attributes = {}
-        self.redact = redact
-        self.redacts = isinstance(redact, Redactor)
-        self._journal = journal
-        self._events: list[Event] = []
-        self._contents: dict[_Slot, list[Event]] = {}
-        self._room = MAX_SPAN_BYTES
-        self._sizes: dict[_Slot, int] = {}
-        """The room that each text takes, which is given back when it is replaced."""
+        self.events: list[Event] = []
+        self.contents: dict[tuple[str, str], Content] = {}
+        self.prompt: str | Json | None = None
+        self.choices: list[Choice] = []
+        self.cut: tuple[str, ...] = ()
 
-    def label(self, text: Any) -> Any:
-        """An id, a model's name, a finish reason or an error code that a server has chosen.
-
-        Like a span's name it is not redacted, unless it is more than an identifier.
-        """
-        if not self.redacts or text is None or _IDENTIFIER.fullmatch(values.describe(text)):
-            return text
-        return self.redact(values.describe(text))
-
-    def events(self) -> list[Event]:
-        return [*chain(*self._contents.values()), *self._events]
-
-    def set(self, attributes: Mapping[str, object], now: int) -> None:
-        """Values that we made, or that are redacted already."""
+    def set(self, attributes: Mapping[str, Any]) -> None:
+        """Values that we made, or that are clean already."""
         kept = self.attributes
         for key, value in attributes.items():
-            if type(value) is str and len(value) <= _SMALL_BYTES and value.isascii():
+            if value is None:
+                continue
+            kind = type(value)
+            if (
+                (kind is str and len(value) <= _SURELY_FITS)
+                or (kind is int and -(2**63) <= value < 2**63)
+                or kind in (float, bool)
+            ):
                 kept[key] = value
-            elif type(value) in _NUMBERS and -(2**63) <= value < 2**63:  # type: ignore[operator]
-                kept[key] = value  # type: ignore[assignment]
-            elif value is not None:
-                kept[key] = self._fit(key, values.to_value(value), now)
+            elif kind is list and len(value) <= _FEW and all(map(_is_word, value)):
+                kept[key] = value[:]  # Such as a server's request ids, in a fifth of the time.
+            else:
+                kept[key] = self._bounded(key, value if kind is Json else values.to_value(value))
 
-    def set_users(self, attributes: Mapping[str, object], now: int) -> None:
-        self.attributes.update(self.users(attributes, now))
-
-    def users(
-        self, attributes: Mapping[str, object] | None, now: int, index: int = 0
-    ) -> Attributes:
+    def clean_user_attributes(self, attributes: Mapping[str, object] | None) -> Attributes:
         """Values from the user's program, under keys of its own choosing."""
         cleaned = {}
         for key, value in (attributes or {}).items():
             if value is not None:
                 key = values.clean_name(key)
-                cleaned[key] = self._fit(key, values.to_value(value, self.redact), now, index)
+                cleaned[key] = self._bounded(key, values.to_value(value, self.redact, name=key))
         return cleaned
 
+    def set_text(self, key: str, value: object) -> None:
+        """A value from the user's program, under a key of ours."""
+        if type(value) is str:
+            self.attributes[key] = self._bounded(key, self.cleaner.text(value))
+        elif value is not None:
+            self.attributes[key] = self._bounded(key, values.to_value(value, self.redact, name=""))
+
     def add_event(self, name: str, attributes: Mapping[str, object] | None, now: int) -> None:
-        fields = self.users(attributes, now, index=len(self._events) + 1)
-        self._events.append((values.clean_name(name), now, fields))
+        self.events.append((values.clean_name(name), now, self.clean_user_attributes(attributes)))
 
-    def add_content(
-        self, event: str, key: str, text: str, now: int, *, form: str = "text", index: int = 0
-    ) -> None:
-        """Redacted text of any size. It replaces earlier text of the same event, key and index."""
-        slot = (event, key, index)
-        self._room += self._sizes.pop(slot, 0)
-        marks: Attributes = {names.CONTENT_FORMAT: form}
-        if index:
-            marks[names.CONTENT_INDEX] = index
-        if values.fits(text, self._limit(MAX_VALUE_BYTES)):
-            self._take(slot, _size(text))
-            self._contents[slot] = [(event, now, {key: text, **marks})]
-            return
+    def add_content(self, event: str, key: str, text: str, now: int) -> None:
+        """Clean text of any size. It replaces earlier text of the same event and key."""
+        self.contents[event, key] = Content(event, key, now, self._bounded(key, text))
 
-        try:
-            data = text.encode()
-        except UnicodeEncodeError:
-            data = values.escape(text)
-            marks[names.CONTENT_ESCAPED] = True
-        if len(data) <= self._limit(MAX_INLINE_BYTES):
-            parts = list(_split(data))
-        else:
-            parts = [self._store(data, marks)]
-        self._take(slot, sum(map(_size, parts)))
-        if len(parts) > 1:
-            marks[names.CONTENT_PARTS] = len(parts)
-        self._contents[slot] = [
-            (event, now, {key: part, **marks, names.CONTENT_PART: number})
-            for number, part in enumerate(parts)
-        ]
+    def set_prompt(self, prompt: str | list[Any]) -> bool:
+        """Text, or messages in JSON's types. Returns whether `redact` has changed it."""
+        cleaner = self.cleaner
+        if isinstance(prompt, str):
+            text = cleaner.redact(before := cleaner.without_secrets(prompt))
+            self.prompt = self._bounded(genai.PROMPT, text)
+            return text != before
+        members = encoded = list(map(cleaner.encode, prompt))
+        if self.redacts:
+            members = list(map(cleaner.redacted, encoded))
+        self.prompt = self._bounded(genai.PROMPT, Json(members, "array"))
+        return members is not encoded and members != encoded
 
-    def _fit(self, key: str, value: Value, now: int, index: int = 0) -> Value:
-        slot = (names.ATTRIBUTE_EVENT, key, index)
-        if slot in self._sizes:
-            self._room += self._sizes.pop(slot)
-            self._contents.pop(slot, None)
-        if not isinstance(value, str):
+    def set_json(self, key: str, value: Any) -> None:
+        """A value in JSON's types, such as a reply's body, as an attribute."""
+        data = self.cleaner.redacted(self.cleaner.encode(value))
+        self.attributes[key] = self._bounded(key, Json([data]))
+
+    def add_choice(self, index: int, text: str, reason: str | None, message: object) -> None:
+        cleaner, text = self.cleaner, self._bounded(genai.COMPLETION, self.cleaner.text(text))
+        if message is not None:
+            message = Json([cleaner.redacted(cleaner.encode(values.plain(message)))])
+        self.choices.append(Choice(index, text, reason, message))
+
+    def _bounded(self, key: str, value: Any) -> Any:
+        size = sum(map(len, value.members)) if type(value) is Json else 0
+        if size <= MAX_CONTENT_BYTES and (type(value) is not str or len(value) <= _SURELY_FITS):
             return value
-        if values.fits(value, self._limit(MAX_VALUE_BYTES)):
-            self._take(slot, _size(value))
+        data = str(value).encode(errors="backslashreplace")
+        if len(data) <= MAX_CONTENT_BYTES:
             return value
-        self.add_content(names.ATTRIBUTE_EVENT, key, value, now, index=index)
-        start = values.clip(value, self._excerpt_bytes())
-        self._take(slot, _size(start))
-        return start
-
-    def _take(self, slot: _Slot, size: int) -> None:
-        self._room -= size
-        self._sizes[slot] = self._sizes.get(slot, 0) + size
-
-    def _store(self, data: bytes, marks: Attributes) -> str:
-        """Write a content file, and return the head and tail that stand in for it."""
-        marks[names.CONTENT_BYTES] = len(data)
-        size = min(self._excerpt_bytes(), len(data) // 2)
-        head, tail = data[:size].decode(errors="ignore"), data[-size:].decode(errors="ignore")
-        excerpt = f"{head}\n[… {len(data) - 2 * size:,} bytes left out …]\n{tail}"
-        if len(data) > MAX_CONTENT_BYTES:
-            marks[names.CONTENT_CUT] = True
-            lose("text cut", f"a text of {len(data):,} bytes was cut to the limit of 64 MiB")
-            data = data[:MAX_CONTENT_BYTES].decode(errors="ignore").encode()
-        try:
-            marks[names.CONTENT_URI] = self._journal.store(data)
-        except OSError as error:
-            reraise_interruption(error)
-            marks[names.CONTENT_CUT] = True
-            lose("text not written", f"a long text keeps only its head and tail: {error}")
-        return excerpt
-
-    def _limit(self, most: int) -> int:
-        return most if self._room >= most else max(self._room, _MIN_FILE_BYTES)
-
-    def _excerpt_bytes(self) -> int:
-        return _EXCERPT_BYTES if self._room > 2 * _EXCERPT_BYTES else _SMALL_BYTES
+        lose("text cut", f"a text of {len(data):,} bytes was cut to the limit of 64 MiB")
+        self.cut += (key,)
+        return data[:MAX_CONTENT_BYTES].decode(errors="ignore")
 
 
-def _size(text: str) -> int:
-    return len(text) if text.isascii() else len(text.encode())
-
-
-def _split(data: bytes) -> Iterator[str]:
-    start = 0
-    while start < len(data):
-        end = start + MAX_VALUE_BYTES
-        while end < len(data) and data[end] & 0xC0 == 0x80:  # Inside a character.
-            end -= 1
-        yield data[start:end].decode()
-        start = end
+def _is_word(value: object) -> bool:
+    return type(value) is str and len(value) <= _FEW and value.isascii()

@@ -4,12 +4,16 @@ The head and the last turns are kept, a long text loses its middle, and every ga
 span's events still have the whole text.
 """
 
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
-from sgl_otel.spans.text import values
-from sgl_otel.spans.text.messages import Message
+from sgl_otel._core.sizes import MAX_VALUE_BYTES, clip, fits
+from sgl_otel.journal.records import dumps, to_json
 
-_ROOM = values.MAX_VALUE_BYTES - 200  # Less the brackets, and the mark for omitted messages.
+Message = dict[str, Any]
+
+_ROOM = MAX_VALUE_BYTES - 200  # Less the brackets, and the mark for omitted messages.
 _TURN_BYTES = _ROOM // 6
 """A longer message is shortened to make room for other turns, but not below this."""
 _USEFUL_BYTES = 500
@@ -20,18 +24,18 @@ _INSTRUCTIONS = ("system", "developer")
 
 def bounded_json(messages: list[Message]) -> tuple[str, bool]:
     """Valid JSON within the size of a value, and whether it differs from the messages."""
-    text = values.to_json(messages)
-    if values.fits(text):
+    text = to_json(messages)
+    if fits(text):
         return text, False
-    if not values.fits(text, 4 * len(text)):  # Lone surrogates.
-        messages = values.plain(messages, lambda each: values.clip(each, 6 * len(each)))
+    if not fits(text, 4 * len(text)):  # Lone surrogates.
+        messages = _with_texts(messages, lambda each: clip(each, 6 * len(each)))
 
     encoded = _choose(messages)
     limits = _share_room({index: len(data) + 1 for index, data in encoded.items()})
     pieces, expected = [], 0
     for index in sorted(limits):
         if index > expected:
-            pieces.append(_encode(_note(messages[index], f"{index - expected:,} messages")))
+            pieces.append(dumps(_note(messages[index], f"{index - expected:,} messages")))
         data, limit = encoded[index], limits[index] - 1
         pieces.append(data if len(data) <= limit else _shorten(messages[index], limit))
         expected = index + 1
@@ -48,7 +52,7 @@ def _choose(messages: list[Message]) -> dict[int, bytes]:
         if room < _USEFUL_BYTES:
             break
         if index not in encoded:
-            encoded[index] = data = _encode(messages[index])
+            encoded[index] = data = dumps(messages[index])
             room -= min(len(data) + 1, _TURN_BYTES)
     return encoded
 
@@ -76,7 +80,7 @@ def _shorten(message: Message, limit: int) -> bytes:
     if len(data := _with_texts_cut(message, limit - _PART_BYTES)) <= limit:
         return data  # The usual case: one text, with few escapes.
     if len(_with_texts_cut(message, _SHORTEST_TEXT)) > limit:  # Such as a tool's huge list.
-        parts = [_text(values.to_json(parts))]
+        parts = [_text(to_json(parts))]
         message = {key: message[key] for key in ("role", "finish_reason") if key in message}
         message["parts"] = parts
     # Search for the longest texts that fit, since escapes make their size unpredictable.
@@ -88,11 +92,19 @@ def _shorten(message: Message, limit: int) -> bytes:
         else:
             high = longest
     data = _with_texts_cut(message, low)
-    return data if len(data) <= limit else _encode(_note(message, "1 message"))
+    return data if len(data) <= limit else dumps(_note(message, "1 message"))
 
 
 def _with_texts_cut(message: Message, longest: int) -> bytes:
-    return _encode(values.plain(message, partial(_without_middle, longest=longest)))
+    return dumps(_with_texts(message, partial(_without_middle, longest=longest)))
+
+
+def _with_texts(value: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(value, dict):
+        return {change(key): _with_texts(item, change) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_with_texts(item, change) for item in value]
+    return change(value) if isinstance(value, str) else value
 
 
 def _without_middle(text: str, longest: int) -> str:
@@ -115,7 +127,3 @@ def _text(content: str) -> Message:
 
 def _mark(what: str) -> str:
     return f"[… {what} omitted …]"
-
-
-def _encode(message: Message) -> bytes:
-    return values.to_json(message).encode()
