@@ -301,7 +301,8 @@ def _may_be_written(schema: Schema) -> bool:
     if (current := runtime.current) is None:
         return captures_content()
     try:
-        return current.settings.capture_content and current.redact(schema.text) == schema.text
+        is_unchanged = current.cleaner.redact(schema.text) == schema.text
+        return current.settings.capture_content and is_unchanged
     except Exception as error:
         reraise_interruption(error)
         return False

@@ -13,7 +13,6 @@ from sgl_otel._core.patcher import Integration, Wrap
 from sgl_otel.spans import contexts, runtime
 from sgl_otel.spans.base import REGION_KEY
 from sgl_otel.spans.regions import LazyRegion
-from sgl_otel.spans.text import secrets
 
 App = Callable[..., Awaitable[None]]
 Scope = dict[str, Any]
@@ -29,7 +28,7 @@ class _RequestRegion(LazyRegion):
         owner = runtime.current
         if _route(self.scope) or owner is None or not owner.settings.capture_content:
             return self.public_name()
-        return f"{self.public_name()} {owner.redact(secrets.strike(str(self.scope.get('path'))))}"
+        return f"{self.public_name()} {owner.cleaner.text(str(self.scope.get('path')))}"
 
     def public_name(self) -> str:
         return f"{self.scope.get('method', 'WEBSOCKET')} {_route(self.scope)}".rstrip()

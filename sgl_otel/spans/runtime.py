@@ -11,15 +11,16 @@ if TYPE_CHECKING:
     from opentelemetry.trace import Tracer, TracerProvider
 
     from sgl_otel.exporters.outbox import Outbox
-    from sgl_otel.journal.encoding import Encoder
+    from sgl_otel.journal.records import Origin
+    from sgl_otel.spans.text.cleaning import Cleaner
 
 
 @dataclass(frozen=True)
 class Runtime:
     settings: Settings
     outbox: "Outbox"
-    encoder: "Encoder"
-    redact: Callable[[str], str]
+    origin: "Origin"
+    cleaner: "Cleaner"
     sampler: "Sampler | None"
     """None for the default: follow the parent, and keep every root."""
     provider: "TracerProvider | None"

@@ -9,7 +9,7 @@ import sglang as sgl
 
 import sgl_otel
 from sgl_otel.schema import validate as validation
-from sgl_otel.spans.text import messages
+from sgl_otel.spans.text.cleaning import Cleaner
 from tests.support.recorded import everything_in, generation, regions
 from tests.support.scripted import Failure, chat, chat_stream, completion, generated
 
@@ -92,7 +92,7 @@ def test_keys_that_redaction_makes_alike_keep_their_values(tmp_path):
 def test_an_unsampled_region_does_no_work_on_content(workload, server, tmp_path, monkeypatch):
     touched = []
     monkeypatch.setenv("OTEL_TRACES_SAMPLER", "always_off")
-    monkeypatch.setattr(messages, "input_messages", touched.append)
+    monkeypatch.setattr(Cleaner, "encode", touched.append)
     monkeypatch.setattr(validation, "find_violation", touched.append)
     sgl_otel.configure(directory=tmp_path, redact=touched.append)
     workload()

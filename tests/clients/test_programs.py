@@ -9,7 +9,7 @@ import sglang as sgl
 from PIL import Image
 
 from tests.support import scripted
-from tests.support.recorded import everything_in, generation, has, region, regions
+from tests.support.recorded import everything_in, generation, has, region, regions, written
 from tests.support.scripted import Events, Failure, chat, completion, generated
 
 pytestmark = [
@@ -67,8 +67,7 @@ def test_a_generation_shows_its_request_and_reply(server, endpoint, mode):
 def test_a_generation_is_in_the_journal_once_its_variable_can_be_read(endpoint, tracing):
     for count in range(1, 21):
         assert ask.run(backend=endpoint)["answer"] == " ok"
-        written = "".join(path.read_text() for path in tracing.rglob("*.jsonl"))
-        assert written.count('"gen_ai.content.completion"') == count
+        assert sum(len(span.choices) for span in written(tracing)) == count
 
 
 def test_time_to_first_chunk_is_the_servers(server, endpoint):

@@ -17,6 +17,7 @@ import sgl_otel
 from sgl_otel.journal.reader import SegmentReader
 from sgl_otel.spans.regions import start_region
 from sgl_otel.spans.span import start_span
+from tests.support.docs import ROOT
 
 WAITS = """
 import sys, sgl_otel
@@ -169,17 +170,21 @@ def test_a_journal_cut_at_any_byte_gives_every_whole_region_and_owns_up(tracing)
     for size in range(len(data), -1, -1):
         os.truncate(segment, size)
         found = sgl_otel.search(None, tracing)
-        assert [each.name for each in found][::-1] == [*"AB"][: sum(e < size for e in ends[1:])]
+        assert [each.name for each in found][::-1] == [*"AB"][: sum(e < size for e in ends[3::2])]
         assert found.complete == (size == 0 or size - 1 in ends)
 
 
-def test_a_damaged_line_costs_only_its_span_and_a_warning(tracing, caplog):
+def test_a_damaged_line_costs_only_its_text_and_a_warning(tracing, caplog):
     record("R", "first")
     record("R", "second")
     (segment,) = segments(tracing)
     segment.write_bytes(segment.read_bytes().replace(b'"second"', b'"second'))
     found = sgl_otel.search("R")
-    assert [[each.prompt for each in region.generations] for region in found] == [[], ["first"]]
+    assert [[each.prompt for each in region.generations] for region in found] == [
+        ["[damaged in the journal]"],
+        ["first"],
+    ]
+    assert found[0].generations[0].incomplete
     assert not found.complete
     assert "damaged lines" in caplog.text
 
@@ -187,22 +192,21 @@ def test_a_damaged_line_costs_only_its_span_and_a_warning(tracing, caplog):
 def test_a_journal_from_a_later_release_is_refused_with_advice(tracing):
     record("R")
     (segment,) = segments(tracing)
-    segment.write_bytes(segment.read_bytes().replace(b'"format":1', b'"format":99'))
+    segment.write_bytes(segment.read_bytes().replace(b'"format":2', b'"format":99'))
     with pytest.raises(sgl_otel.Error, match="upgrade sgl-otel"):
         sgl_otel.search("R")
 
 
 def test_a_content_link_is_followed_only_inside_the_data_folder(tracing, tmp_path, caplog):
-    record("R", "z" * 2_000_000)
-    sgl_otel.shutdown()
-    copy = shutil.copytree(tracing, tmp_path / "copy")
-    assert sgl_otel.search("R", copy)[0].generations[0].prompt == "z" * 2_000_000
+    copy = tmp_path / "copy"
+    shutil.unpack_archive(ROOT / "tests/fixtures/data-folder-v1.tar.gz", copy)
+    assert sgl_otel.search("SAMPLE", copy)[0].generations[-1].prompt == "f" * 2_000_000
 
-    shutil.rmtree(copy / "content")  # The link still names the first folder's file, which exists.
-    (generation,) = sgl_otel.search("R", copy)[0].generations
+    (copy / "content").rename(tracing / "content")
+    generation = sgl_otel.search("SAMPLE", copy)[0].generations[-1]
     assert "bytes left out" in generation.prompt
     assert generation.incomplete in caplog.text
-    assert not sgl_otel.search("R", copy, text="z" * 100_000).complete
+    assert not sgl_otel.search("SAMPLE", copy, text="f" * 100_000).complete
 
 
 def test_the_source_is_the_configured_folder_then_the_variable(tracing, tmp_path, monkeypatch):

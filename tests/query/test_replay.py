@@ -79,8 +79,9 @@ def with_a_key(folder):
 
 
 def cut(folder):
-    record({**BODY, "messages": [user("z" * 1_100_000)]})
-    next(folder.glob("content/*.txt")).unlink()
+    record({**BODY, "messages": [user("z" * 100)]})
+    [segment] = folder.glob("journal/*.jsonl")
+    segment.write_bytes(segment.read_bytes().replace(b"zzz", b"yyy"))
 
 
 def with_no_body(folder):

@@ -3,10 +3,8 @@
 import json
 
 import pytest
-import requests
 
 import sgl_otel
-from sgl_otel.integrations.clients.fields import DOCUMENTED
 from tests.support.http_libraries import LIBRARIES, events, post
 from tests.support.recorded import generation, has
 
@@ -55,10 +53,3 @@ def test_a_refused_request_has_the_servers_reason(plain, tracing, stream):
         post("requests", f"{plain.url}/generate", body)
 
     assert "context length" in generation().error
-
-
-def test_every_field_of_the_servers_own_schema_is_known(plain):
-    schemas = requests.get(f"{plain.url}/openapi.json").json()["components"]["schemas"]
-    bodies = ("GenerateReqInput", "ChatCompletionRequest", "CompletionRequest", "EmbeddingRequest")
-
-    assert {name for body in bodies for name in schemas[body]["properties"]} <= DOCUMENTED

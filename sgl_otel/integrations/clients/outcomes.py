@@ -10,16 +10,14 @@ from sgl_otel._core.names import clients, genai, grammar
 from sgl_otel.integrations.clients.listeners import CANCELLATIONS, Ending
 from sgl_otel.spans.generations import Generation
 from sgl_otel.spans.span import RecordingSpan
-from sgl_otel.spans.text import media, secrets, values
+from sgl_otel.spans.text import values
 from sgl_otel.spans.text.redaction import error_code
 from sgl_otel.spans.validity import record_rejection, record_validity
-from sgl_otel.wire import Failure, conventions
-from sgl_otel.wire.redaction import redacted
+from sgl_otel.wire import Failure
 
 UNEXPECTED_REPLY = "unexpected_reply"
 BROKEN_STREAM = "broken_stream"
 
-_CERTAIN_TO_FIT = values.MAX_VALUE_BYTES // 6  # JSON can take six bytes for a character.
 _TITLE = re.compile(r"<title[^<>]*>([^<]*)</title>", re.IGNORECASE)
 
 
@@ -125,20 +123,10 @@ def record_reply(call: Exchange, unfinished: str | None = None) -> None:
         }
     )
     if span.wants_content and call.decoder.body is not None:
-        body = media.without_media(call.request.protocol.without_vectors(call.decoder.body))
-        reply = call.request.read_reply(body)
-        body = redacted(body, span.body.redact) if span.body.redacts else body
-        span.set({clients.RESPONSE_BODY: secrets.strike(values.to_json(body))})
-    messages = []
+        body = call.request.protocol.without_vectors(call.decoder.body)
+        span.body.set_json(clients.RESPONSE_BODY, body)
     for choice in reply.choices:
-        parts = conventions.output_message(choice.message, "")["parts"]
-        messages.append(message := {"role": "assistant", "content": parts})
-        generation.completion(
-            choice.text, choice.finish_reason or unfinished, choice.index, message
-        )
-    # The completion's event has the text alone, and gen_ai.output.messages is bounded.
-    if len(values.to_json(messages)) > _CERTAIN_TO_FIT:
-        span.set_text(clients.RESPONSE_MESSAGES, messages)
+        generation.completion(choice.text, choice.finish_reason or unfinished, choice.index)
 
 
 def record_verdict(call: Exchange, error: BaseException | None = None) -> None:

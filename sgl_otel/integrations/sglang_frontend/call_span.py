@@ -17,7 +17,7 @@ from sgl_otel.integrations.sglang_frontend import backends, forwarding
 from sgl_otel.integrations.sglang_frontend.executors import ExecutorState
 from sgl_otel.spans import contexts
 from sgl_otel.spans.generations import start_generation
-from sgl_otel.spans.text import values
+from sgl_otel.spans.text import secrets
 from sgl_otel.spans.validity import record_validity
 from sgl_otel.wire import Request
 from sgl_otel.wire.protocols.sglang import GENERATE
@@ -161,7 +161,7 @@ class CallSpan:
             forwarding.warn_of_speculation()
 
     def _fail(self, error: BaseException) -> None:
-        values.conceal(str(self._api_key or ""))
+        secrets.remember(str(self._api_key or ""))
         self.span.fail(error)
         # RuntimeEndpoint raises KeyError('text') at an error event.
         if isinstance(error, KeyError) and self._calls and (said := self._calls[-1].reply.error):

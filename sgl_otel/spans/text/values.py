@@ -11,14 +11,13 @@ from collections.abc import Callable, Collection, Iterable, Mapping, MappingView
 from types import SimpleNamespace
 from typing import Any, cast
 
-import orjson
+import msgspec
 
 from sgl_otel._core.guard import reraise_interruption
+from sgl_otel._core.sizes import MAX_VALUE_BYTES, clip, fits
 from sgl_otel.journal.records import Scalar, Value
 from sgl_otel.spans.text import media, secrets
 
-MAX_VALUE_BYTES = 60_000
-"""Jaeger's badger storage drops a whole span if one value passes about 65,000 bytes."""
 MAX_NAME_BYTES = 1_000
 MAX_DEPTH = 100
 MAX_REPEATED_ITEMS = 20_000
@@ -29,42 +28,12 @@ _SHORTEST_CUT = 200
 _CUT_MARGIN = 4_096
 _COLLECTIONS = (dict, list, tuple, set, frozenset, deque, array, Mapping, MappingView, UserList)
 _CONTROL_BYTES = re.compile(rb"[\x00-\x08\x0e-\x1a]")
-_ESCAPE = re.compile(r"\\(\\|u[dD][89a-fA-F][0-9a-fA-F]{2})")
-
-
-conceal, without_secrets = secrets.remember, secrets.strike_error
-
-
-def fits(text: str, limit: int = MAX_VALUE_BYTES) -> bool:
-    """Whether the text is valid Unicode within the limit."""
-    if len(text) > limit:
-        return False
-    try:
-        return text.isascii() or len(text.encode()) <= limit
-    except UnicodeEncodeError:
-        return False
-
-
-def clip(text: str, limit: int = MAX_VALUE_BYTES) -> str:
-    """The start of the text as valid Unicode, within the limit."""
-    if fits(text, limit):
-        return text
-    return text[:limit].encode(errors="backslashreplace")[:limit].decode(errors="ignore")
 
 
 def clean_name(name: object) -> str:
     if type(name) is str and len(name) <= MAX_NAME_BYTES and name.isascii():
         return name
     return clip(describe(name), MAX_NAME_BYTES)
-
-
-def escape(text: str) -> bytes:
-    """UTF-8 for text with lone surrogates, from which `unescape` gets the same text back."""
-    return text.replace("\\", "\\\\").encode(errors="backslashreplace")
-
-
-def unescape(text: str) -> str:
-    return _ESCAPE.sub(lambda found: chr(int(found[1][1:], 16)) if found[1][1:] else "\\", text)
 
 
 def describe(value: object) -> str:
@@ -79,8 +48,9 @@ def describe(value: object) -> str:
 
 def to_json(value: object) -> str:
     try:
-        return orjson.dumps(value).decode()
-    except TypeError:  # Lone surrogates, huge integers, or something that JSON has no form for.
+        return msgspec.json.encode(value).decode()
+    except (TypeError, ValueError, RecursionError) as error:  # Lone surrogates, or no JSON at all.
+        reraise_interruption(error)
         return json.dumps(plain(value), ensure_ascii=False, separators=(",", ":"))
 
 
