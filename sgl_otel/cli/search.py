@@ -11,7 +11,7 @@ from sgl_otel.cli.arguments import add_filter_arguments, read_filter
 from sgl_otel.cli.render.listing import matches, region_lines
 from sgl_otel.cli.render.terminal import print_json, print_lines, print_notes
 from sgl_otel.query.find import Search, explain_miss, open_source
-from sgl_otel.query.outline import CALL, RENDERED
+from sgl_otel.query.outline import CALL, SERVED
 from sgl_otel.query.records import Generation, span_json
 from sgl_otel.query.regions import StoredRegion
 from sgl_otel.query.text import TextQuery
@@ -50,7 +50,7 @@ def _json(region: StoredRegion, text: TextQuery | None) -> dict[str, Any]:
     """Its generations are read as they are printed, since together they can be very long."""
     head, *below = region.nodes([DUMP_URI])
     below.sort(key=lambda node: node.start_ns)
-    spans = (region.read(node) for node in below if node.kind in (CALL, RENDERED))
+    spans = (region.read(node) for node in below if node.kind in (CALL, SERVED))
     uris = (region.value(node, DUMP_URI) for node in (head, *below))
     found = {
         **span_json(region.read(head)),

@@ -95,15 +95,18 @@ class Call:
         }
 
 
-def stream_calls(walk: Iterable[tuple[int, Span]]) -> Iterator[Call]:
+def stream_calls(walk: Iterable[tuple[int, Span | None]]) -> Iterator[Call]:
     """The calls among spans that come depth first. It holds only those that enclose the last span.
 
-    A request that reached the server from an untraced client is a call of its own.
+    A request that reached the server from an untraced client is a call of its own. None stands for
+    any other span.
     """
     enclosing: list[tuple[int, Span, list[Span]]] = []
     for depth, span in walk:
         while enclosing and enclosing[-1][0] >= depth:
             yield from _calls(*enclosing.pop()[1:])
+        if span is None:
+            continue
         if is_server_span(span) and enclosing:
             enclosing[-1][2].append(span)
         elif is_server_span(span) or isinstance(span, Generation):

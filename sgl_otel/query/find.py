@@ -14,7 +14,6 @@ from sgl_otel._core.files import DEFAULT_DIRECTORY
 from sgl_otel._core.guard import warn_once
 from sgl_otel._core.settings import data_directory, env
 from sgl_otel.journal import segments
-from sgl_otel.query.export.source import MANIFEST, SPANS, ExportSource
 from sgl_otel.query.filters import Conditions, Duration, Filter, Moment
 from sgl_otel.query.journal.source import JournalSource
 from sgl_otel.query.outline import ANNOTATION
@@ -185,6 +184,8 @@ def open_source(location: Location = None, *, must_exist: bool = True) -> Iterat
     elif re.fullmatch(r"[^/\s]+:\d+(/.*)?", text) and not os.path.exists(text):
         source = _backend(f"http://{text}")
     elif os.path.isfile(path := os.path.expanduser(text)):
+        from sgl_otel.query.export.source import ExportSource  # It loads numpy, for dumps.
+
         source = ExportSource(path)
     else:
         source = JournalSource(_folder(text, must_exist) if text else own_folder())
@@ -218,6 +219,8 @@ def _folder(text: str, must_exist: bool) -> Path:
     for candidate in (folder, folder / DEFAULT_DIRECTORY):
         if (candidate / segments.FOLDER).is_dir():
             return candidate
+    from sgl_otel.query.export.source import MANIFEST, SPANS
+
     if (folder / MANIFEST).is_file() and (folder / SPANS).is_file():  # Safari unpacks downloads.
         raise SourceError(
             f"{text} is an export that was unpacked: name the zip file, or make it again with "

@@ -15,8 +15,8 @@ from sgl_otel._core.names import clients, diagnose, genai, grammar
 from sgl_otel.query.calls import Call, is_server_span, step_problems, stream_calls
 from sgl_otel.query.records import Generation, Span, Status, is_region
 
-OTHER, REGION, CALL, RENDERED, COMPILE, ANNOTATION = range(6)
-"""Kinds of node. RENDERED is the server's generation for a call that its client recorded too."""
+OTHER, REGION, CALL, SERVED, COMPILE, ANNOTATION = range(6)
+"""Kinds of node. SERVED is a server's span for a call, other than the call's own."""
 NOT_INHERITED = (names.KIND, names.UNFINISHED, names.ERROR_TYPE)
 
 _FROM_SERVER = (diagnose.CAUSE_STAGE, diagnose.CAUSE_KIND)
@@ -92,7 +92,7 @@ def outline(walk: Iterable[tuple[int, Span]]) -> Iterator[tuple[Span, Node]]:
 def _with_calls(pairs: list[tuple[Span, Node]]) -> list[tuple[Span, Node]]:
     nodes = {span.span_id: node for span, node in pairs}
     for span, node in pairs:
-        node.kind = RENDERED if isinstance(span, Generation) else node.kind
+        node.kind = SERVED if is_server_span(span) else node.kind
     for call in stream_calls((node.depth, span) for span, node in pairs):
         node = nodes[call.span.span_id]
         node.kind, node.usage, node.problems = CALL, _usage(call), tuple(call.problems)

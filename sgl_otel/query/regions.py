@@ -7,7 +7,8 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from sgl_otel.query.outline import Node
+from sgl_otel.query.calls import Call, stream_calls
+from sgl_otel.query.outline import CALL, SERVED, Node
 from sgl_otel.query.records import Region, Span, is_region
 from sgl_otel.query.text import TextQuery
 from sgl_otel.query.traces import Trace
@@ -51,6 +52,16 @@ class StoredRegion(ABC):
         for node in self.nodes():
             top = node.depth if top is None else top
             yield node.depth - top, self.read(node, brief=brief)
+
+    def calls(self) -> Iterator[Call]:
+        """It reads no other span, and leaves `gen_ai.input.messages` out."""
+
+        def walk() -> Iterator[tuple[int, Span | None]]:
+            for node in self.nodes():
+                is_read = node.kind in (CALL, SERVED)
+                yield node.depth, self.read(node, brief=True) if is_read else None
+
+        return stream_calls(walk())
 
     def region(self) -> Region:
         head, *below = (span for _, span in self.walk())

@@ -13,7 +13,6 @@ from rich.text import Text
 from sgl_otel.cli.arguments import add_filter_arguments
 from sgl_otel.cli.explain.scanning import Scan
 from sgl_otel.cli.render.terminal import counted, one_line, print_json, print_lines, print_notes
-from sgl_otel.query.calls import stream_calls
 from sgl_otel.query.explain.causes import MISSED
 from sgl_otel.query.explain.prefix import Place, PrefixAnalysis
 
@@ -31,7 +30,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> int:
     scan, analysis = Scan(args), PrefixAnalysis()
     for region in scan.regions(nested=False):
-        for call in stream_calls(region.walk(brief=True)):
+        for call in region.calls():
             analysis.add(call)
     places = analysis.places()
     notes = [*filter(None, [scan.miss]), *scan.remarks, *scan.notes]

@@ -91,10 +91,10 @@ def _summary(finding: Finding) -> str:
     if segment := finding.segment:
         whom += f" with {segment.key}={' or '.join(segment.values)}"
     whom += f" ({counted(len(after.runs), 'run')})"
-    if new > old:
-        return f"in {_runs(new)} of {whom}, and in {_runs(old)} of {before.name}"
-    verb = "changed" if finding.now else "missing"
-    return f"{verb} in {_runs(1 - new)} of {whom}, and in {_runs(1 - old)} of {before.name}"
+    if finding.now or old < 1:
+        said = f"in {_runs(new)} of {whom}, and in {_runs(old)} of {before.name}"
+        return "the new one is " * bool(finding.was and finding.now) + said
+    return f"missing in {_runs(1 - new)} of {whom}, though every one in {before.name} has it"
 
 
 def _runs(share: float) -> str:

@@ -47,7 +47,8 @@ CREATE TABLE file (
 );
 CREATE TABLE trace (number INTEGER PRIMARY KEY, id UNIQUE);
 CREATE TABLE span (
-    trace, parent_id, start_ns, id, place, PRIMARY KEY (trace, parent_id, start_ns, id, place)
+    trace INTEGER, parent_id, start_ns, id, place,
+    PRIMARY KEY (trace, parent_id, start_ns, id, place)
 ) WITHOUT ROWID;
 """
 

@@ -54,18 +54,21 @@ class Cause:
         )
 
 
-def reach(earlier: FlatPrompt, prompt: FlatPrompt, parted_at: int) -> int:
-    """Up to where in `text` what both prompts repeat could be cached, had they not parted.
+def reach(earlier: FlatPrompt, prompt: FlatPrompt, parted_at: int) -> tuple[int, int]:
+    """Up to where in each `text` what both repeat could be cached, had they not parted.
 
     Separate conversations can fetch the same document, and nothing can move that to the front.
     """
     at = common_prefix(earlier.messages, prompt.messages) if prompt.is_rendered else parted_at
-    if prompt.is_rendered and _parts_before_messages_do(prompt, parted_at, at):
-        return len(prompt.text)
+    is_template = prompt.is_rendered and _parts_before_messages_do(prompt, parted_at, at)
+    if is_template or _continues(earlier, prompt, prompt.locate(at)[0]):
+        return len(earlier.text), len(prompt.text)
+    return _start_of_own_turns(earlier, at, parted_at), _start_of_own_turns(prompt, at, parted_at)
+
+
+def _start_of_own_turns(prompt: FlatPrompt, at: int, parted_at: int) -> int:
+    """Examples can follow the system message. After a user's message comes its own conversation."""
     index, _ = prompt.locate(at)
-    if _continues(earlier, prompt, index):
-        return len(prompt.text)
-    # Examples can follow the system message. After a user's message comes its own conversation.
     is_setup = prompt.parts[index].role in SYSTEM_ROLES or prompt.parts[index].kind == TOOL
     for later, part in enumerate(prompt.parts[index:], index):
         if part.kind in (TOOL_CALL, TOOL_RESULT) or (part.role == ASSISTANT and not is_setup):

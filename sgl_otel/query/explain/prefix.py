@@ -7,7 +7,6 @@ reports fewer cached tokens than the ideal cache had. `causes` says which change
 
 from __future__ import annotations
 
-import re
 from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator
@@ -28,7 +27,7 @@ _FEWEST_TOKENS = 16
 _PROBE = 32
 """Two prompts share text where this many characters in a row are equal."""
 _SAME_PLACE = 200
-_SENTENCE = re.compile(r"[^\n.\x1e]{24,}")
+_SHORTEST_SENTENCE = 24
 
 
 @dataclass
@@ -113,7 +112,8 @@ class _IdealCache:
         They are its neighbours in sorted order, one of which has the longest common prefix, the
         two that share the most sentences with it, and the last one.
         """
-        sentences = _SENTENCE.findall(prompt.text)
+        pieces = prompt.text.replace("\n", ".").replace("\x1e", ".").split(".")
+        sentences = [each for each in pieces if len(each) >= _SHORTEST_SENTENCE]
         keys = {hash(each) for each in (*sentences[:16], *sentences[-48:])}
         votes = Counter(self._last_with[key] for key in keys if key in self._last_with)
         at = bisect_right(self._sorted, prompt.text, key=attrgetter("text"))
@@ -159,7 +159,8 @@ def _losses(
 
 def _repeated(earlier: FlatPrompt, earlier_start: int, prompt: FlatPrompt, start: int) -> float:
     """The tokens of `prompt` from `start` on that `earlier` also has after they part."""
-    old, new = earlier.text[earlier_start:], prompt.text[: reach(earlier, prompt, earlier_start)]
+    earlier_stop, stop = reach(earlier, prompt, earlier_start)
+    old, new = earlier.text[earlier_start:earlier_stop], prompt.text[:stop]
     tokens, at, matched_to, last = 0.0, start, start, 0
     while at + _PROBE <= len(new) and len(old) >= _PROBE:
         probe = new[at : at + _PROBE]

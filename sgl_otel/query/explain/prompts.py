@@ -7,6 +7,7 @@ from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import accumulate, takewhile
+from string import ascii_letters
 
 from sgl_otel._core import names
 from sgl_otel._core.names import clients, genai
@@ -23,8 +24,9 @@ from sgl_otel.query.messages import (
 )
 from sgl_otel.query.records import Generation
 
-# Roughly how BPE tokenizers split text. A call's own input-token count then sets the scale.
-_TOKEN = re.compile(r"<\|[a-z_]{1,30}\|>|[A-Za-z]{1,12}|[^ ]")
+_SPECIAL_TOKEN = re.compile(rb"<\|[a-z_]{1,30}\|>")
+_LETTERS = bytes(ord("a" if byte in ascii_letters.encode() else " ") for byte in range(256))
+_LONG_WORD = b"a" * 13
 _ID_LIST = re.compile(r"\[[^\[\]]*\]")
 _EDGE = 32
 _PLAUSIBLE_SCALES = (0.25, 4.0)
@@ -44,7 +46,7 @@ class FlatPrompt:
     """The server's rendered prompt if the trace has it, or else `messages`."""
     scale: float
     non_ascii_scale: float
-    """Tokens for each match of `_TOKEN`, and for each non-ASCII character."""
+    """Tokens for each ASCII word or symbol, and for each non-ASCII character."""
     input_tokens: int
     cached_tokens: int | None
     is_counted: bool
@@ -199,9 +201,15 @@ def _batch(span: Generation, is_ids: bool) -> list[str]:
 
 
 def _count(text: str) -> tuple[int, int]:
-    """Its ASCII words and symbols, and its other characters."""
+    """Its ASCII words and symbols, and its other characters.
+
+    That is roughly how BPE tokenizers split text. A call's own count of tokens then sets the scale.
+    """
     non_ascii = len(text) - len(text.encode("ascii", "ignore"))
-    return len(_TOKEN.findall(text)) - non_ascii, non_ascii
+    data = _SPECIAL_TOKEN.sub(b".", text.encode("ascii", "replace"))
+    letters = b" " + data.translate(_LETTERS)
+    symbols = len(data) - letters.count(b"a") - data.count(b" ") - non_ascii
+    return letters.count(b" a") + letters.count(_LONG_WORD) + symbols, non_ascii
 
 
 def _label(part: Part) -> str:

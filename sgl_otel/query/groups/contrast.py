@@ -56,7 +56,7 @@ class Finding:
     """With a `segment`, they hold only its runs."""
     segment: Segment | None
     figures: tuple[float, float]
-    """In each group, the share of runs that have the first of the values, or a size's median."""
+    """In each group, a size's median, or the share of runs with the first of `now`, or of `was`."""
     rank: tuple[int, float]
     was: list[str] = field(default_factory=list)
     now: list[str] = field(default_factory=list)
@@ -112,6 +112,7 @@ def contrast(runs: Runs, before: Group, after: Group) -> list[Finding]:
         if (same := next((each for each in findings if _is_one(each, found)), None)) is None:
             findings.append(found)
         else:
+            same.figures = found.figures if found.now and not same.now else same.figures
             same.was += found.was
             same.now += found.now
     return findings + list(_shifted_sizes(runs, before, after, threshold))
@@ -180,8 +181,9 @@ def _is_one(first: Finding, other: Finding) -> bool:
         return False
     if first.kind not in (LINE, traits.OUTCOME) and first.where != traits.OFFERED:
         return True
-    gaps = [each.figures[1] - each.figures[0] for each in (first, other)]
-    is_swap = first.holders.isdisjoint(other.holders) and abs(sum(gaps)) <= abs(gaps[0]) / 10
+    is_alike = abs(first.rank[1] - other.rank[1]) <= abs(first.rank[1]) / 10
+    is_opposite = bool(first.was and other.now) or bool(first.now and other.was)
+    is_swap = is_alike and is_opposite and first.holders.isdisjoint(other.holders)
     return is_swap or first.holders == other.holders
 
 

@@ -27,7 +27,7 @@ SCHEMA = f"""
 -- {Node.__struct_fields__}
 CREATE TABLE chunk (id INTEGER PRIMARY KEY, nodes, attributes);
 CREATE TABLE head (
-    trace, first, last, outer, is_region, span_id, name, start_ns, end_ns, status,
+    trace INTEGER, first, last, outer, is_region, span_id, name, start_ns, end_ns, status,
     PRIMARY KEY (trace, first)
 ) WITHOUT ROWID;
 CREATE INDEX newest ON head (start_ns, span_id)

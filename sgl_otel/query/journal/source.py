@@ -68,6 +68,18 @@ class JournalSource(Source):
         records = [record for record in loaded if record is not None]
         return Trace(records, self.directory) if records else None
 
+    def header_of(self, trace_id: str) -> segments.SegmentHeader | None:
+        """That of the first file with a span of the trace, which says where it was to be sent."""
+        query = (
+            "SELECT name FROM trace JOIN span ON trace = trace.number JOIN file "
+            f"ON file.number = place >> {OFFSET_BITS} WHERE trace.id = ? ORDER BY name"
+        )
+        found = (self.index.segments[name] for (name,) in self._rows(query, trace_id))
+        if (segment := next(found, None)) is None:
+            return None
+        is_written = segment.data is None
+        return segments.read_header(segment.path) if is_written else segments.SegmentHeader(None)
+
     def trace_below(self, name: str) -> str | None:
         return next((each.head.trace_id for each in self.strays(Filter(name))), None)
 
