@@ -25,6 +25,7 @@ COMMANDS = {
     "prefix": "say why prompts miss the prefix cache",
     "stats": "count calls, latencies, tokens and cost, by region or attributes",
     "replay": "send a recorded call again, and compare the answers",
+    "annotate": "add attributes, such as a score, to a finished trace",
     "export": "write one trace to one file, for a bug report",
     "push": "send the journal's spans to an OTLP endpoint",
     "prune": "delete traces, with their text and dumps",
