@@ -52,7 +52,7 @@ def test_curl(proxy, path):
     found = proxy.generation(f"café {path}")
     assert (found.status, found.request) == ("ok", asked)
     assert "Paris" in found.completion
-    assert json.loads(found.attributes["sgl.response.body"]) == json.loads(printed)
+    assert found.response == json.loads(printed)
 
 
 def test_node_streams(proxy):

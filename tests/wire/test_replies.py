@@ -3,7 +3,6 @@
 import base64
 import gzip
 import hashlib
-import json
 
 import httpx2
 import pytest
@@ -32,10 +31,6 @@ pytestmark = pytest.mark.usefixtures("tracing")
 FORMAT = {"format": {"type": "json_schema", "schema": SCHEMA}}
 
 
-def response(found):
-    return json.loads(found.attributes["sgl.response.body"])
-
-
 def said(text, **more):
     part = {"type": "output_text", "text": text}
     return {"type": "message", "role": "assistant", "content": [part], **more}
@@ -44,7 +39,7 @@ def said(text, **more):
 def test_every_field_of_a_reply_is_kept():
     reply = {**chat({"content": "a", "novel": [1]}), "citations": ["x"], "provider": "alpha"}
 
-    assert response(exchange(CHAT, reply)) == reply
+    assert exchange(CHAT, reply).response == reply
 
 
 @pytest.mark.parametrize(
@@ -220,7 +215,7 @@ def test_generate_with_only_the_new_ids_in_each_event(texts, whole):
     found = streamed(GENERATE, events)
 
     assert found.completion == whole
-    assert response(found)["output_ids"] == list(range(1, len(texts) + 1))
+    assert found.response["output_ids"] == list(range(1, len(texts) + 1))
 
 
 def test_a_stream_that_its_client_could_not_decode_is_a_failure(server):
