@@ -1,9 +1,10 @@
 """Narrows a prompt down to the lines that bring the quoted words back.
 
-The lines are put in one order: a few suspects, then the rest as they stand, message by message. A
-trial keeps the first so many, and bisection finds the line with which the words first come back.
-Keeping a start, and not a random half, finds a line even where a later one says the same, and lets
-a server's prefix cache answer most of each trial.
+The top suspect is tried alone first. If it is not the cause, the lines are put in one order: a few
+suspects, then the rest as they stand, message by message. A trial keeps the first so many, and
+bisection finds the line with which the words first come back. Keeping a start, and not a random
+half, finds a line even where a later one says the same, and lets a server's prefix cache answer
+most of each trial.
 """
 
 from collections.abc import Sequence
@@ -15,6 +16,7 @@ from sgl_otel.diagnose.prompt.suspects import Suspect
 from sgl_otel.diagnose.prompt.trials import Trials
 
 _TRIED_FIRST = 4
+_WORTH_TRYING = 0.1
 _MOST_CAUSES = 3
 _SURE = 0.95
 _MOST_REPEATS = 3
@@ -35,7 +37,11 @@ class Attribution:
 def attribute(
     lines: Sequence[Line], suspects: Sequence[Suspect], trials: Trials, found: Attribution
 ) -> None:
-    first = [each.line for each in suspects[:_TRIED_FIRST] if each.reasons]
+    first = [each.line for each in suspects[:_TRIED_FIRST] if each.score > _WORTH_TRYING]
+    rest = [line for line in lines if line not in first[:1]]
+    if first and not (_persists([], trials) or _persists(rest, trials)):
+        found.causes, found.is_confirmed = first[:1], True
+        return
     scores = {each.line: each.score for each in suspects}
     order = list(dict.fromkeys([*first, *lines]))
     while len(found.causes) < _MOST_CAUSES:
