@@ -228,3 +228,11 @@ def test_a_real_models_logprobs_find_the_line(why):
     cause = why("last", "--quote", "Ingrid", "--model", MODEL)[1]["cause"]
     assert (cause["line"], cause["kind"]) == (facts[2], "a line")
     assert "asked once without it, the answer did not have the words" in cause["details"]
+
+
+def test_a_rare_row_of_a_catalogue_is_no_suspect(why):
+    chance = random.Random(0)
+    for _ in range(12):
+        record(conversation(*chance.sample(FILLER[:12], 8)), "You have a month.")
+    bad = record(conversation(*FILLER[6:18]), "You have two weeks.")
+    assert prompt_stage(why(bad, "--quote", "two weeks")[1])["verdict"] == "unknown"

@@ -16,6 +16,7 @@ _RARE = 0.2
 """The largest share of the other runs in which a line is still rare."""
 _ALIKE = 0.5
 """The least share of two lines' words that makes one a variant of the other."""
+_MOST_USUAL_FORMS = 3
 _FEW_RARE_LINES = 3
 
 
@@ -58,7 +59,7 @@ def rank(prompt: Prompt, quote: Quote, answer: str, siblings: Sequence[Sibling])
                 reasons.append(others.describe(line.text))
             if usual:
                 score += usual[0]
-                reasons.append(f"{others.counts[usual[1]]:,} of them have {usual[1]!r}")
+                reasons.append(f"{others.counts[usual[1]]:,} of those have {usual[1]!r}")
         suspects.append(Suspect(line, score, tuple(reasons)))
     return sorted(suspects, key=lambda each: (not each.reasons, -each.score))
 
@@ -93,15 +94,15 @@ class _OtherRuns:
         """The common line that these words vary, and how much of it they share."""
         rarest = sorted(words, key=lambda word: len(self._common[word]))[: len(words) // 2 + 1]
         near = {each for word in rarest for each in self._common[word] if each[1] != words}
-        best = max(((len(words & w) / len(words | w), text) for text, w in near), default=None)
-        return best if best and best[0] >= _ALIKE else None
+        shares = ((len(words & other) / len(words | other), text) for text, other in near)
+        alike = [each for each in shares if each[0] >= _ALIKE]
+        # Many like it are rows of one form, such as a catalogue's, and none is the usual one.
+        return max(alike) if 0 < len(alike) <= _MOST_USUAL_FORMS else None
 
     def describe(self, text: str) -> str:
-        said = f"it is in {self.counts[text]:,} of the {self._total:,} runs without these words"
-        if self._alike:
-            count = sum(text in lines for lines in self._alike)
-            said += f", and {count:,} of the other {len(self._alike):,} with them"
-        return said
+        count = 1 + sum(text in lines for lines in self._alike)
+        with_them = f"{count:,} of {len(self._alike) + 1:,} runs with these words"
+        return f"it is in {with_them}, and {self.counts[text]:,} of {self._total:,} without"
 
 
 def _words(text: str) -> frozenset[str]:
