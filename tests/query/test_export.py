@@ -14,7 +14,7 @@ from sgl_otel.journal.reader import SegmentReader
 from sgl_otel.spans.span import start_span
 from tests.support.conversations import call, chat
 
-FIXTURE = Path(__file__).parents[1] / "fixtures" / "export-v1.zip"
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
 @pytest.fixture
@@ -118,8 +118,9 @@ def test_statistics_of_a_shared_step_are_left_out_aloud(tracing, cli, file):
     assert "Left out 1 dump" in cli("export", ours.trace_id, "-o", file).err
 
 
-def test_format_1_opens_whole(cli):
-    assert_only_our_rows(FIXTURE, cli)
+@pytest.mark.parametrize("version", [1, 2])
+def test_each_released_format_opens_whole(version, cli):
+    assert_only_our_rows(FIXTURES / f"export-v{version}.zip", cli)
 
 
 def rewrite(file, compression=zipfile.ZIP_DEFLATED, **changes):

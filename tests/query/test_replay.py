@@ -127,6 +127,18 @@ def test_bad_input_is_named_and_nothing_is_sent(cli, model, monkeypatch):
     assert model.requests == []
 
 
+def test_the_answer_to_a_redacted_programs_call_is_not_kept(tracing, cli, model):
+    sgl_otel.configure(directory=tracing, redact=lambda text: text.replace("Bo Lund", "X"))
+    trace = record()
+    model.reply(*[scripted.chat("It is Bo Lund.")] * 2)
+    for arguments in ([trace], ["--region", "R"]):
+        done = cli("replay", *arguments, "--url", model.url)
+        assert (done.status, "was not kept" in done.err) == (1, True)
+    assert not any(
+        b"Bo Lund" in path.read_bytes() for path in tracing.glob("*/*") if path.is_file()
+    )
+
+
 IMAGE = {"type": "image_url", "image_url": {"url": "file:///etc/passwd"}}
 
 
@@ -137,6 +149,7 @@ IMAGE = {"type": "image_url", "image_url": {"url": "file:///etc/passwd"}}
         ({"tools": [{"type": "mcp", "server_url": "https://example.org"}]}, "tools.0="),
         ({"mcp_servers": [{"name": "s"}]}, "mcp_servers="),
         ({"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "chat_template_kwargs.chat_t"),
+        ({"vendor": {"notify": "https://example.org"}}, "vendor.notify="),
         ({"messages": [{"role": "user", "content": [IMAGE]}]}, "file:///etc/passwd"),
     ],
 )
