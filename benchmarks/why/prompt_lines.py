@@ -28,9 +28,11 @@ from sgl_otel.diagnose.prompt.trials import Asking, Budget, OutOfBudget, Scoring
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BUDGET = 40
-THINGS = """soap rice tea milk salt oil jam beer wine ink glue tape rope paint wood wire corn fish ham
-cheese bread cake honey sugar flour paper silk wool coal sand butter juice soup pasta coffee""".split()  # noqa: SIM905
-STATES = "cheap fresh new local rare heavy popular imported organic scarce costly dry".split()  # noqa: SIM905
+THINGS = """
+    soap rice tea milk salt oil jam beer wine ink glue tape rope paint wood wire corn fish ham
+    cheese bread cake honey sugar flour paper silk wool coal sand butter juice soup pasta coffee
+"""
+STATES = "cheap fresh new local rare heavy popular imported organic scarce costly dry"
 NAMES = ["Ingrid", "Pablo", "Tariq", "Mabel", "Hugo", "Yuki", "Oscar", "Nadia"]
 CITIES = ["Lisbon", "Nairobi", "Denver", "Osaka", "Quito", "Bergen", "Perth", "Tunis"]
 PLANTED = [
@@ -45,9 +47,16 @@ KNOWN = [
     *(
         (f"What is the capital of {country}?", city)
         for country, city in {
-            "France": "Paris", "Japan": "Tokyo", "Italy": "Rome", "Spain": "Madrid",
-            "Germany": "Berlin", "Russia": "Moscow", "China": "Beijing", "Egypt": "Cairo",
-            "England": "London", "Greece": "Athens",
+            "France": "Paris",
+            "Japan": "Tokyo",
+            "Italy": "Rome",
+            "Spain": "Madrid",
+            "Germany": "Berlin",
+            "Russia": "Moscow",
+            "China": "Beijing",
+            "Egypt": "Cairo",
+            "England": "London",
+            "Greece": "Athens",
         }.items()
     ),
     ("What is the largest planet?", "Jupiter"),
@@ -60,7 +69,7 @@ KNOWN = [
 def a_case(seed, is_control):
     """The request, the quote and the planted line."""
     chance = random.Random(seed)
-    facts = [f"{thing.title()} is {state}." for thing in THINGS for state in STATES]
+    facts = [f"{thing.title()} is {state}." for thing in THINGS.split() for state in STATES.split()]
     lines = chance.sample(facts, round(100 * 3 ** chance.random() ** 2))
     if is_control:
         (question, quote), planted = KNOWN[seed % len(KNOWN)], None
