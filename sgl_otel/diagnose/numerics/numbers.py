@@ -21,6 +21,8 @@ _STORED = DTYPES["BF16"]
 """The dtype of a fingerprint's values."""
 _LOWEST = -60.0
 """Logprobs below this are all alike."""
+_OVERTURNED = 0.5
+"""The share that counts of the error from overturning all close calls: a server overturns few."""
 _ASSUMED_NOISE = {"float32": 0.004, "float16": 0.02, "bfloat16": 0.12}
 """In nats, where it cannot be measured. Small models, which round the worst, stay below these."""
 
@@ -69,8 +71,12 @@ class Numbers:
             served = np.clip(scores.top_logprobs, _LOWEST, 0)
             errors[at] = _rms(_errors(scores, served, answer.exact, at))
             if answer.rounded:
-                both = np.clip([answer.rounded.logprobs[at], answer.exact.logprobs[at]], _LOWEST, 0)
-                noise[at] = _rms(both[0] - both[1])
+                exact = np.clip(answer.exact.logprobs[at], _LOWEST, 0)
+                noise[at] = max(
+                    share * _rms(np.clip(run.logprobs[at], _LOWEST, 0) - exact)
+                    for run, share in ((answer.rounded, 1), (answer.rerouted, _OVERTURNED))
+                    if run
+                )
             else:
                 noise[at] = _ASSUMED_NOISE[self.precision.dtype] * self._quantized_factor
             noise[at] = np.maximum(noise[at], DTYPES["F16"].rounding * (_rms(served) + 1))
@@ -101,8 +107,12 @@ class Numbers:
                 norm=np.where(is_present, answer.exact.norms[tap], np.nan),
                 gain=np.where(is_present, np.nan_to_num(gain, posinf=0, neginf=0), np.nan),
             )
+            scale = np.maximum(errors.scale, 1e-30)
             rounded = answer.rounded.projections[tap] if answer.rounded else exact
-            errors.noise = np.linalg.norm(rounded - exact, axis=1) / np.maximum(errors.scale, 1e-30)
+            errors.noise = np.linalg.norm(rounded - exact, axis=1) / scale
+            if answer.rerouted:
+                rerouted = np.linalg.norm(answer.rerouted.projections[tap] - exact, axis=1)
+                errors.routing_noise = _OVERTURNED * rerouted / scale
             if tap.layer is not None and tap.layer in answer.margins:
                 errors.margin = answer.margins[tap.layer][fingerprint.positions[rows]]
             taps.append(errors)

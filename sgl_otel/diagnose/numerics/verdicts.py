@@ -18,6 +18,8 @@ from sgl_otel.dumps.compare.judge.windows import median
 from sgl_otel.dumps.dtypes import Array
 
 _FEWEST_TOKENS = 4
+_DOUBTFUL = 1.7
+"""A ratio of the logprobs' error to their noise. Healthy servers give about 1."""
 _NEEDS_FINGERPRINT = (
     "a fingerprint would name the layer: run with SGLANG_GRAPH_DEBUG=1 "
     "SGLANG_GRAPH_DEBUG_MODE=flight"
@@ -84,6 +86,11 @@ def judge(case: Case, numbers: Numbers, answer: ReferenceScores, against: str) -
         ratio = typical(np.maximum(errors[known], 1e-6)) / typical(noise[known])
         assumed = "" if against == "the reference" else f" as assumed, against {against}"
         within = f"within {max(ratio, 0.1):.1f}× of {numbers.precision}{assumed}"
+        if ratio > _DOUBTFUL and not agreement:
+            return unknown(
+                f"top-5 logprobs are {ratio:.1f}× {numbers.precision} over {count} tokens: more "
+                f"than is usual, and too little to be sure of; {_NEEDS_FINGERPRINT}"
+            )
         parts.insert(0, f"top-5 logprobs {within}, over {count} tokens")
     notes = []
     if numbers.precision.is_quantized:

@@ -120,11 +120,13 @@ class _Arithmetic(TorchFunctionMode):
         def is_float(each: object) -> bool:
             return isinstance(each, torch.Tensor) and each.is_floating_point()
 
-        computed = (each for each in args if is_float(each) and id(each) not in self._large)
+        operands = (*args, *kwargs.values())
+        computed = (each for each in operands if is_float(each) and id(each) not in self._large)
         if (first := next(computed, None)) is None or "out" in kwargs:
             return function(*args, **kwargs)
-        wide = [
-            each.to(self._device, first.dtype).to(_wide(first.dtype)) if is_float(each) else each
-            for each in args
-        ]
-        return function(*wide, **kwargs).to(first.dtype)
+        dtype = first.dtype
+
+        def widen(each: Any) -> Any:
+            return each.to(self._device, dtype).to(_wide(dtype)) if is_float(each) else each
+
+        return function(*map(widen, args), **{k: widen(v) for k, v in kwargs.items()}).to(dtype)

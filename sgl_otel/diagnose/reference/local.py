@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -74,14 +74,18 @@ def _answer_batch(model: Any, batch: list[ScoreRequest]) -> list[ReferenceScores
     precision = batch[0].precision
     exact, choices = _Pass(model, batch).run(EXACT)
     rounded: Sequence[Scored | None] = [None] * len(batch)
-    margins = {}
+    rerouted, margins = rounded, {}  # None for each, unless they are run
     if precision.dtype != EXACT.dtype or precision.is_quantized:
         rounded, other_choices = _Pass(model, batch).run(precision)
         margins = routers.margins(choices, other_choices)
+        if margins:
+            barred = routers.close_calls(choices, other_choices)
+            rerouted, _ = _Pass(model, batch).run(precision, barred)
     return [
         ReferenceScores(
             exact[row],
             rounded[row],
+            rerouted[row],
             {layer: each.reshape(len(batch), -1)[row] for layer, each in margins.items()},
             routers.has_experts(model),
             getattr(model.config.get_text_config(), "num_hidden_layers", None),
@@ -101,13 +105,15 @@ class _Pass:
         self._hidden: list[torch.Tensor] = []
         """The head's inputs that are still to be scored, in slices."""
 
-    def run(self, precision: Precision) -> tuple[list[Scored], routers.Choices]:
+    def run(
+        self, precision: Precision, barred: Mapping[int, list[Array]] | None = None
+    ) -> tuple[list[Scored], routers.Choices]:
         longest = max(len(query.ids) for query in self._batch)
         # Padding on the right needs no mask: no token sees those after it.
         ids = torch.tensor([[*q.ids, *[0] * (longest - len(q.ids))] for q in self._batch])
         wanted = np.concatenate([query.wanted for query in self._batch])
         with computing_in(self._model, precision), self._head.register_forward_pre_hook(self._rows):
-            with self._tapping(), routers.noting_choices(self._model) as choices:
+            with self._tapping(), routers.noting_choices(self._model, barred) as choices:
                 parts = [self._score(ids, wanted)]
             while self._hidden:
                 # Models scale or cap their logits after the head, so it cannot be called alone.

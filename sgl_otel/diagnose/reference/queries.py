@@ -95,6 +95,8 @@ class ReferenceScores:
     exact: Scored
     rounded: Scored | None = None
     """The same in the served precision. None if that is no narrower, or cannot be run."""
+    rerouted: Scored | None = None
+    """That again, with every close call of a router decided the other way."""
     margins: Mapping[int, Array] = field(default_factory=dict)
     """By layer, for every row of the input: by how many times its noise the last expert that was
     chosen led the next."""

@@ -75,6 +75,8 @@ class RowErrors:
     logits: LogitErrors | None = None
     noise: Array | None = None
     """The relative error that rounding was measured to cause in each row of this very input."""
+    routing_noise: Array | None = None
+    """What it may grow to if the routers' close calls go the other way."""
     margin: Array | None = None
     """By how many times its noise the last expert that this layer chose led the next."""
     has_shared_nan: bool = False

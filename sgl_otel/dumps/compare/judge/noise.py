@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from sgl_otel.dumps.compare.judge.routing import is_attention
 from sgl_otel.dumps.compare.judge.windows import SIZES, median, medians
 from sgl_otel.dumps.compare.measure import RowErrors
 from sgl_otel.dumps.dtypes import DTYPES, Array
@@ -21,6 +22,7 @@ _UNTAPPED_LAYERS = 12
 _SOFTMAX_OUTPUT = re.compile(r"(attn|attention)(\.(o_proj|c_proj|dense))?(\.output|$)")
 _SOFTMAX_NOISE = 2e-4
 """Softmax multiplies rounding by the size of the scores. Pythia's give this much in fp32."""
+_LARGEST_LEAK = 0.04
 _RECENT_TAPS = 4
 _NOISIER_KERNELS = 1.5
 """By how much a run's own kernels may be seen to round worse than the reference's."""
@@ -79,7 +81,11 @@ class Noise:
             return Expected(rounding, max(self._largest, floor), self._largest_in)
         own = self._measured(tap.noise, tap)
         excess = np.fmax.reduce([1, *map(median, self._ratios)])
-        level = max(own * min(float(excess), _NOISIER_KERNELS), floor * (tap.tap.layer is not None))
+        rerouted = 0 if tap.routing_noise is None else median(tap.routing_noise)
+        level = min(own * float(excess), max(own * _NOISIER_KERNELS, rerouted))
+        if is_attention(tap):  # it reads rows that may have been rerouted, and are not recorded
+            level = max(level, min(rerouted, _LARGEST_LEAK))
+        level = max(level, floor * (tap.tap.layer is not None))
         rows = np.fmax.reduce([tap.noise, *(ratio * own for ratio in self._ratios)])
         return Expected(rounding, level, {size: medians(rows, size) for size in SIZES})
 

@@ -237,7 +237,9 @@ class _Judge:
         least, share = (1.5, 0.4) if self._conditions.same_dtype else (4, 0.7)
         incoming = max(self._last_error, 0 if tap.noise is None else median(tap.noise))
         # Rounding in an attention sink's score scales a whole row, and a few rows can do so alike.
-        by_chance = expected.level * _SCALED_ROWS / count
+        # In narrow rows, such as a fingerprint's, so can an error that all rows share.
+        width = max(tap.tap.shape[-1] if tap.tap.shape else 1, 1)
+        by_chance = expected.level * max(_SCALED_ROWS / count, 4 / math.sqrt(width))
         limit = max(least * expected.rounding, 3 * self._gain, 0.6 * incoming, by_chance)
         for size in (len(errors), windows.SIZES[0]):
             gain = windows.medians(gains, size)
