@@ -1,4 +1,4 @@
-"""`dump diff`, `dump verify` and `dump show --token` on the real server, in bf16."""
+"""`dump diff`, `verify`, `show --token` and the numeric stages of `why`, on real servers."""
 
 import json
 import shutil
@@ -9,7 +9,8 @@ import pytest
 import safetensors.torch
 
 from sgl_otel.cli import main
-from tests.server.reading import find
+from tests.server.reading import find, named
+from tests.support.model_server import MODEL
 from tests.support.sglang_server import Server, model_folder
 
 PROMPT = (
@@ -126,3 +127,31 @@ def test_show_gives_a_tokens_step_and_its_top_logits_as_text(dump, runs):
     tokens = [dump("show", runs["cold"], flags=[f"--token={n}"])[1]["token"] for n in range(TOKENS)]
     assert "".join(token["text"] for token in tokens) == runs["cold"].reply["text"]
     assert all(token["top_logits"][0]["id"] == token["id"] for token in tokens)
+
+
+def numeric_stages(server, name, capsys, **fields):
+    """A function from `why`'s flags to its stages by name, for one sampled request."""
+    body = {"model": MODEL, "prompt": "one two one two one", "max_tokens": 16, "ignore_eos": True}
+    server.post("/v1/completions", body | fields, headers={"x-sgl-region": name}).raise_for_status()
+    region = find(name, server.data, logprobs=1, until=lambda r: named(r, "graph.fingerprint"))
+
+    def why(*flags):
+        main(["why", region.trace_id, f"--source={server.data}", *flags, "--json"])
+        return {each["stage"]: each for each in json.loads(capsys.readouterr().out)["stages"]}
+
+    return why
+
+
+def test_why_passes_a_healthy_server_by_transformers_and_by_a_server(either, name, capsys):
+    why = numeric_stages(either, name, capsys, temperature=0.8, repetition_penalty=1.2)
+    local, remote = why(), why("--url", either.url)
+    assert (local["model"]["verdict"], local["sampler"]["verdict"]) == ("ok", "ok"), local
+    assert "the fingerprint agrees" in local["model"]["summary"]
+    assert remote["model"]["verdict"] == "ok", remote["model"]
+    assert "against the server at 127.0.0.1" in remote["model"]["summary"]
+
+
+def test_why_finds_a_damaged_weight_by_transformers_and_by_a_server(recording_vllm, name, capsys):
+    why = numeric_stages(recording_vllm, name, capsys, temperature=0, request_id="damaged")
+    assert why()["model"]["summary"].startswith("Layer 1's mlp departs")
+    assert why("--url", recording_vllm.url)["model"]["verdict"] == "fault"

@@ -8,12 +8,14 @@ from urllib.parse import urlsplit
 import numpy as np
 import requests
 
+from sgl_otel._core.environment import env
 from sgl_otel.diagnose.reference.queries import (
     ReferenceFailed,
     ReferenceScores,
     Scored,
     ScoreRequest,
 )
+from sgl_otel.query.replay.server import API_KEY_VARIABLE
 
 _TOP = 20
 """The most that vLLM gives by default."""
@@ -23,9 +25,10 @@ _Row = dict[int, float]
 
 
 class RemoteReference:
-    def __init__(self, url: str, headers: dict[str, str]) -> None:
+    def __init__(self, url: str) -> None:
         self._url = url.rstrip("/").removesuffix("/v1")
-        self._headers = headers
+        key = env(API_KEY_VARIABLE)
+        self._auth = {"Authorization": f"Bearer {key}"} if key else {}
         self.name = f"the server at {urlsplit(url).netloc.rpartition('@')[2]}"
         try:
             served = self._ask("/v1/models")["data"][0]
@@ -71,7 +74,8 @@ class RemoteReference:
                 "GET" if body is None else "POST",
                 self._url + path,
                 json=body,
-                headers=self._headers,
+                headers=self._auth,
+                auth=lambda request: request,  # or a .netrc entry would replace the key
                 timeout=_TIMEOUT_S,
                 allow_redirects=False,
             )

@@ -76,7 +76,7 @@ def _with_reference(group: _Waiting) -> Iterator[_Result]:
     try:
         if inquiry.url:
             try:
-                remote = RemoteReference(inquiry.url, {})
+                remote = RemoteReference(inquiry.url)
             except ReferenceFailed:
                 if not (reference and _has_weights(reference)):
                     raise
