@@ -55,6 +55,23 @@ def test_retries_are_the_attempts_of_one_call(server, client, claude, library):
     assert len({seen.headers["traceparent"] for seen in server.requests}) == 1
 
 
+@pytest.mark.parametrize("provider", ["aws.bedrock", "gcp.vertex_ai"])
+def test_retries_through_a_cloud_are_one_call_too(server, provider):
+    options = {"base_url": server.url, "http_client": httpx2.Client(verify=NO_CERTIFICATES)}
+    if provider == "aws.bedrock":
+        cloud = anthropic.AnthropicBedrock(aws_region="us-east-1", api_key="unused", **options)
+    else:
+        cloud = anthropic.AnthropicVertex(region="r", project_id="p", access_token="t", **options)
+    server.reply(Failure(429, "slow"), MESSAGE)
+    with cloud, sgl_otel.region("R"):
+        cloud.messages.create(**ASK)
+
+    found = generation()
+    assert (found.name, found.completion, attempts(found)) == ("chat m", TEXT, [(1, 429)])
+    assert found.request == server.requests[1].body
+    assert has(found, {"gen_ai.provider.name": provider})
+
+
 def test_a_body_that_breaks_off_is_retried_as_it_is_untraced(server, client):
     def requests_made():
         server.requests.clear()

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 from opentelemetry.context import Context
 
+from sgl_otel import wire
 from sgl_otel._core import names
 from sgl_otel._core.guard import contained
 from sgl_otel._core.names import clients, genai
@@ -41,7 +42,7 @@ class EnclosingGeneration(Protocol):
 
 
 class Call:
-    is_held = False
+    owned_by_sdk = False
     """A client's hook is in charge: it may retry, and it says when the call has ended."""
     api_key: object = None
     """The client's, which may be in no header by the time of a failure."""
@@ -90,6 +91,10 @@ class Call:
     def reply(self) -> Reply:
         return self.decoder.reply
 
+    def awaits(self, protocol: wire.Protocol, path: str) -> bool:
+        """Whether a request is an attempt of this call. Bedrock's route is any protocol's."""
+        return self.owned_by_sdk and (self.request.protocol is protocol or "/model/" in path)
+
     def begin_attempt(self, attempt: Sending) -> Decoder:
         if self.attempt is not None:
             self.attempt.stop()
@@ -122,14 +127,14 @@ class Call:
             return
         if isinstance(ending.error, Exception) and (self.status or 200) < 300:
             self.note_failed_attempt(type(ending.error).__name__)
-        if self.is_held:
+        if self.owned_by_sdk:
             self._ending = ending
         else:
             self.finish(ending)
 
     def release(self) -> None:
         """The client has handed its caller a raw response, so the call ends with its body."""
-        self.is_held = False
+        self.owned_by_sdk = False
         if self._ending is not None or self.attempt is None:
             self.finish(self._ending or Ending())
 
@@ -141,7 +146,7 @@ class Call:
             return
         # These refer back to the call, and a cycle would keep its text until the next collection.
         attempt, self.attempt, self._ending, self.context = self.attempt, None, None, Context()
-        host, self.host, self.is_held = self.host, None, False
+        host, self.host, self.owned_by_sdk = self.host, None, False
         try:
             if attempt is not None:
                 attempt.stop()

@@ -6,7 +6,7 @@ caller got, and how many of a stream's events the caller has read.
 
 import sys
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from time import time_ns
 from typing import Any
 
@@ -28,6 +28,11 @@ from sgl_otel.wire import Request, protocol_at
 _ROUTES = {
     "openai": ("/chat/completions", "/completions", "/responses", "/embeddings"),
     "anthropic": ("/v1/messages",),
+}
+_CLOUDS = {
+    "AzureOpenAI": "azure.ai.openai",
+    "AnthropicBedrock": "aws.bedrock",
+    "AnthropicVertex": "gcp.vertex_ai",
 }
 
 
@@ -77,12 +82,19 @@ def _start(library: str, client: Any, cast_to: Any, options: Any, **_: Any) -> C
         url.host,
         url.port or (443 if url.scheme == "https" else 80),
         context,
-        "azure.ai.openai" if hasattr(client, "_azure_ad_token") else None,
+        _provider(type(client)),  # type: ignore[arg-type]
         joins_block=library != "openai",
     )
     if call is not None:
-        call.is_held, call.api_key = True, client.api_key
+        call.owned_by_sdk, call.api_key = True, getattr(client, "api_key", None)
     return call
+
+
+@lru_cache(maxsize=32)
+def _provider(client: type) -> str | None:
+    """None for the library's own."""
+    names = (each.__name__.removeprefix("Async") for each in client.__mro__)
+    return next(filter(None, map(_CLOUDS.get, names)), None)
 
 
 def _fail(library: str, call: Call, error: BaseException) -> None:
@@ -145,14 +157,17 @@ class _StreamListener(Listener):
         return close()
 
 
-def _integration(library: str, client: str, versions: str) -> Integration:
+def _integration(library: str, clients: tuple[str, ...], versions: str) -> Integration:
     # Not the base class, where the method is defined: OpenInference's patch here would hide ours.
     targets = [
-        Wrap(library, f"{client}.request", partial(_request, library)),
-        Wrap(library, f"Async{client}.request", partial(_request_async, library)),
+        Wrap(library, f"{prefix}{client}.request", partial(hook, library))
+        for client in clients
+        for prefix, hook in (("", _request), ("Async", _request_async))
     ]
     return Integration(library, targets, distribution=library, versions=versions)
 
 
-OPENAI = _integration("openai", "OpenAI", ">=2,<4")
-ANTHROPIC = _integration("anthropic", "Anthropic", ">=0.50,<3")
+OPENAI = _integration("openai", ("OpenAI",), ">=2,<4")
+ANTHROPIC = _integration(
+    "anthropic", ("Anthropic", "AnthropicBedrock", "AnthropicVertex"), ">=0.50,<3"
+)
