@@ -73,7 +73,7 @@ class Attempt(Listener):
 
     def __enter__(self) -> None:
         self.is_sending = True
-        if not self.call.is_held:
+        if not self.call.owned_by_sdk:
             self._token = contexts.attach(self.call.context)
 
     def __exit__(
@@ -138,11 +138,12 @@ def start_attempt(
         # The same request one layer down: a redirect, or httpx with aiohttp as its transport.
         if sent == call.attempt.sent:
             return None
-    elif call is not None and call.is_held and call.request.protocol is protocol:
+    elif call is not None and call.awaits(protocol, parts.path):
         if not call.has_request:
             body = parse_json(sent) if call.wants_reply and type(sent) is bytes else None
+            given = call.request
             call.set_request(
-                Request(protocol, body, parts.path) if isinstance(body, dict) else call.request
+                Request(given.protocol, body, parts.path) if isinstance(body, dict) else given
             )
         return Attempt(call, url, headers, sent)
 
