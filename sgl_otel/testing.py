@@ -1,25 +1,35 @@
-"""The pytest fixture `recorded_prompts`, for asserting on what the code under test sent.
+"""For pytest: the fixture `recorded_prompts`, and the marker `playback` with its flag.
 
 pytest loads this module by itself wherever sgl-otel is installed.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import hashlib
+import os
+import re
+from collections.abc import Generator, Iterator
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
 import sgl_otel
 from sgl_otel._core.settings import Settings
-from sgl_otel._setup import pinned
+from sgl_otel._setup import pinned, stop
 from sgl_otel.spans import runtime
 
 if TYPE_CHECKING:
+    from sgl_otel.integrations.playback import Playback
     from sgl_otel.query.records import Generation, Region
 
 __all__ = ["Recording", "recorded_prompts"]
+
+_FLAG = "--record-calls"
+_PLAYBACK: pytest.StashKey[Playback] = pytest.StashKey()
+_HAS_PASSED = pytest.StashKey[bool]()
+_NOTES = pytest.StashKey[list[str]]()
 
 
 class Recording:
@@ -52,7 +62,9 @@ class Recording:
 
 @pytest.fixture
 def recorded_prompts(
-    tmp_path_factory: pytest.TempPathFactory, monkeypatch: pytest.MonkeyPatch
+    tmp_path_factory: pytest.TempPathFactory,
+    monkeypatch: pytest.MonkeyPatch,
+    pytestconfig: pytest.Config,
 ) -> Iterator[Recording]:
     """Records every model call of the test, in or out of a region, and exports nothing."""
     from opentelemetry.sdk.trace import TracerProvider, sampling
@@ -71,5 +83,91 @@ def recorded_prompts(
         capture_content=True,
         redact=before.settings.redact if before else None,
     )
-    with pinned(settings, provider):
+    keeps_vectors = pytestconfig.getoption(_FLAG, False)
+    with pinned(replace(settings, keeps_vectors=keeps_vectors), provider):
         yield Recording(directory)
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.getgroup("sgl-otel").addoption(
+        _FLAG,
+        action="store_true",
+        help="send the model calls of tests that are marked `playback`, and write their files anew",
+    )
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.stash[_NOTES] = []
+    config.addinivalue_line(
+        "markers",
+        "playback(source=None, ignore=(), ignore_fields=()): answer the test's model calls from "
+        f"its own file, which {_FLAG} writes, or from `source`",
+    )
+
+
+@pytest.fixture(autouse=True)
+def _sgl_otel_playback(request: pytest.FixtureRequest) -> Iterator[None]:
+    """A fixture, so that the calls of the test's other fixtures are played too."""
+    __tracebackhide__ = True
+    item: pytest.Item = request.node
+    if (marker := item.get_closest_marker("playback")) is None:
+        yield
+        return
+    from sgl_otel.integrations.playback import files, playback
+
+    options = dict(marker.kwargs)
+    source = options.pop("source", None) or next(iter(marker.args), None) or _own_file(item)
+    path = item.path.parent / source
+    recording: Recording = request.getfixturevalue("recorded_prompts")
+    if request.config.getoption(_FLAG) and path.suffix in files.SUFFIXES:
+        yield
+        _save(item, recording, path)
+    elif not path.exists():
+        advice = f": run the test once with {_FLAG}" if path.suffix in files.SUFFIXES else ""
+        pytest.fail(f"{path} does not exist{advice}", pytrace=False)
+    else:
+        with playback(os.path.relpath(path), **options) as item.stash[_PLAYBACK]:
+            yield
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
+    """A call with no match fails the test itself, and not just its teardown."""
+    __tracebackhide__ = True
+    playing = item.stash.get(_PLAYBACK, None)
+    try:
+        yield
+    except (Exception, pytest.fail.Exception) as error:
+        if playing is not None:
+            playing.check(error)
+        raise
+    if playing is not None:
+        playing.check()
+    item.stash[_HAS_PASSED] = True
+
+
+def pytest_terminal_summary(terminalreporter: Any) -> None:
+    for note in terminalreporter.config.stash[_NOTES]:
+        terminalreporter.line(note)
+
+
+def _own_file(item: pytest.Item) -> Path:
+    name = item.nodeid.partition("::")[2].replace("::", ".") or item.name
+    safe = re.sub(r"[^\w.\[\]-]", "_", name)[:120]
+    # Parameters that differ only in case or punctuation must not share a file.
+    if safe != name or (parameters := name.partition("[")[2]) != parameters.lower():
+        safe += "-" + hashlib.sha256(name.encode()).hexdigest()[:8]
+    return Path("recordings", item.path.stem, f"{safe}.yaml")
+
+
+def _save(item: pytest.Item, recording: Recording, path: Path) -> None:
+    from sgl_otel.integrations.playback import exchanges, files
+
+    stop()  # This ends the streams that the test has left open.
+    recorded = exchanges.from_generations(recording.generations())
+    if not item.stash.get(_HAS_PASSED, False) and (path.exists() or not recorded):
+        note = f"did not write {path}, since the test did not pass"
+    else:
+        files.write(path, recorded)
+        note = f"recorded {len(recorded)} {'call' if len(recorded) == 1 else 'calls'} in {path}"
+    item.config.stash[_NOTES].append(note)

@@ -77,6 +77,19 @@ def test_a_python_without_the_package_runs_untraced_and_says_so(tmp_path):
     assert "install sgl-otel there" in done.stderr
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="it needs a pidfd")
+@pytest.mark.parametrize(
+    "command", [["sh", "-c", "exit 3"], [sys.executable, "-c", "import os; os.wait()"]]
+)
+def test_a_run_that_recorded_nothing_says_so_and_points_to_the_proxy(app, command):
+    cli("run", "--", sys.executable, app, "child")
+    done = cli("run", "--", *command, check=False, timeout=60)
+
+    assert done.returncode == (3 if command[0] == "sh" else 1)  # It has no child to wait for.
+    assert "nothing was recorded" in done.stderr
+    assert "sgl-otel proxy" in done.stderr
+
+
 @pytest.mark.parametrize(
     ("command", "advice"),
     [([], "try `sgl-otel run"), (["./app.py"], "put `python`"), (["python", "-I"], "drop the")],
