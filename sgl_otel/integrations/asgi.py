@@ -43,7 +43,7 @@ def _route(scope: Scope) -> str:
     root = scope.get("root_path", "")
     mounts = root.removeprefix(scope.get("app_root_path", root))
     # A mount can have parameters too, and only their values are in the scope.
-    if any(f"{{{name}" not in route.path for name in scope.get("path_params", ())):
+    if any(f"{{{name}" not in str(route.path) for name in scope.get("path_params") or ()):
         mounts = "/*" if mounts else ""
     return f"{mounts}{route.path}"
 

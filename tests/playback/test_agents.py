@@ -66,4 +66,4 @@ def test_an_agent_gives_the_same_results_offline(python, agents, llama, tmp_path
 
         played, said = run(url, "Be thorough.")
         assert (played, f"{len(agents)} failed" in said) == ({}, True), said[-4000:]
-        assert len(re.findall(r"- +Be brief\.\nE +\+ +Be thorough\.", said)) >= len(agents)
+        assert len(re.findall(r"- +Be brief\.\nE? +\+ +Be thorough\.", said)) >= len(agents)

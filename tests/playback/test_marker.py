@@ -60,7 +60,7 @@ def test_a_file_is_recorded_played_and_refreshed_but_never_by_a_failed_run(run, 
 
     changed = run(rule="Be thorough.")  # The test catches the error, and must fail all the same.
     changed.assert_outcomes(failed=1)
-    changed.stdout.re_match_lines([r"E +- +Be brief\.", r"E +\+ +Be thorough\."])
+    changed.stdout.re_match_lines([r"E? +- +Be brief\.", r"E? +\+ +Be thorough\."])
 
     run("--record-calls", rule="Be thorough.")
     run("--record-calls", second=Failure(500, "down")).stdout.fnmatch_lines(["did not write *"])

@@ -40,6 +40,7 @@ KEPT = [
     'password = input("Password: ") or getpass("Again: ")',
     'print("api_key=" + key + "!")\napi_key = os.environ["K2"]\ntoken = self.oauth2_token',
     "def login(user: str, password: str, api_key=None): sorted(x, key=len)",
+    'get(url, headers={"Authorization": "Bearer " + key, "x-api-key": f"{key}"})',
     'if password == "x": return {"password": password}',
     "git@github.com:a/b.git, ssh://git@github.com/a/b and https://medium.com/@ann",
     '{"max_tokens": 100000, "prompt_cache_key": "user-1234567890", "key": "user_settings_v2"}',
@@ -97,6 +98,8 @@ def test_what_was_sent_as_a_credential_is_struck_in_any_spelling():
             ("Proxy-Authorization", "Basic " + base64.b64encode(f"a:{password}".encode()).decode()),
             ("Cookie", f"theme=dark; sid={cookie}"),
             ("Idempotency-Key", "stainless-python-retry-1"),
+            ("x-portkey-model", "stainless-python-retry-1"),
+            ("X-Auth-User", "stainless-python-retry-1"),
         ],
     )
 

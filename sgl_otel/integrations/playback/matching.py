@@ -13,7 +13,7 @@ from sgl_otel._core.errors import SettingError
 Lines = tuple[str, ...]
 """A request's content, with a line for each field and each line of text."""
 
-_REQUEST_IDS = ("rid", "request_id")
+_REQUEST_IDS = ("rid", "request_id", "external_trace_header")
 _RANDOM_IN_MESSAGES = frozenset(
     {"id", "tool_call_id", "call_id", "tool_use_id", "toolUseId"}
     | {"encrypted_content", "signature", "thoughtSignature", "thought_signature", "redactedContent"}
@@ -61,7 +61,7 @@ class Matcher:
                     yield from self._lines(item, path, f"{indent}- ")
                 return
             # A schema's properties are generated in the order in which they are listed.
-            for key in value if path.endswith("properties") else sorted(value):
+            for key in value if path.endswith("properties") else sorted(value, key=_labels_first):
                 below = f"{path}.{key}" if path else key
                 if below not in self._ignored_fields and (path or value[key] is not None):
                     yield from self._lines(value[key], below, f"{indent}{key}: ")
@@ -84,6 +84,10 @@ def difference(recorded: Lines, sent: Lines) -> str:
     if len(shown) > _MOST_LINES_SHOWN:
         shown[_MOST_LINES_SHOWN:] = [f"... and {len(shown) - _MOST_LINES_SHOWN:,} more lines"]
     return "\n".join(shown)
+
+
+def _labels_first(key: str) -> tuple[bool, str]:
+    return key not in ("role", "type"), key
 
 
 def _is_plain(text: str) -> bool:

@@ -78,7 +78,7 @@ class Player:
         owner = runtime.current
         if lines in self._unplayed or owner is None or owner.settings.redact is None:
             return lines
-        body = redacted(body, owner.redact) | {"model": body.get("model")}
+        body = redacted(body, owner.cleaner.redact) | {"model": body.get("model")}
         return self._matcher.lines(request._replace(body=body))
 
     def _next(self, lines: Lines, is_retry: bool) -> int | None:

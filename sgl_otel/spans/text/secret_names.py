@@ -19,13 +19,17 @@ _ORDINARY = re.compile(
     r"|bos|eos|pad|unk|sep|mask|start|end|first|last|image|special)token$"
 )
 _IN_URL = re.compile(r"^(?:key|code|pass|pwd|sig)$|signature$|accesskeyid$")
-_IN_HEADER = re.compile(r"auth(?!or(?!iz))|key|token|secret|passw|credential|cookie|jwt")
+_IN_HEADER = re.compile(
+    r"(?:auth|authorization|authentication|(?<!port)key|token|secret|password|credentials?|cookie"
+    r"|jwt|sig|signature)(?![a-z]|[-_](?:user|name|type|method|count|limit))"
+)
 _ORDINARY_HEADER = re.compile(r"idempotency|cache|routing|websocket|ratelimit")
 _SEPARATORS = re.compile(r"[^a-z0-9]")
 
 _OPAQUE = re.compile(r"(?=.*[A-Za-z])(?=.*(?:\d|\w[-_.+/]\w))[\w.~+/=%-]{12,}", re.ASCII)
 _PLACEHOLDER = re.compile(
-    r"\s*|str(?:ing)?|null|none|true|false|required|optional|[*.…]+|<[^<>]*>|\$?\{[^\"]*\}"
+    r"\s*|(?:bearer|basic) (?:\{[^\"]*\}|<[^<>]*>)?"
+    r"|str(?:ing)?|null|none|true|false|required|optional|[*.…]+|<[^<>]*>|\$?\{[^\"]*\}"
     r"|\[(?:withheld|redacted)\]|\D* (?:password|api key)\b\D*",
     re.IGNORECASE,
 )
@@ -49,7 +53,7 @@ def of_parameter(name: str) -> Secrecy:
 
 @lru_cache(maxsize=1024)
 def is_credential_header(name: str | bytes) -> bool:
-    word = _normalized(name.decode("latin-1") if isinstance(name, bytes) else name)
+    word = (name.decode("latin-1") if isinstance(name, bytes) else name).lower()
     return bool(_IN_HEADER.search(word)) and not _ORDINARY_HEADER.search(word)
 
 

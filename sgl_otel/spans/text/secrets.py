@@ -17,7 +17,15 @@ from sgl_otel.spans.text import credentials, secret_names
 from sgl_otel.spans.text.credentials import remember, remember_request
 from sgl_otel.spans.text.secret_names import Secrecy, is_opaque, is_secret
 
-__all__ = ["remember", "remember_request", "strike", "strike_error", "strike_field", "strike_json"]
+__all__ = [
+    "remember",
+    "remember_request",
+    "strike",
+    "strike_error",
+    "strike_field",
+    "strike_json",
+    "strike_name",
+]
 
 _ASSIGNED = r"""(\\*["']|)\]? {0,8}(?::|=>?)(?![:=]) *"""
 _NAME_ENDINGS = {
@@ -87,6 +95,11 @@ def strike_error(text: str) -> str:
     return strike(text)
 
 
+def strike_name(name: str) -> str:
+    """For a span's name, a model's or an id. Few can hold a URL's credentials or a field."""
+    return strike(name) if "=" in name or "@" in name else credentials.strike(name)
+
+
 def strike_field(name: str, value: Any) -> Any:
     """For a value in JSON's types that is recorded under a name, such as an attribute."""
     return _strike_value(value, secret_names.of_field(name))
@@ -115,10 +128,7 @@ def _strike_value(value: Any, secrecy: Secrecy) -> Any:
         return [_strike_value(item, below if type(item) is str else secrecy) for item in value]
     if isinstance(value, dict):
         return {
-            (strike(name) if len(name) > 24 else credentials.strike(name)): _strike_entry(
-                value, name, secrecy == "always"
-            )
-            for name in value
+            strike_name(name): _strike_entry(value, name, secrecy == "always") for name in value
         }
     return WITHHELD if secrecy == "always" and type(value) is int and value >= 1000 else value
 

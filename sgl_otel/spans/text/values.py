@@ -32,8 +32,8 @@ _CONTROL_BYTES = re.compile(rb"[\x00-\x08\x0e-\x1a]")
 
 def clean_name(name: object) -> str:
     if type(name) is str and len(name) <= MAX_NAME_BYTES and name.isascii():
-        return name
-    return clip(describe(name), MAX_NAME_BYTES)
+        return secrets.strike_name(name)
+    return clip(secrets.strike_name(describe(name)), MAX_NAME_BYTES)
 
 
 def describe(value: object) -> str:
