@@ -21,6 +21,7 @@ __all__ = [
     "forward_json_schema",
     "generation",
     "load_dump",
+    "playback",
     "region",
     "search",
     "shutdown",
@@ -29,12 +30,14 @@ __all__ = [
 
 if TYPE_CHECKING:
     from sgl_otel.dumps import load_dump
+    from sgl_otel.integrations.playback import playback
     from sgl_otel.integrations.sglang_frontend import forward_json_schema
     from sgl_otel.query import search
 else:
     _LAZY = {
         "forward_json_schema": "sgl_otel.integrations.sglang_frontend",
         "load_dump": "sgl_otel.dumps",
+        "playback": "sgl_otel.integrations.playback",
         "search": "sgl_otel.query",
     }
 

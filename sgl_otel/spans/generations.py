@@ -239,7 +239,7 @@ def start_generation(
             names.KIND: names.KIND_GENERATION,
             genai.OPERATION_NAME: operation,
             genai.PROVIDER_NAME: provider,
-            genai.REQUEST_MODEL: model,
+            genai.REQUEST_MODEL: model and values.clean_name(model),
             **(attributes or {}),
         },
         parent=parent,

@@ -9,10 +9,12 @@ from collections.abc import Sequence
 
 from sgl_otel._core.guard import contained
 from sgl_otel._core.names import grammar as names
+from sgl_otel._core.names.clients import WITHHELD
 from sgl_otel.schema.errors import GrammarError
 from sgl_otel.schema.parse import pointer_to, read_schema
 from sgl_otel.schema.validate import Violation, check_outputs, rejection_of
 from sgl_otel.spans.span import RecordingSpan, Span
+from sgl_otel.spans.text import secret_names, secrets
 
 _LONGEST_MESSAGE = 500
 
@@ -66,7 +68,10 @@ def _record_violation(span: Span, index: int, violation: Violation) -> None:
     )
     if span.wants_content:
         # jsonschema's messages quote the value first and say what is wrong last.
-        span.set({names.INVALID_MESSAGE: _redact(span, violation.message)[-_LONGEST_MESSAGE:]})
+        message = secrets.strike_error(violation.message)
+        if secret_names.of_field((violation.pointer or "").rpartition("/")[2]) == "always":
+            message = f"{WITHHELD} does not meet {violation.keyword!r}"
+        span.set({names.INVALID_MESSAGE: _redact(span, message)[-_LONGEST_MESSAGE:]})
         if violation.pointer is not None:
             span.set_text(names.INVALID_POINTER, redact_steps(span, violation.pointer))
 

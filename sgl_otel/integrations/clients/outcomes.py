@@ -8,6 +8,7 @@ from sgl_otel import wire
 from sgl_otel._core import names
 from sgl_otel._core.names import clients, genai, grammar
 from sgl_otel.integrations.clients.listeners import CANCELLATIONS, Ending
+from sgl_otel.spans import runtime
 from sgl_otel.spans.generations import Generation
 from sgl_otel.spans.span import RecordingSpan
 from sgl_otel.spans.text import values
@@ -123,7 +124,9 @@ def record_reply(call: Exchange, unfinished: str | None = None) -> None:
         }
     )
     if span.wants_content and call.decoder.body is not None:
-        body = call.request.protocol.without_vectors(call.decoder.body)
+        body, owner = call.decoder.body, runtime.current
+        if owner is None or not owner.settings.keeps_vectors:
+            body = call.request.protocol.without_vectors(body)
         span.body.set_json(clients.RESPONSE_BODY, body)
     for choice in reply.choices:
         generation.completion(choice.text, choice.finish_reason or unfinished, choice.index)

@@ -7,7 +7,6 @@ from opentelemetry.context import Context
 
 from sgl_otel._core.guard import contained, warn_once
 from sgl_otel._core.names import clients, genai
-from sgl_otel.integrations import media
 from sgl_otel.integrations.clients.calls import HOST_KEY, Call
 from sgl_otel.integrations.clients.listeners import Ending
 from sgl_otel.integrations.clients.outcomes import record_reply
@@ -17,7 +16,8 @@ from sgl_otel.integrations.sglang_frontend import backends, forwarding
 from sgl_otel.integrations.sglang_frontend.executors import ExecutorState
 from sgl_otel.spans import contexts
 from sgl_otel.spans.generations import start_generation
-from sgl_otel.spans.text import secrets
+from sgl_otel.spans.span import RecordingSpan
+from sgl_otel.spans.text import media, secrets
 from sgl_otel.spans.validity import record_validity
 from sgl_otel.wire import Request
 from sgl_otel.wire.protocols.sglang import GENERATE
@@ -141,7 +141,7 @@ class CallSpan:
         prompt = self._prompt
         if self.span.wants_content:
             if executor.images_:
-                found = [media.describe(encoded) for _, encoded in executor.images_]
+                found = [media.digest(encoded) for _, encoded in executor.images_]
                 self.span.set({clients.REQUEST_MEDIA: found})
             if not isinstance(prompt, str):
                 prompt = media.without_media(prompt)
@@ -175,12 +175,20 @@ class CallSpan:
         texts = self._texts
         if self._pieces:
             texts = ["".join(self._pieces)]
+        if texts and self._meta_info and not self._calls:
+            self._record_generate_reply(texts[0])
         for index, text in enumerate(texts or ()):
             sent_reason = None if self._is_select else generation.outputs.get(index, (0, None))[1]
             generation.completion(text, reason or sent_reason, index)
         if self._schema is not None and is_whole:
             outputs = generation.outputs
             record_validity(self.span, self._schema, [outputs[i] for i in sorted(outputs)])
+
+    def _record_generate_reply(self, text: str) -> None:
+        """RuntimeEndpoint reads it with urllib, out of sight of the HTTP hooks."""
+        span = self.span
+        if isinstance(span, RecordingSpan) and clients.REQUEST_BODY in span.body.attributes:
+            span.body.set_json(clients.RESPONSE_BODY, {"text": text, "meta_info": self._meta_info})
 
     def _record_calls(self) -> None:
         """The last reply, and the tokens of all: a select, a retry and speculation make several."""

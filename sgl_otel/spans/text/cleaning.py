@@ -41,6 +41,8 @@ class Cleaner:
 
         Like a span's name it is not redacted, unless it is more than an identifier.
         """
+        if type(text) is str:
+            text = secrets.strike_name(text)
         if not self.redacts or text is None or _IDENTIFIER.fullmatch(values.describe(text)):
             return text
         return self.redact(values.describe(text))
