@@ -9,6 +9,7 @@ from typing import Any
 from sgl_otel import wire
 from sgl_otel._core import names
 from sgl_otel._core.names import clients, diagnose, genai, grammar, server, tools
+from sgl_otel.query.explain.tool_problems import FAILED_RESULT
 from sgl_otel.query.messages import parsed
 from sgl_otel.query.records import Generation, Span
 from sgl_otel.query.request import sent_request
@@ -67,6 +68,7 @@ class Call:
             INVALID: attributes.get(grammar.OUTPUT_VALID) is False,
             CUT: not wire.CUT_REASONS.isdisjoint(reasons),
             FILTERED: not wire.FILTERED_REASONS.isdisjoint(reasons),
+            FAILED_TOOL: FAILED_RESULT in of_tools,
             UNKNOWN_TOOL: clients.UNKNOWN_TOOL in of_tools,
             BROKEN_ARGUMENTS: clients.BROKEN_ARGUMENTS in of_tools,
         }

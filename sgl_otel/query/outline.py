@@ -12,7 +12,7 @@ import msgspec
 
 from sgl_otel._core import names
 from sgl_otel._core.names import clients, diagnose, genai, grammar
-from sgl_otel.query.calls import Call, is_server_span, step_problems, stream_calls
+from sgl_otel.query.calls import FAILED_TOOL, Call, is_server_span, step_problems, stream_calls
 from sgl_otel.query.records import Generation, Span, Status, is_region
 
 OTHER, REGION, CALL, SERVED, COMPILE, ANNOTATION = range(6)
@@ -56,6 +56,15 @@ class Node(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
 
 def outline(walk: Iterable[tuple[int, Span]]) -> Iterator[tuple[Span, Node]]:
     """A whole trace's nodes. Only the spans within one call are held at a time."""
+    has_tool_failed = False
+    for span, node in _nodes(walk):
+        if node.kind == CALL and has_tool_failed:  # The result that it sends is that failure.
+            node.problems = tuple(each for each in node.problems if each != FAILED_TOOL)
+        has_tool_failed = node.kind != CALL and (has_tool_failed or FAILED_TOOL in node.problems)
+        yield span, node
+
+
+def _nodes(walk: Iterable[tuple[int, Span]]) -> Iterator[tuple[Span, Node]]:
     regions: list[tuple[int, dict[str, Any], Span]] = []
     in_call: list[tuple[Span, Node]] = []
     compiling: int | None = None

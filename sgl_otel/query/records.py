@@ -14,6 +14,7 @@ from sgl_otel._core.names.graph import DUMP_URI
 from sgl_otel.journal import derived
 from sgl_otel.journal.records import STATUS_ERROR, SpanRecord
 from sgl_otel.query.explain import notebook
+from sgl_otel.query.explain.tool_problems import needs_text, with_tool_problems
 from sgl_otel.query.messages import TOOL_CALL, parsed, reply_parts
 from sgl_otel.query.request import sent_request
 
@@ -140,6 +141,8 @@ class Results(list[Region]):
 def to_span(record: SpanRecord) -> Span:
     """It lacks the attributes that only restate its text, which `with_derived` adds."""
     attributes, resource = record.attributes, record.origin.resource
+    if needs_text(attributes):
+        attributes = with_tool_problems(attributes, record)
     status: Status = "error" if record.status == STATUS_ERROR else "ok"
     events = [Event(*each) for each in record.events]
     events += [Event(each.event, each.time_ns, {each.key: each.text}) for each in record.contents]

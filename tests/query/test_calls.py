@@ -220,6 +220,28 @@ def test_trouble_with_a_tool_or_a_filter_marks_its_run(tracing, cli, model, body
     assert stats(cli)["regions"][0][column] == 1
 
 
+@pytest.mark.parametrize("is_traced", [False, True])
+def test_a_result_that_is_sent_back_as_an_error_is_one_failed_tool(tracing, cli, model, is_traced):
+    failed = user([{"type": "tool_result", "tool_use_id": "t", "content": "no", "is_error": True}])
+    model.otherwise = lambda _: {"content": [], "stop_reason": "end_turn"}
+    with sgl_otel.region("R"):
+        if is_traced:
+            with contextlib.suppress(ZeroDivisionError):
+                sgl_otel.traced(kind="tool")(lambda: 1 / 0)()
+        for messages in ([failed], [failed, user("Well?")]):
+            requests.post(f"{model.url}/v1/messages", json={"model": "m", "messages": messages})
+    assert stats(cli)["regions"][0]["failed_tools"] == 1
+
+
+def test_the_tool_calls_of_a_generation_block_are_checked_too(tracing, cli):
+    offered = {"gen_ai.tool.definitions": [tool("price")]}
+    with sgl_otel.region("R"):
+        for given in ({}, {"name": "prize", "arguments": "{"}):
+            with sgl_otel.generation(prompt="p", attributes=offered) as generation:
+                generation.completion(None, message=reply("", **given)["choices"][0]["message"])
+    assert [each["problems"] for each in rows(cli)] == [["unknown tool", "broken tool call"], []]
+
+
 def test_a_servers_finding_marks_its_call_and_a_cut_is_not_counted_twice(tracing, cli):
     with sgl_otel.region("R"):
         for stage, kind, finish in (

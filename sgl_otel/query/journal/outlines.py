@@ -15,6 +15,7 @@ from sgl_otel._core import names
 from sgl_otel._core.names import genai, graph, tools
 from sgl_otel.journal.index import Index
 from sgl_otel.journal.records import Attributes, Origin, SpanRecord
+from sgl_otel.query.explain.tool_problems import needs_text, with_tool_problems
 from sgl_otel.query.outline import CALL, REGION, Node, outline
 from sgl_otel.query.records import Span, is_region, to_span
 from sgl_otel.query.text import LABELS
@@ -24,7 +25,7 @@ CHUNK_NODES = 256
 CHUNK_BITS = 24
 """A chunk's id is its trace's number, followed by this many bits of its own."""
 SCHEMA = f"""
--- {Node.__struct_fields__}
+-- Outline 1, of {Node.__struct_fields__}
 CREATE TABLE chunk (id INTEGER PRIMARY KEY, nodes, attributes);
 CREATE TABLE head (
     trace INTEGER, first, last, outer, is_region, span_id, name, start_ns, end_ns, status,
@@ -32,8 +33,11 @@ CREATE TABLE head (
 ) WITHOUT ROWID;
 CREATE INDEX newest ON head (start_ns, span_id)
 """
-"""A head is a region, or a span that is in none because its region has not ended or was never
-there. `first` and `last` are positions in the outline, and `outer` that of the head around it."""
+"""An index with another schema is made again, so raise that number when outlines change.
+
+A head is a region, or a span that is in none because its region has not ended or was never
+there. `first` and `last` are positions in the outline, and `outer` that of the head around it.
+"""
 
 _LARGE_TRACE_SPANS = 1000
 _KEPT = LABELS | {names.ERROR_TYPE, genai.RESPONSE_ID, tools.NAME, graph.DUMP_URI}
@@ -183,6 +187,8 @@ class _Tree:
                 labels = _labels(record.attributes, place.to_bytes(8, "big"), ())
             else:
                 labels = _labels(record.attributes, b"", _OURS if kind else ("",))
+            if needs_text(labels) and (whole := self._index.readers.load(place)):
+                labels = with_tool_problems(labels, whole)
             yield place, msgspec.structs.replace(record, attributes=labels, origin=self._origin[1])
 
 
