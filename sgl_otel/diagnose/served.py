@@ -131,6 +131,7 @@ class ServedModel:
         cause = first_fault(
             ((stage, case.index), finding)
             for stage, check in _CHECKS
+            if stages.passes_through(record, stage)
             for case in (cases[:1] if stage in stages.BEFORE_OUTPUT else cases)
             if (finding := check(case))
         )
@@ -148,7 +149,9 @@ class ServedModel:
             return None
 
 
-def _decoder(tokenizer: Any, backend: Any, pipeline: dict[str, Any]) -> Callable[[list[int]], str]:
+def _decoder(
+    tokenizer: Any, backend: Any, pipeline: dict[str, Any]
+) -> Callable[[list[int]], str | None]:
     """A byte-level vocabulary spells one text, whatever decoder the served files name."""
     decoder = pipeline.get("decoder")
     is_byte_level = "ByteLevel" in str(pipeline.get("pre_tokenizer"))
@@ -161,7 +164,14 @@ def _decoder(tokenizer: Any, backend: Any, pipeline: dict[str, Any]) -> Callable
     if pipeline:
         return lambda ids: str(backend.decode(ids, skip_special_tokens=False))
     options = {"skip_special_tokens": False, "clean_up_tokenization_spaces": False}
-    return lambda ids: str(tokenizer.decode(ids, **options))
+
+    def decode(ids: list[int]) -> str | None:
+        text = str(tokenizer.decode(ids, **options))
+        return (
+            None if "▁" in text else text
+        )  # Mistral's own tokenizer gives SentencePiece's pieces.
+
+    return decode
 
 
 def _settings(config: dict[str, Any]) -> dict[str, Any]:

@@ -53,6 +53,8 @@ def _check(stage: str, module: ModuleType, evidence: Evidence) -> Finding | None
     """The worst finding among the call's choices."""
     once = stage in stages.BEFORE_OUTPUT
     cases = [case for case in evidence.cases if case.index == 0 or not once]
+    if not stages.passes_through(cases[0].record, stage):
+        return None
     if not _can_see(stage, cases[0]):
         return unknown(cases[0].missing) if cases[0].record.chat or stage != "template" else None
     findings = []

@@ -127,6 +127,13 @@ def test_a_limit_is_blamed_on_whoever_set_it(engine, cause, asked, found):
     assert cause(cut(engine.record(HEALTHY["one turn"]), asked)) == found
 
 
+def test_an_embedding_is_checked_only_for_truncation(engine, why):
+    record = cut(engine.record(HEALTHY["one turn"]), None)
+    record.parameters, record.chat, record.text.rendered = {}, False, record.text.rendered.upper()
+    assert why(engine.finish(record))["verdicts"] == {"parameters": "ok", "truncation": "ok"}
+    assert record.finding is None
+
+
 def test_a_lowered_limit_that_was_not_reached_is_a_note(engine, why):
     record = engine.record(HEALTHY["one turn"])
     record.requested["max_tokens"] = 500

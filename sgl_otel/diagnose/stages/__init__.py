@@ -6,6 +6,8 @@ stage. Missing evidence is `unknown`, never `ok`. A module may also have
 is cheaper in bulk. Every run of `why` imports every module, so import torch only to use it.
 """
 
+from sgl_otel.diagnose.record import Record
+
 ORDER = (
     *("parameters", "template", "tokenizer", "truncation", "model", "sampler"),
     *("grammar", "stop", "detokenizer", "parser", "prompt"),
@@ -16,3 +18,11 @@ NEED_NO_MODEL = (*BEFORE_OUTPUT, "grammar", "stop", "detokenizer", "parser")
 """A server runs these itself."""
 SEEN_BY_CLIENTS = ("parameters", "grammar", "stop", "parser", "prompt")
 """A client's trace holds some evidence of these."""
+
+
+def passes_through(record: Record, stage: str) -> bool:
+    """An embedding samples nothing, and its tokenizer may be meant to lose case or accents."""
+    samples = record.server is None or "temperature" in record.parameters
+    return (
+        samples or stage in ("parameters", "truncation") or bool(record.error and stage == "stop")
+    )

@@ -35,8 +35,10 @@ def _agrees(case: Case, text: ChoiceText, spelled: str) -> bool:
     choice, raw = case.choice, text.raw or ""
     if raw == spelled:
         return True
-    # A character that the end cut in half may be held back, and SentencePiece drops a first space.
-    raw, spelled = (_bare(case, each).removeprefix(" ").rstrip("\ufffd") for each in (raw, spelled))
+    if "\ufffd" in spelled:  # Engines differ in what they make of bytes that are no character.
+        raw, spelled = raw.replace("\ufffd", ""), spelled.replace("\ufffd", "")
+    # SentencePiece drops a first space.
+    raw, spelled = (_bare(case, each).lstrip(" ") for each in (raw, spelled))
     if raw == spelled:
         return True
     if spelled.startswith(raw):

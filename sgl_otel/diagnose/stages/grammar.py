@@ -144,9 +144,9 @@ def _against_pattern(case: Case, pattern: Any, text: ChoiceText) -> Finding:
 
     if case.record.grammar == "choice" and isinstance(pattern, list):
         pattern = "|".join(regex.escape(str(each)) for each in pattern)
-    answers = list(_answers(case, text))
+    answers = list(dict.fromkeys(_answers(case, text)))
     try:
-        if any(regex.fullmatch(pattern, each, timeout=_SECONDS) for each in answers):
+        if any(regex.fullmatch(pattern, each, regex.DOTALL, timeout=_SECONDS) for each in answers):
             return ok("the output matches its pattern", notes=_dictated(case))
     except (regex.error, TimeoutError, TypeError, RecursionError):
         return unknown("the pattern cannot be run here")

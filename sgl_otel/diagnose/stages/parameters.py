@@ -86,6 +86,8 @@ def _meant(name: str) -> str | None:
 
 
 def _changed(record: Record) -> Finding | None:
+    if "temperature" not in record.parameters:  # It samples nothing, or failed before that.
+        return None
     for name, asked in record.requested.items():
         if asked is None or name not in (*_NEUTRAL, "seed", "n"):
             continue

@@ -55,7 +55,7 @@ def _turn_ends(case: Case) -> set[int]:
     """The tokens with which this model ends an answer, whatever the server stops on."""
     record, reference = case.record, case.reference
     ids = set(reference.end_ids) if reference and case.named_reference else set()
-    if record.server and record.server.eos_id is not None:
+    if not ids and record.server and record.server.eos_id is not None:
         ids.add(record.server.eos_id)
     template = case.reference_template if case.named_reference else case.template
     template = template or case.template or case.reference_template
@@ -117,7 +117,7 @@ def _at_limit(case: Case) -> Finding:
             f"The server cut the answer at {counted(count, 'token')} of the {limit:,} allowed."
         )
         return fault("cut early", summary, *details)
-    is_callers = record.requested.get("max_tokens") is not None
+    is_callers = limit is not None and record.requested.get("max_tokens") == limit
     whose = "the caller's" if is_callers else "a"
     size = f" of {counted(limit, 'token')}" if isinstance(limit, int) else " on tokens"
     reply, found = choice.text and choice.text.reply, choice.delivered
@@ -180,13 +180,9 @@ def _at_token(case: Case, token: int) -> Finding:
     record, choice, reference = case.record, case.choice, case.named_reference
     at = max((choice.output_tokens or 1) - 1, 0)
     ended = f"Output token {at}, {case.token(token)}, ended the answer"
+    text = record.tokens.special.get(token, "") if record.tokens else ""
     is_end = token in _turn_ends(case)
-    if reference and record.server and token == record.server.eos_id:
-        is_end = token in reference.end_ids or not choice.stop_is_word
-    elif choice.stop_is_word:
-        is_end = reference is not None and token in reference.end_ids
-    if not is_end:
-        text = record.tokens.special.get(token, "") if record.tokens else ""
+    if not is_end or (not reference and (choice.stop_is_word or _is_structure(text))):
         if token in (record.requested.get("stop_token_ids") or ()):
             return _by_caller(f"{ended}, as the caller's stop_token_ids say.", token=at)
         if reference and reference.end_ids and (record.tokens or choice.stop_is_word):

@@ -31,8 +31,10 @@ def check(case: Case) -> Finding | None:
     if not record.chat:
         return None
     prompt = (text.prompt if text.rendered is None else text.rendered) if text else None
-    if text is None or text.messages is None or prompt is None:
+    if text is None:
         return unknown(f"the messages and the prompt were not seen: {case.missing}")
+    if text.messages is None or prompt is None:
+        return unknown("the request did not hold all its messages, or the ids have no text")
     if text.rendered is None and case.was_truncated:
         return unknown("only what was left of the prompt after truncation was recorded")
     layout = Layout(text.messages, prompt)

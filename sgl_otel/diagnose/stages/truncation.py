@@ -22,7 +22,11 @@ def check(case: Case) -> Finding:
     room = f"the prompt took {record.prompt_tokens:,} of the context's {length or 0:,} tokens"
     for choice in record.choices:
         count = choice.output_tokens or 0
-        if choice.finish_reason != "length" or (isinstance(asked, int) and count >= asked):
+        if (
+            not count
+            or choice.finish_reason != "length"
+            or (isinstance(asked, int) and count >= asked)
+        ):
             continue
         is_full = case.fills_context(count)
         if isinstance(asked, int) and (is_full or (isinstance(limit, int) and limit < asked)):
