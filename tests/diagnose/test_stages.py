@@ -263,7 +263,9 @@ def test_a_forced_value_is_a_fault_and_a_forced_key_is_not(engine, before, verdi
     record = engine.record(HEALTHY["a schema"])
     engine.finish_only(record)
     ids, at = record.choices[0].tokens.ids, len(engine.encode(before))
-    rows = [{each: 0.0} for each in ids[:at]] + [{7: 0.0, ids[at]: math.log(1e-6)}]
+    rows = [{each: 0.0} for each in ids[:at]] + [
+        {engine.encode("Paris")[0]: 0.0, ids[at]: math.log(1e-3)}
+    ]
     case = Case(with_logits(record, rows, masked=at), reference=named(str(engine.folder)))
     assert grammar.check(case).verdict == verdict
     record.grammar = record.text.requested_schema = None

@@ -15,7 +15,7 @@ from sgl_otel.diagnose.wording import counted, listed, quote
 from sgl_otel.schema.validate import check_outputs
 
 _BLANK_CHARACTERS, _BLANK_TOKENS = 64, 6
-_SURE, _UNTHINKABLE = math.log(0.5), math.log(1e-4)
+_SURE, _FAR_LESS_LIKELY = math.log(0.5), math.log(300)
 _STARTS_VALUE = re.compile(r'"\s*:\s*"?$')
 _SECONDS = 1.0
 
@@ -184,24 +184,23 @@ def _reordered(sent: Any, compiled: Any) -> Finding | None:
     return next(filter(None, found), None)
 
 
-def _overruled(case: Case) -> Iterator[tuple[int, str]]:
+def _overruled(case: Case) -> Iterator[tuple[int, int, str]]:
     """Where the grammar forbade a token that the model was sure of, for one that it ruled out."""
     for at, chosen, scores in scores_of(case.choice):
         best = scores.top_logprobs[0]
-        if scores.masked and scores.masked[0] and best > _SURE and scores.logprob < _UNTHINKABLE:
-            yield (
-                at,
-                (
-                    f"At output token {at} the model wanted {case.token(scores.top_ids[0])}, at "
-                    f"{math.exp(best):.0%}, and the grammar forced {case.token(chosen)}, at "
-                    f"{math.exp(scores.logprob):.0e}."
-                ),
+        is_forbidden = scores.masked and scores.masked[0]
+        if is_forbidden and best > _SURE and best - scores.logprob > _FAR_LESS_LIKELY:
+            sentence = (
+                f"At output token {at} the model wanted {case.token(scores.top_ids[0])}, at "
+                f"{math.exp(best):.0%}, and the grammar forced {case.token(chosen)}, at "
+                f"{math.exp(scores.logprob):.0e}."
             )
+            yield at, scores.top_ids[0], sentence
 
 
 def _dictated(case: Case) -> tuple[str, ...]:
     """A pattern is the caller's own wording, so to force it is no fault."""
-    return tuple(sentence for _, sentence in _overruled(case))[:1]
+    return tuple(sentence for *_, sentence in _overruled(case))[:1]
 
 
 def _forced(case: Case, schema: Any) -> Finding | None:
@@ -211,9 +210,11 @@ def _forced(case: Case, schema: Any) -> Finding | None:
         return None
     if re.search(r'"const"|"pattern"|"enum": \[[^,\]]*\]', json.dumps(schema)):
         return None
-    for at, sentence in _overruled(case):
-        before, token = tokenizer.decode(tokens.ids[:at]), tokenizer.decode(tokens.ids[at : at + 1])
-        if _STARTS_VALUE.search(before) and token.strip()[:1].isalnum():
+    for at, best, sentence in _overruled(case):
+        before = tokenizer.decode(tokens.ids[:at])
+        wanted, got = (tokenizer.decode([each]).strip().lower() for each in (best, tokens.ids[at]))
+        is_respelled = wanted.startswith(got) or got.startswith(wanted)
+        if _STARTS_VALUE.search(before) and (wanted + got).isalnum() and not is_respelled:
             return fault(
                 "value forced", sentence, f"after {quote(before, from_end=True)}", token=at
             )

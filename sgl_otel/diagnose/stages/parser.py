@@ -46,7 +46,8 @@ def check(case: Case) -> Finding | None:
         return _from_counts(case) or (ok("the reply is the raw text") if record.chat else None)
     if choice.finish_reason != "stop":
         found = _in_cut_output(case, raw, reply) if raw and not tools else None
-        return found or unknown("the output was cut, so what a parser still held cannot be told")
+        unseen = unknown("the output was cut, so what a parser still held cannot be told")
+        return found or (unseen if record.chat else None)
     found = _left_in_text(case, reply, tools)
     if raw is not None:
         found = found or _lost_call(case, raw, reply, tools) or _wrong_side(case, raw, reply)

@@ -246,6 +246,8 @@ def _compare(case: Case, prompt: str) -> Finding | None:
             actual = expected if is_same_text else prompt
         elif served is not None:
             actual = render_request(served, case.record, case.time)
+        elif is_plain(case.record):  # The prompt was decoded, which may move blanks.
+            actual = expected if presence.spaced(prompt) == presence.spaced(expected) else prompt
         else:
             return unknown("the server rendered it without Jinja, so it was not compared")
     except TemplateFailure as failure:

@@ -38,15 +38,21 @@ def check(case: Case) -> Finding:
         )
     if record.media:
         return unknown("a prompt's images and sounds cannot be tokenized again here")
+    reference = case.reference if case.reference and case.reference.tokenizer else None
     if text.rendered is None or text.prompt is None:
+        if record.chat and reference and text.prompt and _encode(reference, text.prompt) == ids:
+            return ok(f"{counted(len(ids), 'id')}, as the reference's tokenizer splits their text")
         return unknown("the engine got ids, and no text to compare them with")
     is_cut = case.was_truncated or cut_text(record) is not None
-    reference = case.reference if case.reference and case.reference.tokenizer else None
     compared = reference and _compare(case, reference, text.rendered, ids, is_cut)
     if compared and compared.verdict == "ok" and case.named_reference:
         return compared
     found = _misspelled(case, text, tokens, is_cut) or _split_marker(case, text, tokens, is_cut)
     return found or compared or ok(f"{counted(len(ids), 'id')} spell the prompt")
+
+
+def _encode(reference: Checkpoint, text: str) -> list[int]:
+    return list(reference.tokenizer.encode(text, add_special_tokens=False).ids)
 
 
 def _misspelled(
