@@ -12,7 +12,7 @@ from sgl_otel.dumps.dtypes import DTYPES
 RANGE_SUFFIX = ".range"
 """Of a tap with the minimum and maximum of each row, in place of a tensor that was not kept."""
 OTHERS_SUFFIX = ".others.range"
-"""Of a tensor with the minimum and maximum of each of a tap's withheld rows."""
+"""Of a tensor with the minimum and maximum of each of a tap's withheld rows, as powers of 2."""
 UNDIVIDED = "it could not be divided among the requests"
 """Why a tap with no rows is left out of a dump that withholds some requests."""
 

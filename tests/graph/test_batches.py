@@ -91,7 +91,7 @@ def test_a_flight_save_holds_the_faulty_and_the_traced_rows_and_ranges_for_the_r
     decode(ROWS, traced="c")
     decode(ROWS.where(ROWS != 1, torch.inf), traced="c")
     before, bad = recorded.files()
-    assert stored(before) == {"x": [6, 7, 8, 0, 1, 2], "x.others.range": [3, 5, 9, 11, 12, 14]}
+    assert stored(before) == {"x": [6, 7, 8, 0, 1, 2], "x.others.range": [2, 4, 8, 8, 8, 8]}
     assert stored(bad)["x"] == [6, 7, 8, 0, torch.inf, 2]
     info = sgl_otel.load_dump(bad).info
     assert (info.bad.request, info.bad.row, info.token_ids) == ("a", 1, (72, None))
@@ -108,7 +108,12 @@ def test_nothing_is_kept_of_a_private_request_even_when_it_is_the_faulty_one(rec
     decode(ROWS.where(ROWS != 4, torch.inf), traced="ab", private="b")
     (path,) = recorded.files()
     # The padding may still hold its token.
-    assert not {3, 5, 12, 14} & {value for values in stored(path).values() for value in values}
+    kept = (
+        {"x": [0, 1, 2, *range(6, 12)]}
+        if whole_batch
+        else {"x": [0, 1, 2], "x.others.range": [4, 8, 8, 8]}
+    )
+    assert stored(path) == kept
     info = sgl_otel.load_dump(path).info
     assert (info.bad.request, info.bad.row, 71 in info.token_ids) == ("b", None, False)
 

@@ -56,7 +56,7 @@ class Fingerprint:
     @property
     def present(self) -> Array:
         """`[tokens, taps]`: false where a tap did not fire, or a rank's part never arrived."""
-        present: Array = self.shares >= self.model.attention_ranks
+        present: Array = self.shares == self.model.attention_ranks
         return present
 
 

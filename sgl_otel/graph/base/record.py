@@ -89,7 +89,9 @@ class Step:
 
     @property
     def is_traced(self) -> bool:
-        return not self.is_served or any(r.context is not None for r in self.requests)
+        """Whether it has rows that someone has asked to keep."""
+        asked = (r.context is not None and not r.is_private for r in self.requests)
+        return not self.is_served or any(asked)
 
     @property
     def wants_every_tensor(self) -> bool:

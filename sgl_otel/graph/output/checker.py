@@ -164,10 +164,10 @@ class Checker:
     def _warn(self, step: Step, snapshot: Snapshot, bad: BadRow | None) -> None:
         if snapshot.lost:
             lose("taps", describe_skipped(snapshot.lost), len(snapshot.lost))
-        elif step.watched and step.error is None:
-            self._silent.check(step, snapshot)
         elif not (snapshot.taps or step.error or step.copies.has_failed_device()):
             warn_once("no taps", _NO_TAPS)
+        elif step.watched and step.error is None:
+            self._silent.check(step, snapshot)
         if bad is not None:
             key = "non-finite" if _goes_to_writer(step) else f"non-finite in step {step.number}"
             warn_once(key, f"{describe_bad(bad, snapshot.info)}: dumps are in {self._writer.store}")

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from sgl_otel.dumps.dtypes import DTYPES, Array, non_finite
+from sgl_otel.dumps.dtypes import DTYPES, Array, non_finite, widen
 from sgl_otel.dumps.records import (
     OTHERS_SUFFIX,
     RANGE_SUFFIX,
@@ -39,6 +39,7 @@ _NO_ROOM = {
     FLIGHT: f"the flight recorder had no room for it: raise {variable('queue_bytes')}",
     FULL: f"the dump queue had no room for it: raise {variable('queue_bytes')}",
 }
+_NOT_KEPT = f"checked but not kept: {{}}; KEY{RANGE_SUFFIX} has its rows' min and max"
 _UNREADABLE = "a CUDA error made the GPU's memory unreadable"
 _NO_STATISTICS = "it has no statistics: it is 4-bit, or its graph was captured in another mode"
 _PRIVATE = "its statistics would show token ids that are withheld"
@@ -76,18 +77,12 @@ def contents(
             reason = UNDIVIDED
         else:
             reason = without_tensors or _add_tensor(result, step, data, tokens, selection)
-            if (
-                reason
-                and has_ranges
-                and (kept := _add_ranges(result, data, RANGE_SUFFIX, selection))
-            ):
-                result.taps.append(kept)
+            if reason and has_ranges and (ranges := _ranges(data, selection)) is not None:
+                result.taps.append(_add_ranges(result, tap, RANGE_SUFFIX, ranges))
                 skipped.pop(Skipped(tap.key, reason), None)
-                reason = (
-                    f"checked but not kept: {reason}; KEY{RANGE_SUFFIX} has its rows' min and max"
-                )
-            if others is not None and others.rows:
-                _add_ranges(result, data, OTHERS_SUFFIX, others)
+                reason = _NOT_KEPT.format(reason)
+            if others and others.rows and (ranges := _ranges(data, others)) is not None:
+                _add_ranges(result, tap, OTHERS_SUFFIX, _powers_of_2(ranges))
         if reason:
             skipped[Skipped(tap.key, reason)] = None
     info = tokens.described() if selection is None else selection.describe(tokens.described())
@@ -132,18 +127,24 @@ def _read(values: BufferSlice, tap: Tap) -> Array | None:
         return None
 
 
-def _add_ranges(
-    result: DumpContents, data: TapData, suffix: str, selection: RowSelection | None
-) -> Tap | None:
-    tap, ranges = data.tap, data.ranges
-    if ranges is None:
+def _ranges(data: TapData, selection: RowSelection | None) -> Array | None:
+    if data.ranges is None or selection is None:
+        return data.ranges
+    dims, rows = selection.of(data.tap) or (0, [])
+    count = math.prod(data.tap.shape[:dims])
+    if data.ranges.size != 2 * count:
         return None
-    if selection is not None:
-        dims, rows = selection.of(tap) or (0, [])
-        count = math.prod(tap.shape[:dims])
-        if ranges.size != 2 * count:
-            return None
-        ranges = ranges.reshape(-1, 2)[[row for row in rows if row < count]]
+    return data.ranges.reshape(-1, 2)[[row for row in rows if row < count]]
+
+
+def _powers_of_2(ranges: Array) -> Array:
+    """Rounded toward zero. An embedding's exact minimum and maximum would name its token."""
+    fraction, exponent = np.frexp(wide := widen(ranges))
+    rounded = np.ldexp(np.sign(fraction) / 2, exponent)
+    return np.where(np.isfinite(wide), rounded, wide).astype(ranges.dtype)
+
+
+def _add_ranges(result: DumpContents, tap: Tap, suffix: str, ranges: Array) -> Tap:
     stored = Tap(tap.key + suffix, tap.name + suffix, tap.layer, _CODES[ranges.dtype], ranges.shape)
     result.tensors[stored] = ranges.reshape(-1).view(np.uint8)
     return stored

@@ -11,7 +11,7 @@ import numpy as np
 
 from sgl_otel._core.names import graph as names
 from sgl_otel.dumps.dtypes import Array
-from sgl_otel.dumps.fingerprint import COLUMNS, Fingerprint, ProjectedTap, encode
+from sgl_otel.dumps.fingerprint import ATTENTION, COLUMNS, NORM, Fingerprint, ProjectedTap, encode
 from sgl_otel.dumps.fingerprint.encoding import MAX_TAPS, token_capacity
 from sgl_otel.dumps.header import as_model
 from sgl_otel.dumps.records import ModelInfo
@@ -19,7 +19,9 @@ from sgl_otel.graph.base.fingerprint import OpenFingerprint, Token
 from sgl_otel.graph.base.record import POSITIONS, TOKEN_IDS, Step
 from sgl_otel.graph.output.ranks import RankExchange
 from sgl_otel.graph.output.snapshot import Snapshot, TapData
-from sgl_otel.spans.span import start_span
+from sgl_otel.spans.span import RecordingSpan, start_span
+
+_WITHIN_GROUP = (ATTENTION, NORM)
 
 
 class Fingerprints:
@@ -30,13 +32,18 @@ class Fingerprints:
         self._open: dict[OpenFingerprint, tuple[ModelInfo, int]] = {}
         """With its model and rank."""
         self._taps: dict[tuple[str, int, str | None], ProjectedTap] = {}
+        self._last_taps: list[ProjectedTap] = []
 
     def add(self, step: Step, snapshot: Snapshot) -> None:
         token_ids, positions = snapshot.integers.get(TOKEN_IDS), snapshot.integers.get(POSITIONS)
-        found = self._projected(step, snapshot)
+        found, model = self._projected(step, snapshot), as_model(step.model)
+        if model.attention_groups > 1:  # an MLP is then split over ranks that never saw the request
+            found = {tap: values for tap, values in found.items() if tap.role in _WITHIN_GROUP}
         if not found or token_ids is None or positions is None:
             return
-        taps, model = list(found), as_model(step.model)
+        if (taps := list(found)) == self._last_taps:
+            taps = self._last_taps  # so that `_finished` can tell equal lists by identity
+        self._last_taps = taps
         values = np.stack(list(found.values()), axis=1, dtype=np.float32, casting="unsafe")
         capacity = _capacity(taps, model)
         for (fingerprint, row, is_decoded), own in zip(step.picks, values, strict=True):
@@ -88,14 +95,16 @@ def _capacity(taps: Sequence[ProjectedTap], model: ModelInfo) -> int:
 
 
 def _finished(fingerprint: OpenFingerprint, model: ModelInfo, rank: int) -> Fingerprint:
-    fullest_first = sorted(fingerprint.tokens(), key=lambda token: -len(token.taps))
-    taps = list(dict.fromkeys(tap for token in fullest_first for tap in token.taps))
+    layouts = {id(token.taps): token.taps for token in fingerprint.tokens()}
+    fullest_first = sorted(layouts.values(), key=len, reverse=True)
+    taps = list(dict.fromkeys(tap for layout in fullest_first for tap in layout))
     fingerprint.thin(_capacity(taps, model))
-    tokens, columns = fingerprint.tokens(), {tap: at for at, tap in enumerate(taps)}
+    tokens, places = fingerprint.tokens(), {tap: at for at, tap in enumerate(taps)}
+    columns = {key: np.array([places[tap] for tap in own]) for key, own in layouts.items()}
     values = np.zeros((len(tokens), len(taps), COLUMNS), np.float32)
     shares = np.zeros(values.shape[:2], np.uint8)
     for row, token in enumerate(tokens):
-        own = [columns[tap] for tap in token.taps]
+        own = columns[id(token.taps)]
         values[row, own], shares[row, own] = token.values, 1
     positions, ids, decoded = np.array([token[:3] for token in tokens]).T
     return Fingerprint(
@@ -108,5 +117,8 @@ def _emit(source: OpenFingerprint, end_ns: int, fingerprint: Fingerprint) -> Non
     span = start_span(
         names.FINGERPRINT, attributes, parent=source.context, start_ns=source.start_ns
     )
-    span.add_content(names.FINGERPRINT_EVENT, names.FINGERPRINT_DATA, encode(fingerprint))
+    # It is no text: striking what looks like a key in it by chance would only damage it.
+    if isinstance(span, RecordingSpan) and span.wants_content and not span.body.redacts:
+        text = encode(fingerprint)
+        span.body.add_content(names.FINGERPRINT_EVENT, names.FINGERPRINT_DATA, text, end_ns)
     span.end(end_ns)
