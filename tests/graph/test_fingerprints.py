@@ -12,6 +12,7 @@ from sgl_otel.dumps.fingerprint import ATTENTION, EMBEDDING, MLP, NORM, project
 from sgl_otel.graph import batch, gdebug
 from sgl_otel.graph.batch import OpenFingerprint, Request, batch_step
 from sgl_otel.graph.replayable import capture_graph
+from sgl_otel.integrations.transformers.generate_call import GenerateCall
 from tests.support.dumps import fingerprints_in, project_blocks
 
 TABLE = torch.randn(1000, 32, generator=torch.Generator().manual_seed(0))
@@ -158,3 +159,14 @@ def test_generate_gives_each_row_a_fingerprint_with_no_module_named(recorded, ki
         for at, tap in enumerate(fingerprint.taps):
             values = fingerprint.values[:, at]
             np.testing.assert_allclose(values, wanted[tap.layer, tap.role], rtol=0.01, atol=1e-6)
+
+
+def test_a_prompt_with_a_credential_gets_no_fingerprint(recorded, monkeypatch):
+    gdebug.enable(mode="flight")
+    texts = {5: "Open https://ann:hunter2-hunter2@example.invalid/", 6: "Hello"}
+    monkeypatch.setattr(GenerateCall, "_text", lambda _, __, ids, special: texts.get(ids[0], ""))
+    for token, text in texts.items():
+        with sgl_otel.region(text[:4]):
+            tiny("gpt2").generate(torch.tensor([[token]]), max_new_tokens=1)
+    (span,) = recorded.spans("graph.fingerprint")
+    assert span.attributes["sgl.region.name"] == "Hell"

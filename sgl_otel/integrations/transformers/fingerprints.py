@@ -9,6 +9,7 @@ from sgl_otel._core.environment import env, env_flag
 from sgl_otel._core.guard import contained
 from sgl_otel.spans import contexts
 from sgl_otel.spans.generations import BATCH_KEY
+from sgl_otel.spans.text.secrets import strike
 
 
 def fingerprinting(model: Any, arguments: Mapping[str, Any]) -> AbstractContextManager[None]:
@@ -44,9 +45,13 @@ def _block(model: Any, arguments: Mapping[str, Any]) -> AbstractContextManager[N
     end_ids = frozenset(ends if isinstance(ends, list | tuple) else [ends])
     is_grid = mask is not None and mask.ndim == 2 and len(mask) == len(generations)
     paddings = (mask.cumsum(1) == 0).sum(1).tolist() if is_grid else [0] * len(generations)  # type: ignore[union-attr]
-    rows = [
-        batch.OpenFingerprint(str(choice), generation.span.context, padding, end_ids)
-        for generation, padding in zip(generations, paddings, strict=True)
-        for choice in range(setting("num_return_sequences") or 1)
-    ]
+    rows = []
+    for generation, padding in zip(generations, paddings, strict=True):
+        prompt = generation.given_prompt
+        has_credential = isinstance(prompt, str) and strike(prompt) != prompt
+        for choice in range(setting("num_return_sequences") or 1):
+            rows.append(
+                batch.OpenFingerprint(str(choice), generation.span.context, padding, end_ids)
+            )
+            rows[-1].has_ended = has_credential  # its ids would spell out what was struck
     return generating(model, rows)
