@@ -8,7 +8,7 @@ import pytest
 import sglang as sgl
 
 import sgl_otel
-from tests.server.reading import ancestors, find, named, only
+from tests.server.reading import ancestors, find, named, only, records_of
 from tests.support.sglang_server import MODEL
 
 TRACE_ID, SPAN_ID = "4bf92f3577b34da6a3ce929d0e0e4736", "00f067aa0ba902b7"
@@ -53,6 +53,18 @@ def test_prompts_and_schemas_stay_out_by_default(server, name):
     stored = b"".join(path.read_bytes() for path in server.data.rglob("*.jsonl"))
     assert name.encode() in stored
     assert not any(text in stored for text in (b"A secret", b"Another secret", b"classified"))
+
+
+def test_with_prompts_off_the_server_checks_the_text_and_keeps_only_its_finding(server, name):
+    """This model's template leaves tools out."""
+    tools = [{"type": "function", "function": {"name": "undisclosed_tool", "parameters": COLOUR}}]
+    body = {"model": MODEL, "messages": HELLO, "tools": tools, "max_tokens": 1}
+    assert server.post("/v1/chat/completions", body, headers={"x-sgl-region": name}).ok
+    region = find(name, server.data)
+    request, (record,) = only(region, "sglang.request"), records_of(region)
+    assert request.attributes["sgl.cause.stage"] == "template"
+    assert (record.text, record.tokens, list(request.events)) == (None, None, [])
+    assert "undisclosed_tool" not in repr(request.attributes)
 
 
 def test_any_opentelemetry_client_gets_its_trace_joined(server):

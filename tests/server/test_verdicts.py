@@ -7,13 +7,13 @@ import pytest
 
 import sgl_otel
 from sgl_otel.diagnose.record import Record, Server
-from sgl_otel.integrations.serving import verdicts
+from sgl_otel.integrations.serving import process, verdicts
 from sgl_otel.integrations.serving.callers import Engine
 from sgl_otel.integrations.serving.outputs import Constraint, EnginePrompt
 from sgl_otel.integrations.serving.records import LoadedModel, Setup
 from sgl_otel.integrations.serving.request_trace import RequestTrace
 from sgl_otel.integrations.vllm.grammars import grammar_start
-from tests.server.reading import only
+from tests.server.reading import only, records_of
 
 ENGINE = Engine("test", "test.request", "test.Engine")
 MODEL = LoadedModel("model", None, lambda: Setup(Server("test"), {}, {}, {}, {}))
@@ -100,3 +100,20 @@ class EndsOnSeven:
 )
 def test_vllms_answer_begins_where_its_scheduler_began_the_grammar(prompt_ids, output, start):
     assert grammar_start(EndsOnSeven(), prompt_ids, output) == start
+
+
+def test_under_redact_no_ids_are_kept_and_no_logprobs_are_asked_for(tmp_path, monkeypatch):
+    sgl_otel.configure(directory=tmp_path, redact=str.upper)
+    monkeypatch.setattr(process, "options", process.Options(prompts=True))
+    prompt = GatedPrompt()
+    prompt.gate.set()
+    prompt.ids = [7654321]
+    with sgl_otel.region("REDACTED"):
+        trace = RequestTrace.join(ENGINE, MODEL, None)
+        trace.prompts.append(prompt)
+        assert not trace.record_prompt(prompt)
+        trace.release()
+    request_span("REDACTED", tmp_path)
+    (region,) = sgl_otel.search("REDACTED", source=tmp_path)
+    assert records_of(region)[0].tokens is None
+    assert "7654321" not in repr([(span.attributes, span.events) for span in region.spans])
