@@ -15,7 +15,7 @@ from sgl_otel.spans.validity import record_validity
 MAX_WAIT_NS = 10 * 10**9
 """A request that has waited longer is not checked against its schema, which bounds the queue."""
 
-_GATHER_SECONDS = 0.05
+_GATHER_SECONDS = 0.1
 """A busy server's requests are finished in batches, which costs far less than a wake-up each."""
 
 Job = Callable[[int, bool], None]
