@@ -11,10 +11,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from fnmatch import fnmatchcase
+from functools import lru_cache
 from typing import Any
 
 from sgl_otel._core.errors import SettingError
-from sgl_otel.query.records import STATUSES, Span, nanoseconds
+from sgl_otel.query.records import STATUSES, Head, Span, nanoseconds
 from sgl_otel.spans.text.values import clean_name
 
 Moment = datetime | timedelta | str
@@ -121,7 +122,7 @@ class Filter:
             and self.min_duration_ns <= max(end_ns - start_ns, 0) <= self.max_duration_ns
         )
 
-    def accepts_head(self, span: Span) -> bool:
+    def accepts_head(self, span: Head | Span) -> bool:
         """The filters that need only the region's own span: name, times and status."""
         return (
             self.accepts_name(span.name)
@@ -146,13 +147,18 @@ def _equal(recorded: Any, wanted: Any) -> bool:
     if isinstance(recorded, list) and not isinstance(wanted, list | tuple):
         return any(_equal(item, wanted) for item in recorded)
     if isinstance(wanted, str) and not isinstance(recorded, str):
-        try:
-            wanted = json.loads(wanted.lower())
-        except (ValueError, RecursionError):
-            return False
+        wanted = _value_of(wanted)
     if isinstance(wanted, tuple):
         wanted = list(wanted)
     return isinstance(recorded, bool) == isinstance(wanted, bool) and bool(recorded == wanted)
+
+
+@lru_cache(maxsize=64)
+def _value_of(text: str) -> Any:
+    try:
+        return json.loads(text.lower())
+    except (ValueError, RecursionError):
+        return text
 
 
 def _number(value: Any) -> float:

@@ -16,8 +16,7 @@ from sgl_otel._core.settings import data_directory, env
 from sgl_otel.journal import segments
 from sgl_otel.query.filters import Conditions, Duration, Filter, Moment
 from sgl_otel.query.journal.source import JournalSource
-from sgl_otel.query.outline import ANNOTATION
-from sgl_otel.query.records import Results, is_region
+from sgl_otel.query.records import Results
 from sgl_otel.query.regions import StoredRegion
 from sgl_otel.query.source import Source, SourceError
 from sgl_otel.query.text import TextQuery
@@ -82,17 +81,17 @@ class Search:
         self.has_more = False
         """Whether the limit has cut the results short."""
         self._limit, self._nested = limit, nested
-        self._keys = tuple({each.key for each in wanted.attributes})
 
     def __iter__(self) -> Iterator[StoredRegion]:
-        count = 0
-        for region in self.source.candidates(self.wanted):
-            self.source.on_progress(0)
+        count, wanted, text = 0, self.wanted, self.text
+        for region in self.source.candidates(wanted):
             # An outer region holds the inner one's text and attributes, so those filters pass too.
-            outer = () if self._nested else filter(is_region, region.ancestors())
-            if any(map(self.wanted.accepts_head, outer)):
+            if not self._nested and any(map(wanted.accepts_head, region.ancestors())):
                 continue
-            if self._has_attributes(region) and self._has_text(region):
+            has_attributes = all(
+                any(map(c.accepts, region.values(c.key))) for c in wanted.attributes
+            )
+            if has_attributes and (text is None or self._has_text(region, text)):
                 if count == self._limit:
                     self.has_more = True
                     return
@@ -105,29 +104,13 @@ class Search:
         more = f"More regions match than the {self._limit} listed: raise the limit to see them."
         return self.source.notes + [more] * self.has_more
 
-    def _has_attributes(self, region: StoredRegion) -> bool:
-        unmet = self.wanted.attributes
-        for node in region.nodes(self._keys) if unmet else ():
-            if fields := node.attributes:
-                unmet = tuple(
-                    each
-                    for each in unmet
-                    if each.key not in fields or not each.accepts(region.value(node, each.key))
-                )
-                if not unmet:
-                    break
-        return not unmet
-
-    def _has_text(self, region: StoredRegion) -> bool:
-        if self.text is None:
-            return True
+    def _has_text(self, region: StoredRegion, text: TextQuery) -> bool:
         is_cut = False
-        for node in region.nodes():
-            if node.kind != ANNOTATION and region.may_hold(node, self.text):
-                span = region.read(node, brief=True)
-                if any(self.text.hits(span)):
-                    return True
-                is_cut |= bool(span.incomplete)
+        for node in region.nodes_with(text):
+            span = region.read(node, brief=True)
+            if any(text.hits(span)):
+                return True
+            is_cut |= bool(span.incomplete)
         if is_cut:
             self.source.note("Some texts are not whole here, and may hold the one looked for.")
         return False

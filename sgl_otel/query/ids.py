@@ -96,14 +96,18 @@ def last_runs(wanted: Filter, source: Location = None) -> tuple[Selection, Selec
     """The two newest regions that match, the older first."""
     with open_source(source) as opened:
         heads = [each.head for each in islice(Search(opened, wanted), 2)]
-        traces = [trace for head in heads if (trace := opened.trace(head.trace_id))]
+        runs = [
+            Selection(trace, trace.sent.get(head.span_id), opened.notes)
+            for head in heads
+            if (trace := opened.trace(head.trace_id))
+        ]
         if not heads:
             raise SourceError(explain_miss(opened, wanted))
-    if len(traces) < 2:
+    if len(runs) < 2:
         raise SourceError(
             f"{opened.label} has only one run of {wanted.name!r} that matches, and it takes two"
         )
-    return Selection(traces[1], heads[1], opened.notes), Selection(traces[0], heads[0], [])
+    return runs[1], runs[0]
 
 
 def _newest(source: Source) -> tuple[Trace, None] | None:

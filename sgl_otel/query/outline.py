@@ -5,10 +5,11 @@ The journal's index stores outlines. For any other source they are made as its t
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import msgspec
+from msgspec.structs import astuple, replace
 
 from sgl_otel._core import names
 from sgl_otel._core.names import clients, diagnose, genai, grammar
@@ -18,12 +19,16 @@ from sgl_otel.query.records import Generation, Span, Status, is_region
 OTHER, REGION, CALL, SERVED, COMPILE, ANNOTATION = range(6)
 """Kinds of node. SERVED is a server's span for a call, other than the call's own."""
 NOT_INHERITED = (names.KIND, names.UNFINISHED, names.ERROR_TYPE)
+PRICE_PERIOD_NS = 15 * 60 * 10**9
+"""Prices change on a date or with the time of day, and never within this."""
 
+_BASE_RATE_TOKENS = 32_000
+"""No model's rates for long prompts start below this."""
 _FROM_SERVER = (diagnose.CAUSE_STAGE, diagnose.CAUSE_KIND)
 
 
 class Usage(msgspec.Struct, array_like=True, frozen=True, gc=False):
-    """What a call is counted and priced by. None is unknown."""
+    """What a call is counted and priced by, or the sum for several. None is unknown."""
 
     model: str | None
     response_model: str | None
@@ -33,7 +38,8 @@ class Usage(msgspec.Struct, array_like=True, frozen=True, gc=False):
     output_tokens: int | None
     cached_tokens: int | None
     cache_write_tokens: int | None
-    first_chunk: float | None
+    first_chunks: tuple[float, ...]
+    calls: int = 1
 
 
 class Node(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
@@ -115,6 +121,7 @@ def _usage(call: Call) -> Usage:
         return None if (number := call.number(key)) is None else int(number)
 
     output_tokens = count(genai.USAGE_OUTPUT_TOKENS)
+    waited = call.number(genai.RESPONSE_TIME_TO_FIRST_CHUNK)
     is_embedding = call.span.attributes.get(genai.OPERATION_NAME) == genai.EMBEDDINGS
     return Usage(
         call.label(genai.REQUEST_MODEL),
@@ -125,5 +132,39 @@ def _usage(call: Call) -> Usage:
         0 if output_tokens is None and is_embedding else output_tokens,
         count(genai.USAGE_CACHED_TOKENS),
         count(clients.USAGE_CACHE_CREATION_TOKENS),
-        call.number(genai.RESPONSE_TIME_TO_FIRST_CHUNK),
+        () if waited is None else (waited,),
     )
+
+
+def condensed(nodes: Sequence[Node]) -> list[Node]:
+    """A region's own node, then the fewest that give the same totals: alike calls become one."""
+    head, *below = nodes
+    alike: dict[object, Node] = {}
+    for at, node in enumerate(below):
+        usage = node.usage
+        if usage and not node.problems and _is_at_base_rates(usage):
+            key: object = (*_kind(usage), node.start_ns // PRICE_PERIOD_NS)
+        elif usage or node.problems or node.kind == COMPILE:
+            key = at
+        else:
+            continue
+        if usage and key in alike and (earlier := alike[key].usage):
+            alike[key].usage = _sum(earlier, usage)
+        else:
+            alike[key] = replace(node, place=0, attributes=None, added=None)
+    return [replace(head, attributes=None, added=None), *alike.values()]
+
+
+def _is_at_base_rates(usage: Usage) -> bool:
+    in_cache = (usage.cached_tokens or 0) + (usage.cache_write_tokens or 0)
+    return in_cache <= (usage.input_tokens or 0) <= _BASE_RATE_TOKENS
+
+
+def _kind(usage: Usage) -> tuple[object, ...]:
+    """Its names, and which of its counts are unknown."""
+    return tuple(0 if isinstance(each, int | tuple) else each for each in astuple(usage))
+
+
+def _sum(a: Usage, b: Usage) -> Usage:
+    pairs = zip(astuple(a), astuple(b), strict=True)
+    return Usage(*(x + y if isinstance(x, int | tuple) else x for x, y in pairs))

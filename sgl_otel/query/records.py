@@ -6,7 +6,7 @@ import reprlib
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta, timezone
-from typing import Any, Literal, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 from sgl_otel._core import names
 from sgl_otel._core.names import clients
@@ -121,6 +121,17 @@ class Region(Span):
 
     def _repr_html_(self) -> str:
         return notebook.region_html(self)
+
+
+class Head(NamedTuple):
+    """What is known of a span before it is read."""
+
+    name: str
+    trace_id: str
+    span_id: str
+    start_ns: int
+    end_ns: int
+    status: Status
 
 
 class Results(list[Region]):

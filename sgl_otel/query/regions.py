@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from sgl_otel.query.calls import Call, stream_calls
-from sgl_otel.query.outline import CALL, SERVED, Node
-from sgl_otel.query.records import Region, Span, is_region
+from sgl_otel.query.outline import ANNOTATION, CALL, SERVED, Node
+from sgl_otel.query.records import Head, Region, Span, is_region
 from sgl_otel.query.text import TextQuery
 from sgl_otel.query.traces import Trace
 
@@ -18,8 +18,7 @@ from sgl_otel.query.traces import Trace
 class StoredRegion(ABC):
     """A region in a source, from which as much is read as is asked for."""
 
-    head: Span
-    """Its ids, name, times and status. `read` gives the rest."""
+    head: Head | Span
 
     @property
     @abstractmethod
@@ -35,8 +34,18 @@ class StoredRegion(ABC):
         """A node's span, with its text. `brief` spares the making of `gen_ai.input.messages`."""
 
     @abstractmethod
-    def ancestors(self) -> Iterator[Span]:
-        """The heads of the regions around it."""
+    def ancestors(self, *, with_strays: bool = False) -> Iterator[Head | Span]:
+        """The regions around it, and if asked for the spans that `Source.strays` gives."""
+
+    def totals(self) -> Iterator[Node]:
+        """Its own node, then others that add up to what those below it do."""
+        return self.nodes()
+
+    def values(self, key: str) -> Iterator[Any]:
+        """Those of an attribute, in it and below it."""
+        return (
+            self.value(node, key) for node in self.nodes([key]) if key in (node.attributes or ())
+        )
 
     def value(self, node: Node, key: str) -> Any:
         """One of a node's `attributes`, which itself may only say where a text is."""
@@ -45,6 +54,12 @@ class StoredRegion(ABC):
     def may_hold(self, node: Node, text: TextQuery) -> bool:
         """A quick test, which may pass where the text is not."""
         return True
+
+    def nodes_with(self, text: TextQuery) -> Iterator[Node]:
+        """Those that may hold a text. An annotation's counts as that of the span it is on."""
+        return (
+            node for node in self.nodes() if node.kind != ANNOTATION and self.may_hold(node, text)
+        )
 
     def walk(self, *, brief: bool = False) -> Iterator[tuple[int, Span]]:
         """The region at depth 0, then the spans below it depth first, with their text."""
@@ -75,6 +90,7 @@ class StoredRegion(ABC):
 class Candidate(StoredRegion):
     """A region of a trace that is in memory."""
 
+    head: Span
     _trace: Trace
 
     @property
@@ -93,7 +109,7 @@ class Candidate(StoredRegion):
     def read(self, node: Node, *, brief: bool = False) -> Span:
         return self.trace.whole(self.trace.outline[0][node.place], brief=brief)
 
-    def ancestors(self) -> Iterator[Span]:
+    def ancestors(self, *, with_strays: bool = False) -> Iterator[Span]:
         span = self.head
         while above := self.trace.sent.get(self.trace.parent_id(span) or ""):
             if is_region(span := above):

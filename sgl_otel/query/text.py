@@ -43,7 +43,7 @@ _ESCAPES = re.compile(r'(?:\\u[0-9a-fA-F]{4}|\\["\\/bfnrt])+')
 _UNICODE_ESCAPES = re.compile(r"(?:\\{1,64}u[0-9a-fA-F]{4})+")
 _PUNCTUATION = re.compile(r"\s*([,:{}\[\]])\s*")
 _SPELLED_ONE_WAY = re.compile(r'[^"\\/,:{}\[\]\x00-\x1f\ud800-\udfff]+')
-_FOLDS_TO_ASCII = (b"\\u", "İ".encode(), "\N{KELVIN SIGN}".encode())
+_FOLDS_TO_ASCII = [re.compile(re.escape(each.encode())) for each in ("\\u", "İ", "\N{KELVIN SIGN}")]
 _MOST_NESTING = 4
 """How often JSON may have been put in a string of other JSON."""
 
@@ -71,7 +71,7 @@ class TextQuery:
 
     def may_be_in(self, data: bytes) -> bool:
         """False only if no string in this JSON has the text."""
-        if self._ascii_runs and not any(each in data for each in _FOLDS_TO_ASCII):
+        if self._ascii_runs and not any(each.search(data) for each in _FOLDS_TO_ASCII):
             lowered = data.lower()  # Several times faster than a string's, if any is not ASCII.
             return any(run in lowered for run in self._ascii_runs)
         text = data.decode(errors="ignore")

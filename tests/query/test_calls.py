@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import random
 
 import genai_prices
 import pytest
@@ -105,6 +106,20 @@ def test_a_call_costs_what_genai_prices_says_with_cache_reads_and_writes(tracing
     expected = pytest.approx(float(genai_prices.calc_price(usage, name).total_price))
     assert rows(cli)[0]["cost"] == expected
     assert stats(cli)["regions"][0]["cost"] == expected
+
+
+def test_a_regions_totals_are_the_sums_of_its_rows(tracing, cli):
+    draw = random.Random(0)
+    for size in (40, 300):
+        with sgl_otel.region("R"):
+            for _ in range(size):
+                sent = draw.choice([None, 100, 30_000, 190_000, 300_000])
+                usage = sent, draw.choice([None, 0, 9]), draw.choice([None, 0, 500])
+                call("p", model=draw.choice(["gemini-2.5-pro", "gpt-4o", "m"]), usage=usage)
+    (total,), listed = stats(cli)["regions"], rows(cli)
+    for key in ("input_tokens", "output_tokens", "cached_tokens", "cost"):
+        assert total[key] == pytest.approx(sum(row[key] or 0 for row in listed))
+    assert total["calls_without_cost"] == sum(row["cost"] is None for row in listed)
 
 
 def test_an_unknown_price_or_count_is_never_shown_as_nothing(tracing, cli, tmp_path):

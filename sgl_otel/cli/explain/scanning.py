@@ -41,6 +41,7 @@ class Scan:
                 search = Search(source, self._wanted, limit, nested=nested)
                 for region in search:
                     self._regions += 1
+                    self._report(0)
                     yield region
                 if search.has_more:
                     source.note(f"Only the newest {counted(limit, 'region')} were read.")

@@ -16,7 +16,7 @@ from sgl_otel.cli.render.tools import label_of
 from sgl_otel.cli.render.tree import heading
 from sgl_otel.query.calls import CAUSE
 from sgl_otel.query.messages import TEXT, TOOL_RESULT, prompt_parts, tool_parts
-from sgl_otel.query.outline import ANNOTATION, CALL, Node
+from sgl_otel.query.outline import CALL, Node
 from sgl_otel.query.records import Generation, Span
 from sgl_otel.query.regions import StoredRegion
 from sgl_otel.query.text import Hit, TextQuery
@@ -47,9 +47,8 @@ def region_lines(region: StoredRegion, text: TextQuery | None) -> Iterator[Text]
 
 def matches(region: StoredRegion, text: TextQuery) -> Iterator[tuple[Node, Span, list[Hit]]]:
     """Each span that has the text, oldest first, less the messages that an earlier one had."""
-    nodes = (n for n in region.nodes() if n.kind != ANNOTATION and region.may_hold(n, text))
     seen: set[int] = set()
-    for node in sorted(nodes, key=lambda each: each.start_ns):
+    for node in sorted(region.nodes_with(text), key=lambda each: each.start_ns):
         span = region.read(node, brief=True)
         if hits := {hash(hit.text): hit for hit in text.hits(span)}:
             yield node, span, [hit for key, hit in hits.items() if key not in seen]

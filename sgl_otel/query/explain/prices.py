@@ -16,13 +16,11 @@ import msgspec
 
 from sgl_otel._core.errors import SettingError
 from sgl_otel._core.settings import env
-from sgl_otel.query.outline import Usage
+from sgl_otel.query.outline import PRICE_PERIOD_NS, Usage
 from sgl_otel.query.records import moment
 
 VARIABLE = "SGL_OTEL_PRICES"
 
-_PERIOD_NS = 15 * 60 * 10**9
-"""Prices change on a date or with the time of day, and never within this."""
 _UNITS = ("input_mtok", "output_mtok", "cache_read_mtok", "cache_write_mtok", "requests_kcount")
 _ANY_SERVER = (None, "openai", "anthropic", "custom")
 """These providers' names are recorded for every server that speaks their protocol."""
@@ -57,20 +55,21 @@ class Prices:
         if sent is None or received is None:
             return None
         names = usage.response_model, usage.model, usage.provider, usage.host
-        if (tiers := self._tiers(names, time_ns // _PERIOD_NS)) is None:
+        if (tiers := self._tiers(names, time_ns // PRICE_PERIOD_NS)) is None:
             return None
-        rates = tiers[1][bisect_left(tiers[0], sent)]
+        rates = tiers[1][bisect_left(tiers[0], sent / usage.calls)]
         read, written = usage.cached_tokens or 0, usage.cache_write_tokens or 0
         # Some instrumentors copy Anthropic's count of input, which leaves the cache's tokens out.
         fresh = sent - read - written if sent >= read + written else sent
-        millionths = fresh * rates.input + received * rates.output + rates.thousand_requests * 1000
+        millionths = fresh * rates.input + received * rates.output
+        millionths += usage.calls * rates.thousand_requests * 1000
         millionths += read * (rates.input if rates.cache_read is None else rates.cache_read)
         millionths += written * (rates.input if rates.cache_write is None else rates.cache_write)
         return millionths / 1e6
 
     def _tiers_in(self, names: tuple[str | None, ...], period: int) -> _Tiers | None:
         schedule = self._schedule(*names)
-        return None if schedule is None else schedule(moment(period * _PERIOD_NS))
+        return None if schedule is None else schedule(moment(period * PRICE_PERIOD_NS))
 
     def _find(
         self, answered: str | None, asked: str | None, provider: str | None, host: str | None

@@ -66,23 +66,23 @@ class Group:
     durations: Histogram = field(default_factory=Histogram)
     first_chunks: Histogram = field(default_factory=Histogram)
 
-    def add_call(self, usage: Usage, cost: float | None) -> None:
-        self.calls += 1
-        sent, received = usage.input_tokens, usage.output_tokens
+    def add_calls(self, usage: Usage, cost: float | None) -> None:
+        sent, received, count = usage.input_tokens, usage.output_tokens, usage.calls
+        self.calls += count
         self.input_tokens += sent or 0
         self.output_tokens += received or 0
         if cost is not None:
             self.cost += cost
         elif sent is None or received is None:
-            self.without_tokens += 1
-            self.without_input += sent is None
-            self.without_output += received is None
+            self.without_tokens += count
+            self.without_input += count * (sent is None)
+            self.without_output += count * (received is None)
         else:
-            self.unpriced[usage.model or usage.response_model] += 1
+            self.unpriced[usage.model or usage.response_model] += count
         if usage.cached_tokens is not None:
             self.cached_tokens = (self.cached_tokens or 0) + usage.cached_tokens
-        if usage.first_chunk is not None:
-            self.first_chunks.add(usage.first_chunk)
+        for waited in usage.first_chunks:
+            self.first_chunks.add(waited)
 
     def as_json(self) -> dict[str, Any]:
         """Times are in seconds. A sum is of the calls that have its figure, or else None."""
@@ -138,31 +138,42 @@ class Statistics:
         return sorted(self._groups.values(), key=lambda group: (-group.count, str(group.values)))
 
     def add(self, region: StoredRegion) -> None:
-        """By attributes, a call counts once: under the values that it has, or else inherits."""
-        keys, cost = self._keys, self._prices.cost
-        runs: list[_Run] = []
-        for node in region.nodes(keys):
-            if not runs:
-                own = tuple(region.value(node, key) for key in keys)
-                runs.append(run := _Run(node, own or (region.head.name,)))
-            elif keys:
-                while node.depth <= run.node.depth:
-                    self._close(runs.pop())
-                    run = runs[-1]
-                if node.attributes and (values := self._values(region, node, run)) != run.values:
-                    run.has_inner = True
-                    runs.append(run := _Run(node, values))
-            if node.usage or node.problems or node.kind == COMPILE:
-                group = run.group = run.group or self._group(run.values)
-                if node.usage:
-                    group.add_call(node.usage, cost(node.usage, node.start_ns))
-                if node.problems:
-                    group.problems.update(node.problems)
-                    run.has_failure |= calls.FAILED in node.problems
-                if node.kind == COMPILE:
-                    group.compile_ns += node.duration_ns
+        if self._keys:
+            self._add_by_attributes(region)
+            return
+        nodes = region.totals()
+        run = _Run(next(nodes), (region.head.name,))
+        for node in nodes:
+            self._count(run, node)
+        self._close(run)
+
+    def _add_by_attributes(self, region: StoredRegion) -> None:
+        """A call counts once: under the values that it has, or else inherits."""
+        nodes = region.nodes(self._keys)
+        head = next(nodes)
+        runs = [run := _Run(head, tuple(region.value(head, key) for key in self._keys))]
+        for node in nodes:
+            while node.depth <= run.node.depth:
+                self._close(runs.pop())
+                run = runs[-1]
+            if node.attributes and (values := self._values(region, node, run)) != run.values:
+                run.has_inner = True
+                runs.append(run := _Run(node, values))
+            self._count(run, node)
         for run in runs:
             self._close(run)
+
+    def _count(self, run: _Run, node: Node) -> None:
+        if not (node.usage or node.problems or node.kind == COMPILE):
+            return
+        group = run.group = run.group or self._group(run.values)
+        if node.usage:
+            group.add_calls(node.usage, self._prices.cost(node.usage, node.start_ns))
+        if node.problems:
+            group.problems.update(node.problems)
+            run.has_failure |= calls.FAILED in node.problems
+        if node.kind == COMPILE:
+            group.compile_ns += node.duration_ns
 
     def _values(self, region: StoredRegion, node: Node, outer: _Run) -> tuple[Any, ...]:
         """A region or a call can replace a value. Another span can only fill a gap."""

@@ -37,7 +37,7 @@ class CallTable:
         found = self._source.candidates(self._regions), self._source.strays(self._regions)
         for region in heapq.merge(*found, key=StoredRegion.order, reverse=True):
             self._source.on_progress(0)
-            if any(map(self._regions.accepts_head, region.ancestors())):
+            if any(map(self._regions.accepts_head, region.ancestors(with_strays=True))):
                 continue
             calls = sorted(self._calls(region), key=lambda each: each[0].start_ns)
             for node, usage, inherited in reversed(calls):
@@ -99,7 +99,7 @@ class CallTable:
             "output_tokens": usage.output_tokens,
             "cached_tokens": usage.cached_tokens,
             "cache_write_tokens": usage.cache_write_tokens,
-            "first_chunk": usage.first_chunk,
+            "first_chunk": next(iter(usage.first_chunks), None),
             "cost": cost and float(f"{cost:.12g}"),
             "attributes": {k: v for k, v in fields.items() if self._is_shown(k, v)},
         }

@@ -74,7 +74,7 @@ class Comparison:
         if self._time_ns is not None:
             side = "before" if region.head.start_ns < self._time_ns else "after"
             return f"{side} {moment(self._time_ns).astimezone():%Y-%m-%d %H:%M:%S}"
-        values = (region.value(node, self._key) for node in region.nodes([self._key]))
+        values = region.values(self._key)
         if self._condition is not None:
             return self._by if any(map(self._condition.accepts, values)) else self._rest
         value: Any = next((each for each in values if each is not None), None)

@@ -67,7 +67,7 @@ def describe(region: StoredRegion, grouped_by: str) -> Run:
     if region.head.status != "ok":
         run.traits.add(Trait(OUTCOME, "status", region.head.status))
     if region.head.status != "unfinished":
-        run.sizes[SECONDS].append(region.head.duration)
+        run.sizes[SECONDS].append((region.head.end_ns - region.head.start_ns) / 1e9)
     return run
 
 

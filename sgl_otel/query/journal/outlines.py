@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
 from itertools import groupby
 from operator import itemgetter
 from typing import Any
@@ -16,7 +17,7 @@ from sgl_otel._core.names import genai, graph, tools
 from sgl_otel.journal.index import Index
 from sgl_otel.journal.records import Attributes, Origin, SpanRecord
 from sgl_otel.query.explain.tool_problems import needs_text, with_tool_problems
-from sgl_otel.query.outline import CALL, REGION, Node, outline
+from sgl_otel.query.outline import CALL, REGION, Node, condensed, outline
 from sgl_otel.query.records import Span, is_region, to_span
 from sgl_otel.query.text import LABELS
 from sgl_otel.query.traces import Amendments, Trace, amends
@@ -25,10 +26,11 @@ CHUNK_NODES = 256
 CHUNK_BITS = 24
 """A chunk's id is its trace's number, followed by this many bits of its own."""
 SCHEMA = f"""
--- Outline 1, of {Node.__struct_fields__}
+-- Outline 2, of {Node.__struct_fields__}
 CREATE TABLE chunk (id INTEGER PRIMARY KEY, nodes, attributes);
 CREATE TABLE head (
     trace INTEGER, first, last, outer, is_region, span_id, name, start_ns, end_ns, status,
+    lowest, highest, totals,
     PRIMARY KEY (trace, first)
 ) WITHOUT ROWID;
 CREATE INDEX newest ON head (start_ns, span_id)
@@ -37,6 +39,7 @@ CREATE INDEX newest ON head (start_ns, span_id)
 
 A head is a region, or a span that is in none because its region has not ended or was never
 there. `first` and `last` are positions in the outline, and `outer` that of the head around it.
+Its places are from `lowest` to `highest`. `totals` is the `condensed` outline of a small one.
 """
 
 _LARGE_TRACE_SPANS = 1000
@@ -47,44 +50,64 @@ _OURS = (names.PREFIX, "gen_ai.")
 _ORPHAN = "parent_id != '' AND parent_id NOT IN (SELECT id FROM span WHERE trace = :trace)"
 
 _encode = msgspec.msgpack.Encoder().encode
-_decode_nodes = msgspec.msgpack.Decoder(list[Node]).decode
+decode_nodes = msgspec.msgpack.Decoder(list[Node]).decode
 _decode_columns = msgspec.msgpack.Decoder(dict[str, msgspec.Raw]).decode
 _decode_column = msgspec.msgpack.Decoder(dict[int, Any]).decode
+
+
+@dataclass
+class _OpenHead:
+    span: Span
+    depth: int
+    first: int
+    lowest: int
+    highest: int
 
 
 def refill(index: Index, trace: int) -> None:
     execute, first_chunk = index.database.execute, trace << CHUNK_BITS
     execute("DELETE FROM head WHERE trace = ?", (trace,))
-    execute(
-        "DELETE FROM chunk WHERE id BETWEEN ? AND ?", (first_chunk, first_chunk + 2**CHUNK_BITS - 1)
-    )
-    heads: list[tuple[int, int, Span]] = []
+    execute("DELETE FROM chunk WHERE id >= ? AND id < ?", (first_chunk, trace + 1 << CHUNK_BITS))
+    heads: list[_OpenHead] = []
+    chunk: list[Node] = []
 
     def close_heads(depth: int, last: int) -> None:
-        while heads and heads[-1][0] >= depth:
-            _, first, span = heads.pop()
+        while heads and heads[-1].depth >= depth:
+            head = heads.pop()
+            span, size = head.span, last + 1 - head.first
             name = span.name if is_region(span) else span.attributes.get(names.REGION_NAME)
-            outer = heads[-1][1] if heads else None
-            fields = is_region(span), span.span_id, name, span.start_ns, span.end_ns, span.status
-            execute(
-                "INSERT INTO head VALUES (?,?,?,?,?,?,?,?,?,?)",
-                (trace, first, last, outer, *fields),
+            row = (
+                *(trace, head.first, last, heads[-1].first if heads else None, is_region(span)),
+                *(span.span_id, name if isinstance(name, str) else ""),
+                *(span.start_ns, span.end_ns, span.status, head.lowest, head.highest),
+                _encode(condensed(chunk[-size:])) if size <= len(chunk) else None,
             )
+            execute(f"INSERT INTO head VALUES ({', '.join('?' * len(row))})", row)
 
     tree, position = _Tree(index, trace), -1
-    chunk: list[Node] = []
     for position, (span, node) in enumerate(outline(tree.walk())):
         node.place, node.added = tree.places.pop(span.span_id, 0), tree.added.get(span.span_id)
         close_heads(node.depth, position - 1)
+        if len(chunk) == CHUNK_NODES:
+            _store(index, first_chunk + position // CHUNK_NODES - 1, chunk)
         is_stray = not heads and (node.kind == CALL or names.REGION_NAME in span.attributes)
         if node.kind == REGION or is_stray:
-            heads.append((node.depth, position, span))
+            heads.append(_OpenHead(span, node.depth, position, node.place, node.place))
+        for head in heads:
+            head.lowest, head.highest = min(head.lowest, node.place), max(head.highest, node.place)
         chunk.append(node)
-        if len(chunk) == CHUNK_NODES:
-            _store(index, first_chunk + position // CHUNK_NODES, chunk)
     close_heads(0, position)
     if chunk:
         _store(index, first_chunk + position // CHUNK_NODES, chunk)
+
+
+def column(index: Index, chunk: int, key: str) -> dict[int, Any]:
+    """One attribute's values in a chunk, by position in it."""
+    (data,) = index.database.execute(
+        "SELECT attributes FROM chunk WHERE id = ?", (chunk,)
+    ).fetchone()
+    stored = _decode_columns(data).get(key)
+    return {} if stored is None else _decode_column(stored)
 
 
 def load(index: Index, chunk: int, keys: Collection[str] | None) -> list[Node]:
@@ -92,7 +115,7 @@ def load(index: Index, chunk: int, keys: Collection[str] | None) -> list[Node]:
     wants_any = keys is None or len(keys) > 0
     query = f"SELECT nodes{', attributes' * wants_any} FROM chunk WHERE id = ?"
     row = index.database.execute(query, (chunk,)).fetchone()
-    nodes = _decode_nodes(row[0])
+    nodes = decode_nodes(row[0])
     columns = _decode_columns(row[1]) if wants_any else {}
     for key in columns if keys is None else columns.keys() & keys:
         for at, value in _decode_column(columns[key]).items():

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache, partial
+from functools import cache, cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
-from sgl_otel._core import names
 from sgl_otel.journal import segments, unfinished
 from sgl_otel.journal.index import Index
 from sgl_otel.journal.index.files import OFFSET_BITS
@@ -19,7 +19,7 @@ from sgl_otel.query.foreign import as_generation, is_foreign_call
 from sgl_otel.query.journal import outlines
 from sgl_otel.query.journal.following import follow
 from sgl_otel.query.outline import CALL, Node
-from sgl_otel.query.records import Span, to_span, with_derived
+from sgl_otel.query.records import Head, Span, to_span, with_derived
 from sgl_otel.query.regions import StoredRegion
 from sgl_otel.query.source import Source, SourceError
 from sgl_otel.query.text import TextQuery
@@ -27,10 +27,10 @@ from sgl_otel.query.traces import Trace
 
 _MOST_NAMES = 10_000
 _HEADS = """
-SELECT name, id, span_id, start_ns, end_ns, status, is_region, trace, first, last, outer
+SELECT name, id, span_id, start_ns, end_ns, status,
+    is_region, trace, first, last, outer, lowest, highest, totals
 FROM head JOIN trace ON trace = number
 """
-_REGION = {names.KIND: names.KIND_REGION}
 _DELETED = "Some spans were deleted while they were being read."
 
 
@@ -40,7 +40,7 @@ class JournalSource(Source):
     def __init__(self, directory: Path) -> None:
         super().__init__(str(directory))
         self.directory = directory
-        self.places_with = lru_cache(maxsize=64)(self._places_with)
+        self._places = cache(self._places_with)
 
     @cached_property
     def index(self) -> Index:
@@ -50,6 +50,10 @@ class JournalSource(Source):
     @cached_property
     def chunk(self) -> Any:
         return lru_cache(maxsize=2)(partial(outlines.load, self.index))
+
+    @cached_property
+    def column(self) -> Any:
+        return lru_cache(maxsize=4)(partial(outlines.column, self.index))
 
     def close(self) -> None:
         if "index" in vars(self):
@@ -107,7 +111,7 @@ class JournalSource(Source):
 
     def head_at(self, trace: int, first: int) -> IndexedRegion:
         (row,) = self._rows(f"{_HEADS} WHERE trace = ? AND first = ?", trace, first)
-        return self._region(row)
+        return IndexedRegion(Head._make(row[:6]), self, *row[6:])
 
     def _heads(self, wanted: Filter, condition: str) -> Iterator[IndexedRegion]:
         self._note_damage(wanted.since_ns)
@@ -116,19 +120,27 @@ class JournalSource(Source):
             "AND (?3 IS NULL OR name = ?3) ORDER BY start_ns DESC, span_id DESC"
         )
         for row in self._rows(query, wanted.since_ns, wanted.until_ns, wanted.exact_name):
-            if wanted.accepts_head((region := self._region(row)).head):
-                yield region
+            if wanted.accepts_head(head := Head._make(row[:6])):
+                yield IndexedRegion(head, self, *row[6:])
 
-    def _region(self, row: tuple[Any, ...]) -> IndexedRegion:
-        name, trace_id, span_id, start_ns, end_ns, status, is_region, *positions = row
-        name, attributes = name if isinstance(name, str) else "", _REGION if is_region else {}
-        fields = name, trace_id, span_id, None, start_ns, end_ns, status, None, None, attributes
-        return IndexedRegion(Span(*fields, [], None, {}), self, *positions)
+    @cached_property
+    def _files(self) -> list[int]:
+        return [number for (number,) in self._rows("SELECT number FROM file ORDER BY number")]
 
-    def _places_with(self, file: int, text: TextQuery) -> set[int]:
+    def may_hold(self, text: TextQuery, lowest: int, highest: int) -> bool:
+        """Whether a span with a place in this range may have the text."""
+        first = bisect_left(self._files, lowest >> OFFSET_BITS)
+        for file in self._files[first : bisect_right(self._files, highest >> OFFSET_BITS)]:
+            places = self._places(file, text)
+            if bisect_left(places, lowest) < bisect_right(places, highest):
+                return True
+        return False
+
+    def _places_with(self, file: int, text: TextQuery) -> list[int]:
         """Each text is tried once in a file, however many prompts repeat it."""
+        self.on_progress(0)
         found = self.index.readers.of_file(file).search(text.may_be_in)
-        return {file << OFFSET_BITS | position for position in found}
+        return [file << OFFSET_BITS | position for position in found]
 
     def _rows(self, query: str, *values: object) -> Iterator[Any]:
         return iter(self.index.database.execute(query, values))
@@ -159,10 +171,14 @@ class JournalSource(Source):
 @dataclass
 class IndexedRegion(StoredRegion):
     source: JournalSource
+    is_region: bool
     trace_number: int
     first: int
     last: int
     outer: int | None
+    lowest: int
+    highest: int
+    condensed: bytes | None
 
     def nodes(self, keys: Collection[str] | None = ()) -> Iterator[Node]:
         size, wanted = outlines.CHUNK_NODES, None if keys is None else tuple(keys)
@@ -170,10 +186,29 @@ class IndexedRegion(StoredRegion):
             nodes = self.source.chunk(self.trace_number << outlines.CHUNK_BITS | number, wanted)
             yield from nodes[max(self.first - number * size, 0) : self.last + 1 - number * size]
 
+    def totals(self) -> Iterator[Node]:
+        return (
+            self.nodes() if self.condensed is None else iter(outlines.decode_nodes(self.condensed))
+        )
+
+    def values(self, key: str) -> Iterator[Any]:
+        """Its nodes are not decoded, unless a value has to be read from a span."""
+        size = outlines.CHUNK_NODES
+        for number in range(self.first // size, self.last // size + 1):
+            chunk = self.trace_number << outlines.CHUNK_BITS | number
+            for at, stored in self.source.column(chunk, key).items():
+                if self.first <= number * size + at <= self.last:
+                    is_read = type(stored) is bytes
+                    yield (
+                        self.value(self.source.chunk(chunk, (key,))[at], key) if is_read else stored
+                    )
+
     def read(self, node: Node, *, brief: bool = False) -> Span:
         if (record := self.source.load(node.place)) is None:
-            lost = replace(self.head, name="(deleted)", attributes={}, incomplete=_DELETED)
-            return lost if node.place != next(self.nodes()).place else self.head
+            ids, times = (self.head.trace_id, "", ""), (node.start_ns, node.start_ns)
+            return replace(
+                to_span(SpanRecord(*ids, "(deleted)", 0, *times, {})), incomplete=_DELETED
+            )
         span = with_derived(to_span(record), record, brief=brief)
         if node.kind == CALL and is_foreign_call(span.attributes):
             span = as_generation(span)
@@ -194,14 +229,18 @@ class IndexedRegion(StoredRegion):
         return self._stored_value((node.attributes or {}).get(key), key, node)
 
     def may_hold(self, node: Node, text: TextQuery) -> bool:
-        places = self.source.places_with(node.place >> OFFSET_BITS, text)
-        return node.place in places or node.added is not None
+        return node.added is not None or self.source.may_hold(text, node.place, node.place)
 
-    def ancestors(self) -> Iterator[Span]:
+    def nodes_with(self, text: TextQuery) -> Iterator[Node]:
+        may_hold = self.source.may_hold(text, self.lowest, self.highest)
+        return super().nodes_with(text) if may_hold else iter(())
+
+    def ancestors(self, *, with_strays: bool = False) -> Iterator[Head | Span]:
         region = self
         while region.outer is not None:
             region = self.source.head_at(self.trace_number, region.outer)
-            yield region.head
+            if region.is_region or with_strays:
+                yield region.head
 
     def _stored_value(self, stored: Any, key: str, node: Node) -> Any:
         """The index has only a marker for what may be text: the place of the span that has it."""
