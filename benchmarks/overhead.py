@@ -225,7 +225,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--pairs", type=int, default=101)
     parser.add_argument("--calls", type=int, default=20)
-    parser.add_argument("--quick", action="store_true", help="only the ratio that has a target")
+    parser.add_argument("--quick", action="store_true", help="only the peer that sets the target")
     args = parser.parse_args()
     for name in [name for name in os.environ if name.startswith(("OTEL_", "SGL_OTEL"))]:
         del os.environ[name]
@@ -236,12 +236,11 @@ def main():
         }
         title = "CPU added to the calling thread (sgl_otel: journal; peers: in-memory exporter)"
         worst = compare(title, workers, None, args.pairs, args.calls)
-        if not args.quick:
-            receiver = ThreadingHTTPServer(("127.0.0.1", 0), Receiver)
-            threading.Thread(target=receiver.serve_forever, daemon=True).start()
-            endpoint = f"http://127.0.0.1:{receiver.server_port}"
-            title = "CPU added to the whole process, with export over OTLP/HTTP"
-            compare(title, workers, endpoint, args.pairs, args.calls)
+        receiver = ThreadingHTTPServer(("127.0.0.1", 0), Receiver)
+        threading.Thread(target=receiver.serve_forever, daemon=True).start()
+        endpoint = f"http://127.0.0.1:{receiver.server_port}"
+        title = "CPU added to the whole process, with export over OTLP/HTTP"
+        compare(title, workers, endpoint, args.pairs, args.calls)
     return int(worst > TARGET)
 
 

@@ -78,6 +78,9 @@ def _check_selection(args: argparse.Namespace) -> bool:
     for name, value in given.items():
         if isinstance(value, str) and not value.strip():  # An unset variable would match all.
             raise SettingError(f"--{name.replace('_', '-')} is empty, so nothing was deleted")
+    for condition in args.attribute:
+        if condition.rstrip().endswith("=") and condition.count("=") == 1:
+            raise SettingError(f"--attribute {condition} has no value, so nothing was deleted")
     if args.trace and (given or args.older_than is not None):
         raise SettingError("--trace cannot be combined with --older-than or a filter")
     if args.limit is not None:

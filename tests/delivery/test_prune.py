@@ -286,6 +286,7 @@ def test_pruning_a_copy_leaves_the_original_alone(prune, tracing, tmp_path):
         (["--trace", "f" * 32], None, "no trace"),
         ([], None, "say what to delete"),
         (["--text", ""], None, "--text is empty"),
+        (["--attribute", "user.id!="], None, "has no value"),
         (["--region", " "], None, "--region is empty"),
         (["--region", "R", "--limit", "1"], None, "no --limit"),
         (["--trace", "last", "--region", "R"], None, "cannot be combined"),
