@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from time import time_ns
 from typing import Any, Protocol
 
@@ -27,6 +28,8 @@ HOST_KEY = contexts.create_key("sgl_otel.call.host")
 
 class Sending(Protocol):
     """What a call needs of its attempt, which is one HTTP request."""
+
+    last_ns: int | None
 
     def stop(self) -> None: ...
 
@@ -55,6 +58,7 @@ class Call:
     """The last attempt's HTTP status."""
     schema: object = None
     failure: Failure | None = None
+    event_counter: Iterator[int] | None = None
     events_read: int | None = None
     """How many of a stream's events the caller has been given, where a client's hook knows."""
 
@@ -151,6 +155,8 @@ class Call:
             if attempt is not None:
                 attempt.stop()
             if self.wants_reply:
+                if self.event_counter is not None:
+                    self.events_read = next(self.event_counter)
                 is_cut_short = ending.is_early or ending.error is not None
                 self.decoder.finish(self.events_read if is_cut_short else None)
                 self.failure = outcomes.find_failure(self, ending)

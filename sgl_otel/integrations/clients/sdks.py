@@ -4,10 +4,10 @@ Only the client knows that several requests are the attempts of one call, which 
 caller got, and how many of a stream's events the caller has read.
 """
 
+import itertools
 import sys
 from collections.abc import Callable
 from functools import lru_cache, partial
-from time import time_ns
 from typing import Any
 
 from sgl_otel._core.guard import contain, contained, is_interruption
@@ -135,7 +135,9 @@ class _StreamListener(Listener):
     def __init__(self, call: Call, stream: Any, *, is_async: bool) -> None:
         self._call, self._response = call, stream.response
         self._close = "aclose" if is_async else "close"
-        call.events_read = 0
+        call.event_counter = counter = itertools.count()
+        # `next` takes the event as its default. A method would add a seventh to our cost.
+        self.take = partial(next, counter)  # type: ignore[method-assign]
         if call.attempt is None:  # A test has mocked out `send`.
             call.decoder.feed(vars(self._response).get("_content", b""))
         stream._iterator = (AsyncListen if is_async else listen)(stream._iterator, self)
@@ -144,9 +146,10 @@ class _StreamListener(Listener):
         close = getattr(self._response, self._close)
         setattr(self._response, self._close, partial(self._closing, close))
 
-    def take(self, item: Any) -> None:
-        self._call.events_read += 1  # type: ignore[operator]
-        self.last_ns = time_ns()
+    def dropped(self, _: object = None) -> None:
+        if (attempt := self._call.attempt) is not None:
+            self.last_ns = attempt.last_ns
+        super().dropped()
 
     def on_end(self, ending: Ending) -> None:
         vars(self._response).pop(self._close, None)
