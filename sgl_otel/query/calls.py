@@ -45,11 +45,11 @@ class Call:
 
     def number(self, key: str) -> float | None:
         """A count or a time: the client's own, or else the server's."""
-        values = (each.attributes.get(key) for each in (self.span, *reversed(self.served)))
-        return next(
-            (each for each in values if isinstance(each, int | float) and 0 <= each < 2**63),
-            None,
-        )
+        for each in (self.span, *reversed(self.served)):
+            value = each.attributes.get(key)
+            if isinstance(value, int | float) and 0 <= value < 2**63:
+                return value
+        return None
 
     def label(self, key: str) -> str | None:
         """A name, such as the model's: the client's own, or else the server's."""

@@ -63,7 +63,8 @@ class Part:
 
 
 def prompt_parts(generation: Exchange) -> list[Part]:
-    parts = message_parts(messages.Message(INSTRUCTIONS, tuple(_instructions(generation))))
+    system = _instructions(generation)
+    parts = message_parts(messages.Message(INSTRUCTIONS, tuple(system))) if system else []
     prompt = generation.prompt
     if not isinstance(prompt, list):
         return parts if prompt is None else [*parts, Part(PLAIN_PROMPT, TEXT, _text(prompt))]
@@ -138,6 +139,10 @@ def _replies(generation: Exchange) -> list[messages.Message]:
 
 
 def message_parts(message: messages.Message, number: int | None = None) -> list[Part]:
+    if len(message.parts) == 1 and not (message.name or message.fields):
+        block = message.parts[0]
+        if block.kind == messages.TEXT and block.source is None:  # The most common by far.
+            return [Part(message.role, TEXT, block.text, message=number)]
     parts: list[Part] = []
     for block in message.parts:
         if block.name != _CACHE_POINT or block.kind != messages.OTHER:

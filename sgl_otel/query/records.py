@@ -8,6 +8,8 @@ from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta, timezone
 from typing import Any, Literal, NamedTuple, get_args
 
+import msgspec
+
 from sgl_otel._core import names
 from sgl_otel._core.names import clients
 from sgl_otel._core.names.graph import DUMP_URI
@@ -175,7 +177,11 @@ def to_span(record: SpanRecord) -> Span:
 
 
 def with_derived(span: Span, record: SpanRecord, *, brief: bool = False) -> Span:
-    """`brief` leaves out `gen_ai.input.messages`, which takes as long to make as the prompt is."""
+    """`brief` leaves out the conventions' messages where the prompt and the reply say as much."""
+    if brief and not any(choice.message for choice in record.choices):
+        if clients.REQUEST_BODY not in record.attributes:
+            return span
+        record = msgspec.structs.replace(record, choices=())
     added = derived.attributes(record, with_input=not brief)
     return replace(span, attributes=span.attributes | added) if added else span
 

@@ -31,7 +31,7 @@ class StoredRegion(ABC):
 
     @abstractmethod
     def read(self, node: Node, *, brief: bool = False) -> Span:
-        """A node's span, with its text. `brief` spares the making of `gen_ai.input.messages`."""
+        """A node's span, with its text. `brief` is as for `with_derived`."""
 
     @abstractmethod
     def ancestors(self, *, with_strays: bool = False) -> Iterator[Head | Span]:
@@ -69,7 +69,7 @@ class StoredRegion(ABC):
             yield node.depth - top, self.read(node, brief=brief)
 
     def calls(self) -> Iterator[Call]:
-        """It reads no other span, and leaves `gen_ai.input.messages` out."""
+        """It reads no other span, and these `brief`."""
 
         def walk() -> Iterator[tuple[int, Span | None]]:
             for node in self.nodes():

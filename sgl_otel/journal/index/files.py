@@ -19,6 +19,7 @@ OFFSET_BITS = 36
 """A span's place is one number: its file's, followed by this many bits of its offset."""
 
 _BLOCK_BYTES = 1 << 16
+_BUFFER_BYTES = 1 << 15
 _OPEN_READERS = 6
 
 
@@ -33,7 +34,7 @@ class Segment:
     """What a dead process left open, until it is written to `path`."""
 
     def open(self) -> BinaryIO:
-        return self.path.open("rb") if self.data is None else BytesIO(self.data)
+        return self.path.open("rb", _BUFFER_BYTES) if self.data is None else BytesIO(self.data)
 
 
 def list_segments(directory: Path) -> dict[str, Segment]:

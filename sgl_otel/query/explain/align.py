@@ -30,6 +30,8 @@ class Piece(NamedTuple):
 def common_prefix(a: Sequence[Any], b: Sequence[Any]) -> int:
     """Its length. Bisects with slice comparisons, which is far faster than a loop over items."""
     low, high = 0, min(len(a), len(b))
+    if a[:high] == b[:high]:  # As in a conversation that has only grown.
+        return high
     while low < high:
         middle = (low + high + 1) // 2
         low, high = (middle, high) if a[low:middle] == b[low:middle] else (low, middle - 1)

@@ -131,11 +131,15 @@ class _IdealCache:
 def _losses(
     prompt: FlatPrompt, related: list[FlatPrompt]
 ) -> Iterator[tuple[FlatPrompt, Cause, float]]:
-    if not related:
+    cached, turn = prompt.cached_tokens, range(0) if prompt.is_rendered else prompt.last_reply()
+    history = prompt.starts[turn.start] if turn else -1
+    has_grown = any(
+        len(each.text) == history and prompt.text.startswith(each.text) for each in related
+    )
+    if not related or (has_grown and cached is None):
         return
     shared = [(common_prefix(each.text, prompt.text), each) for each in related]
     longest = max(length for length, _ in shared)
-    cached = prompt.cached_tokens
     expected = 0.0 if cached is None else prompt.tokens(0, longest)
     # Only prompts that part at about this place show what a change there has cost.
     closest = [(length, each) for length, each in shared if longest - length <= _SAME_PLACE]
@@ -146,7 +150,7 @@ def _losses(
         earlier = max(holders, key=attrgetter("start_ns"))
         yield earlier, of_miss(prompt, holders, longest), expected - cached
 
-    if not prompt.is_rendered and prompt.locate(longest)[0] in prompt.last_reply():
+    if prompt.locate(longest)[0] in turn:
         return  # The history is intact, and all that is new is its last turn.
     repeats = [(_repeated(each, length, prompt, longest), length, each) for length, each in closest]
     tokens, length, earlier = max(repeats, key=lambda each: each[:2])

@@ -30,6 +30,7 @@ _LONG_WORD = b"a" * 13
 _ID_LIST = re.compile(r"\[[^\[\]]*\]")
 _EDGE = 32
 _PLAUSIBLE_SCALES = (0.25, 4.0)
+_LABEL_TOKENS = 5
 _MOST_COUNTS = 20_000
 _MARKING_PROTOCOLS = (clients.ANTHROPIC_MESSAGES, clients.BEDROCK_CONVERSE)
 
@@ -115,11 +116,11 @@ class TokenCounts:
     def __init__(self) -> None:
         self._by_hash: dict[int, tuple[int, int]] = {}
 
-    def total(self, texts: list[str]) -> tuple[int, int]:
+    def total(self, parts: list[Part]) -> tuple[int, int]:
         if len(self._by_hash) > _MOST_COUNTS:
             self._by_hash.clear()
-        plain = non_ascii = 0
-        for text in texts:
+        plain, non_ascii = _LABEL_TOKENS * len(parts), 0
+        for text in (part.text for part in parts):
             if (counts := self._by_hash.get(hash(text))) is None:
                 counts = self._by_hash[hash(text)] = _count(text)
             plain, non_ascii = plain + counts[0], non_ascii + counts[1]
@@ -141,12 +142,12 @@ def flatten(call: Call, counts: TokenCounts) -> FlatPrompt | None:
     is_anthropic |= attributes.get(genai.PROVIDER_NAME) == "anthropic"
     system = list(takewhile(lambda part: part.role in SYSTEM_ROLES and not is_anthropic, parts))
     parts[len(system) : len(system)] = tool_parts(span)
-    pieces = [piece for part in parts for piece in (_label(part), part.text)]
-    ends = list(accumulate(map(len, pieces)))[1::2]
+    pieces = [_label(part) + part.text for part in parts]
+    ends = list(accumulate(map(len, pieces)))
     messages = "".join(pieces)
     text = messages if batch else call.rendered or messages
 
-    plain, non_ascii = counts.total(pieces) if text is messages else _count(text)
+    plain, non_ascii = counts.total(parts) if text is messages else _count(text)
     matches, counted = plain + non_ascii or 1, call.number(genai.USAGE_INPUT_TOKENS) or 0
     estimate = text.count(",") + len(parts) if is_ids and text is messages else matches
     # Images and stored conversations add tokens that the text does not show.
@@ -182,7 +183,7 @@ def flatten(call: Call, counts: TokenCounts) -> FlatPrompt | None:
 
 def _breakpoints(span: Generation, parts: list[Part], ends: list[int]) -> list[int] | None:
     marked = [end for part, end in zip(parts, ends, strict=True) if part.is_breakpoint]
-    body = str(span.attributes.get(clients.REQUEST_BODY))
+    body = str(span.attributes.get(clients.REQUEST_BODY, ""))
     fields = parsed(body) if '"cache_control"' in body else None
     if isinstance(fields, dict) and fields.get("cache_control"):  # It stands for the last block.
         marked.append(ends[-1])
