@@ -28,7 +28,9 @@ from sgl_otel.diagnose.reference.verify import verify
 from sgl_otel.diagnose.why import diagnose
 from sgl_otel.query.ids import resolve
 
-HEALTHY = {"sglang": 48, "sglang-tp2": 32, "vllm": 32, "smollm2": 24, "gpt2": 40, "granite": 24}
+HEALTHY = {"sglang": 48, "sglang-tp2": 32, "vllm": 16, "smollm2": 24, "gpt2": 56, "granite": 24}
+SOME_FAULTS = {"sglang-tp2": (0, 3), "vllm": (1, 2), "smollm2": (0, 2), "granite": (0, 2)}
+"""The first fault and the stride, for the engines that are slow on a CPU."""
 SAMPLING = (
     {"temperature": 0},
     {"temperature": 1.0},
@@ -58,9 +60,14 @@ def plan(name, engine, options):
     for turn, size, sampling in zip(range(left), *map(itertools.cycle, (BATCHES, SAMPLING))):  # noqa: B905
         if size := min(size, left):
             left -= size
+            if name == "vllm":  # on a CPU, its kernel for penalties takes a second a token
+                sampling = {
+                    k: v for k, v in sampling.items() if "penalty" not in k and k != "min_p"
+                }
             yield None, 0, [SYSTEM * (turn % 4 < 2) + text for text in prompts(size)], sampling
     faults = [each for each in FAULTS.items() if each[1].needs in (None, *engine.features)]
-    for kind, fault in faults[:: options.every * (3 if name == "sglang-tp2" else 1)]:
+    first, stride = (0, 1) if options.all_faults else SOME_FAULTS.get(name, (0, 1))
+    for kind, fault in faults[first::stride]:
         layer = draw.randrange(engine.layers)
         yield kind, layer, prompts(fault.batch), fault.sampling or {"temperature": 0}
 
@@ -101,7 +108,7 @@ def main() -> int:
     parser.add_argument("--folder", type=Path, help="where to keep the traces")
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--healthy", type=float, default=1, help="the share of them to run")
-    parser.add_argument("--every", type=int, default=1, help="plant only every nth fault")
+    parser.add_argument("--all-faults", action="store_true", help="in the slow engines too")
     options = parser.parse_args()
     rows = defaultdict(Counter)
     with tempfile.TemporaryDirectory() as scratch:
