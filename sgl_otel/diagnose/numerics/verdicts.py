@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -12,11 +13,14 @@ from sgl_otel.diagnose.case import Case
 from sgl_otel.diagnose.findings import Finding, fault, ok, unknown
 from sgl_otel.diagnose.numerics.numbers import Numbers
 from sgl_otel.diagnose.reference.queries import ReferenceScores
+from sgl_otel.diagnose.wording import counted
 from sgl_otel.dumps.compare.judge.logits import Departure, find_departure, typical
 from sgl_otel.dumps.compare.judge.taps import find_faults, unrelated_taps
 from sgl_otel.dumps.compare.judge.windows import median
 from sgl_otel.dumps.dtypes import Array
 
+LOCAL = "the reference"
+"""What a request is judged against, unless that is another server."""
 _FEWEST_TOKENS = 4
 _DOUBTFUL = 1.7
 """A ratio of the logprobs' error to their noise. Healthy servers give about 1."""
@@ -24,6 +28,9 @@ _NEEDS_FINGERPRINT = (
     "a fingerprint would name the layer: run with SGLANG_GRAPH_DEBUG=1 "
     "SGLANG_GRAPH_DEBUG_MODE=flight"
 )
+_NEEDS_LOCAL = "without --url, the fingerprint would name the layer"
+_WORDS = {"B's": "the served", "A's": "the reference's", "rows": "tokens"}
+"""The judge speaks of two runs and their rows."""
 
 
 @dataclass(frozen=True)
@@ -45,10 +52,8 @@ def not_finite(case: Case, numbers: Numbers) -> Finding | None:
     if fingerprint := numbers.fingerprint:
         values, present = fingerprint.values[numbers.rows], fingerprint.present[numbers.rows]
         for row, column in np.argwhere(~np.isfinite(values).all(axis=2) & present)[:1]:
-            tap, token = (
-                fingerprint.taps[column],
-                max(int(numbers.tokens[row]), 0) if token is None else token,
-            )
+            tap = fingerprint.taps[column]
+            token = max(int(numbers.tokens[row]), 0) if token is None else token
             summary = f"{_place(tap.layer, tap.key)} is the first with NaN or Inf."
             return fault("not finite", summary, dtype, layer=tap.layer, token=token)
     if token is None:
@@ -61,44 +66,44 @@ def judge(case: Case, numbers: Numbers, answer: ReferenceScores, against: str) -
     errors, noise = numbers.logprob_errors(answer)
     departure = find_departure(errors, noise, is_routed=answer.has_experts)
     located, agreement = _judge_fingerprint(numbers, answer, departure is None)
+    hint = _NEEDS_LOCAL if numbers.fingerprint and against != LOCAL else _NEEDS_FINGERPRINT
     if located or departure:
         details = [located.evidence] if located else []
         if departure:
             details += _departure(case, numbers, answer, departure, against)
         if not located:
-            details.append(agreement or _NEEDS_FINGERPRINT)
+            where = f"{agreement}: the fault is after the last layer, or in other tokens"
+            details.append(where if agreement else hint)
         return _fault(case, numbers, located, departure, details, against)
     known = ~np.isnan(errors + noise)
-    if any(numbers.scores) and not known.any():
-        return unknown(f"the reference itself gives NaN under {numbers.precision}")
+    if (count := int(known.sum())) < max(len(errors) / 2, 1):
+        if all(numbers.scores):
+            return unknown(f"the reference itself gives NaN under {numbers.precision}")
+        missing = f"{len(errors) - count} of {len(errors)} tokens have no logprobs"
+        return unknown(f"{agreement}, but {missing}" if agreement else missing)
     if answer.has_experts and (outlier := find_departure(errors, noise, is_routed=False)):
         return unknown(
             f"output token {_first(outlier.rows)} is off by {outlier.error:.2g} nats, but a "
             "router's close call can do that to a few tokens"
         )
-    count = int(known.sum())
-    if 2 * count < len(errors) and not agreement:
-        return unknown(f"only {count} of {len(errors)} tokens have logprobs")
+    tokens = counted(count, "token")
     if max(count, len(numbers.rows) if agreement else 0) < _FEWEST_TOKENS:
-        return unknown(f"the logprobs agree, but {count} tokens are too few to tell")
-    parts = [agreement] if agreement else []
-    if count:
-        ratio = typical(np.maximum(errors[known], 1e-6)) / typical(noise[known])
-        assumed = "" if against == "the reference" else f" as assumed, against {against}"
-        within = f"within {max(ratio, 0.1):.1f}× of {numbers.precision}{assumed}"
-        if ratio > _DOUBTFUL and not agreement:
-            return unknown(
-                f"top-5 logprobs are {ratio:.1f}× {numbers.precision} over {count} tokens: more "
-                f"than is usual, and too little to be sure of; {_NEEDS_FINGERPRINT}"
-            )
-        parts.insert(0, f"top-5 logprobs {within}, over {count} tokens")
-    notes = []
+        return unknown(f"the logprobs agree, but over only {tokens}")
+    ratio = max(typical(np.maximum(errors[known], 1e-6)) / typical(noise[known]), 0.1)
+    if ratio > _DOUBTFUL and not agreement:
+        return unknown(
+            f"top-5 logprobs are off by {ratio:.1f}× {numbers.precision} over {tokens}: more than "
+            f"is usual, but too little to be sure of; {hint}"
+        )
+    assumed = "" if against == LOCAL else f" as assumed, against {against}"
+    parts = [f"top-5 logprobs within {ratio:.1f}× of {numbers.precision}{assumed}, over {tokens}"]
+    notes = [] if against == LOCAL else [f"A fault that {against} has too cannot be seen."]
     if numbers.precision.is_quantized:
         notes.append(
-            f"{numbers.precision} changed the top logprobs by about {median(errors):.2g} nats; "
-            "a fault smaller than that is not seen"
+            f"With {numbers.precision}, the top logprobs are off by about {median(errors):.2g} "
+            "nats. A smaller fault cannot be seen."
         )
-    return ok("; ".join(parts), notes=tuple(notes))
+    return ok("; ".join(filter(None, [*parts, agreement])), notes=tuple(notes))
 
 
 def _judge_fingerprint(
@@ -130,9 +135,8 @@ def _judge_fingerprint(
         )
     tap, tokens = taps[found.tap].tap, numbers.tokens[found.rows]
     decoded = numbers.fingerprint.decoded[numbers.rows]
-    evidence_line = "in the fingerprint, " + found.evidence.replace("B's", "the served").replace(
-        "A's", "the reference's"
-    ).replace(" rows", " tokens")
+    reworded = re.sub("|".join(_WORDS), lambda word: _WORDS[word[0]], found.evidence)
+    evidence_line = f"in the fingerprint, {reworded}"
     if not (found.rows & ~decoded).any() and not decoded.all():
         evidence_line += "; the prefill agrees"
     return _Located(tap.key, tap.layer, max(int(tokens.min()), 0), evidence_line), None

@@ -34,7 +34,7 @@ def computing_in(model: Any, precision: Precision, device: str = "cpu") -> Itera
     dtype = getattr(torch, precision.dtype)
     weights = {name: each for name, each in model.named_parameters() if each.is_floating_point()}
     large = {id(each) for each in weights.values() if each.ndim > 1 and each.numel() >= _LARGE}
-    wider = re.compile("|".join(model._get_dtype_plan(dtype)) or "^$")
+    wider = re.compile("|".join(getattr(model, "_keep_in_fp32_modules_strict", None) or ()) or "^$")
     # Engines quantize the layers, but for their routers.
     unquantized = re.compile(r"^\D*$|(gate|router)\.weight$")
     spared = {id(each) for name, each in weights.items() if unquantized.search(name)}

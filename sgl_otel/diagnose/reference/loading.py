@@ -41,6 +41,7 @@ def load_model(name: str, revision: str | None = None, *, trust_remote_code: boo
                 name,
                 config=config,
                 experts_implementation="eager",  # one expert's weights at a time
+                use_kernels=False,  # they would be downloaded
                 output_loading_info=True,
                 **options,
             )

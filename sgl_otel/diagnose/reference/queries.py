@@ -41,7 +41,8 @@ class Precision:
         """`config` is the served one, if it is known. An unknown dtype counts as bfloat16."""
         stored = config.get("quantization_config") or {}
         bits = None
-        if quantization := quantization or stored.get("quant_method"):
+        quantization = quantization or stored.get("quant_method")
+        if quantization and quantization != "unquant":
             found = re.search(r"\b(?:num_|w_)?bits?\W+(\d)\b", str(stored))
             found = found or re.search(r"(?:fp|int|w)(\d)", quantization.lower())
             bits = int(found[1]) if found else 4

@@ -69,7 +69,9 @@ def verify(
     revision = None if checkpoint else info.revision
     model = load_model(name, revision, trust_remote_code=trust_remote_code)
     dtype = info.dtype or _dtype_of(taps)
-    precision = Precision.declared(dtype, info.quantization, info.kv_cache_dtype, {})
+    precision = Precision.declared(
+        dtype, info.quantization, info.kv_cache_dtype, model.config.to_dict()
+    )
     exact = Precision("float64" if precision.dtype == "float32" else "float32")
     with tempfile.TemporaryDirectory(prefix="sgl-otel-verify-") as folder:
         reference = _Reference(model, requests, folder, device, progress)

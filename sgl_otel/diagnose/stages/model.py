@@ -43,14 +43,13 @@ def check(case: Case) -> Finding | None:
         return None
     served = case.record.files.config if case.record.files else {}
     keys = differing_keys(served, case.reference.config) if case.reference else []
-    if finding.verdict != "fault":
-        return replace(finding, notes=(*finding.notes, *keys))
-    if (cached := case.record.cached_tokens) is not None and case.record.prompt_tokens:
-        keys.append(
-            f"{cached or 'none'} of the prompt's {case.record.prompt_tokens} tokens came from "
-            "the prefix cache"
-        )
-    return replace(finding, details=(*finding.details, *keys))
+    cached, length = case.record.cached_tokens, case.record.prompt_tokens
+    source = f"{cached or 'none'} of the prompt's {length} tokens came from the prefix cache"
+    if finding.verdict == "fault":
+        return replace(finding, details=(*finding.details, *keys, *[source] * (cached is not None)))
+    if finding.verdict == "ok" and cached:
+        finding = replace(finding, summary=f"{finding.summary}; {source}")
+    return replace(finding, notes=(*finding.notes, *keys))
 
 
 def _without_reference(case: Case) -> Numbers | Finding | None:
@@ -104,7 +103,7 @@ def _run(model: Any, group: _Waiting) -> Iterator[_Result]:
     asked = {numbers.query(): (case, numbers) for case, numbers in group}
     for query, answer in local.answer(model, list(asked), group[0][0].inquiry.progress):
         case, numbers = asked[query]
-        yield case, _judge(case, numbers, answer, "the reference")
+        yield case, _judge(case, numbers, answer, verdicts.LOCAL)
 
 
 def _judge(
