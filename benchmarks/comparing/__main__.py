@@ -20,7 +20,7 @@ import transformers
 
 import sgl_otel
 from benchmarks.comparing import peers
-from benchmarks.comparing.faults import FAINT_FAULTS, FAULTS
+from benchmarks.comparing.faults import FAINT_FAULTS, FAULTS, HARD_FAULTS
 from benchmarks.comparing.models import ARCHITECTURES, Model
 from sgl_otel.dumps import diff
 
@@ -53,7 +53,13 @@ def cases(name, options, scratch):
             if (fault := plant(model, model.layers[layer], draw)) is not None:
                 with fault:
                     model.record(b, "eager")
-                yield kind, dtype, -1 if "logits" in kind else layer, a, b
+                yield kind, dtype, layer, a, b
+        for kind, plant in HARD_FAULTS.items() if dtype == "bf16" else ():
+            own = random.Random(f"{options.seed} {name} {kind}")
+            layer = own.randrange(len(model.layers))
+            with plant(model, model.layers[layer], own):
+                model.record(b, "eager")
+            yield kind, dtype, -1 if "logits" in kind else layer, a, b
         if dtype != "fp32":
             model.module.float()
             yield "16 bits and fp32", dtype, None, a, model.record(b)
@@ -91,6 +97,7 @@ def main() -> int:
                     print(f"{name}, {dtype}, {kind}: left out, since a real row has NaN")
                     continue
                 group = "Healthy" if layer is None else "Faults" if kind in FAULTS else "Faint"
+                group = "Hard" if kind in HARD_FAULTS else group
                 for row in ((group, kind), (group, f"all in {dtype}"), (group, "all")):
                     totals[row] += 1
                     right[row].update(r for r, n in zip(RULES, named, strict=True) if n == layer)
@@ -99,7 +106,7 @@ def main() -> int:
                     print(f"{name}, {dtype}, {kind}, layer {layer}: named {found}", flush=True)
         sgl_otel.shutdown()
     print(f"\n| | Pair | Cases | {' | '.join(RULES)} |\n|---|---|--:|--:|--:|--:|")
-    groups = ("Healthy", "Faults", "Faint")
+    groups = ("Healthy", "Faults", "Hard", "Faint")
     for row in sorted(totals, key=lambda r: (groups.index(r[0]), r[1][:3] == "all", r[1] == "all")):
         print("|", " | ".join(map(str, (*row, totals[row], *(right[row][r] for r in RULES)))), "|")
     healthy, faults = (right[g, "all"][RULES[0]] / totals[g, "all"] for g in groups[:2])

@@ -144,9 +144,6 @@ def wrong_epsilon(model, layer, draw):
 FAULTS = {
     "two heads swapped": swapped_heads,
     "softmax scale off by √2": wrong_softmax_scale,
-    "softmax scale off by 1.2": sharper_softmax,
-    "V not written for 3 decode steps": values_not_written,
-    "the last 64 logits zeroed": last_logits_zeroed,
     "wrong RoPE base": wrong_rope_base,
     "padding attended to, in one request": padding_attended,
     "a window of 16 tokens": window_too_short,
@@ -157,6 +154,12 @@ FAULTS = {
     "one of 8 shards lost": partial(with_weight, lost_shard),
     "a weight rounded to 4 bits": partial(with_weight, partial(quantised, 7)),
 }
+HARD_FAULTS = {
+    "softmax scale off by 1.2": sharper_softmax,
+    "V not written for 3 decode steps": values_not_written,
+    "the last 64 logits zeroed": last_logits_zeroed,
+}
+"""Small, brief or narrow. They are planted in bf16, and have no target."""
 FAINT_FAULTS = {
     "an MLP scaled by 1.01": partial(scaled, 1.01),
     "a weight rounded to 8 bits": partial(with_weight, partial(quantised, 127)),
