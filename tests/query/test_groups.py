@@ -74,6 +74,21 @@ def test_a_change_in_a_line_that_also_varies_is_found_and_told_once(tracing, cli
     ]
 
 
+def test_a_date_that_moves_on_within_both_groups_is_left_out_and_a_plans_new_limit_is_not(
+    tracing, cli
+):
+    for number in range(160):
+        day, plan = number // 40, ["free", "pro"][number % 2]
+        limit = 50 if plan == "pro" else 5 if day > 1 else 10
+        with sgl_otel.region("R", {"release": day // 2, "day": day}):
+            text = (
+                f"Today is {['Monday', 'Friday'][day % 2]}, 2026-01-1{day}.\nAt most {limit} items."
+            )
+            call([system(text)], attributes={"plan": plan})
+    (found,) = findings(cli, "--by", "release")
+    assert (found["now"], found["affects"]) == (["At most 5 items."], {"plan": ["free"]})
+
+
 @pytest.mark.parametrize(
     ("by", "message"),
     [("relase", "in one group (no relase)"), ("user.id", "with a condition"), ("a<b", "a number")],

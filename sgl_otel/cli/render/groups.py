@@ -11,7 +11,7 @@ from rich.text import Text
 from sgl_otel.cli.render.terminal import counted, excerpt, one_line
 from sgl_otel.query.explain.align import common_prefix
 from sgl_otel.query.groups import GroupDiff
-from sgl_otel.query.groups.contrast import Finding
+from sgl_otel.query.groups.contrast import CONSEQUENCE, Finding
 from sgl_otel.query.groups.traits import LINE, SIZE
 
 _MOST_LINES = 36
@@ -50,7 +50,7 @@ def groups_lines(found: GroupDiff, *, full: bool) -> list[Text]:
     for each in found.findings:
         own = list(_finding_lines(each, len(shown) + 1, full))
         # A change of retrieval moves the share of every document, and a few say enough.
-        alike = sum(bool(other.rank[0]) and other.where == each.where for other in shown)
+        alike = sum(other.rank[0] == CONSEQUENCE and other.where == each.where for other in shown)
         if not full and len(lines) + len(own) > _MOST_LINES:
             break
         if full or alike < _MOST_ALIKE:

@@ -26,6 +26,11 @@ _SMALLEST_SECONDS = 0.05
 _MOST_VALUES = 20
 """An attribute with more, such as a user's id, names no kind of run."""
 _FEWEST_RUNS = 5
+_NEARLY_ALL = 0.9
+_MOST_SETTINGS = 5
+"""A parameter with more values, such as a seed or a tool's query, is data."""
+CHANGE, LABEL, CONSEQUENCE = range(3)
+"""A setting that one side always or never has, such an attribute, and what may follow from them."""
 _SETTINGS = (traits.MODEL, traits.PARAMETER, traits.TOOL, traits.ATTRIBUTE)
 
 
@@ -106,9 +111,13 @@ def contrast(runs: Runs, before: Group, after: Group) -> list[Finding]:
     differing = sorted(_differing(runs, before, after, threshold), key=lambda each: each[:2])
     kept = _without_repeats({trait: holders for _, trait, holders in differing[:_MOST_TRAITS]})
     findings: list[Finding] = []
-    segments = runs.segments(after)
+    segments, varying = runs.segments(after), _varying(runs, before, after)
     for trait, holders in kept.items():
         found = _finding(trait, holders, before, after, _segment(segments, holders, before, after))
+        # What varies in both groups counts only where it is constant among like runs of each.
+        is_constant = found.before != before and -found.rank[1] >= _NEARLY_ALL
+        if _family(trait) in varying and not is_constant:
+            continue
         if (same := next((each for each in findings if _is_one(each, found)), None)) is None:
             findings.append(found)
         else:
@@ -129,6 +138,32 @@ def _differing(
         is_plain = gap == 1 and min(a, b) > 1 and _is_setting(trait)
         if is_plain or (gap and _fisher(in_a, a, in_b, b) < threshold):
             yield -gap - _is_setting(trait), trait, frozenset(holders) & (before.runs | after.runs)
+
+
+def _family(trait: Trait) -> Trait:
+    """What is left of it without the part that can vary."""
+    return trait._replace(value=traits.without_numbers(trait.value) if trait.kind == LINE else "")
+
+
+def _varying(runs: Runs, before: Group, after: Group) -> set[Trait]:
+    """The families, such as a line with the date, that have no usual value in either group."""
+    members: dict[Trait, list[list[int]]] = defaultdict(list)
+    for trait, holders in runs.holders.items():
+        is_data = trait.kind in (LINE, traits.ATTRIBUTE, traits.PARAMETER)
+        if is_data and (family := _family(trait)) != trait:
+            members[family].append(holders)
+
+    def varies(group: Group, values: list[list[int]]) -> bool:
+        each = [group.runs.intersection(holders) for holders in values]
+        return max(map(len, each)) < len(frozenset().union(*each)) * _NEARLY_ALL
+
+    return {
+        family
+        for family, values in members.items()
+        if len(values) > (_MOST_SETTINGS if family.kind == traits.PARAMETER else 1)
+        and varies(before, values)
+        and varies(after, values)
+    }
 
 
 def _is_setting(trait: Trait) -> bool:
@@ -166,9 +201,9 @@ def _finding(
             before = Group(before.name, before.runs & members)
         after = Group(after.name, after.runs & members)
     old, new = (len(holders & group.runs) / len(group.runs) for group in (before, after))
-    # A setting that one side always or never has is a change. The rest may follow from one.
     is_change = _is_setting(trait) and any(min(share, 1 - share) < 0.02 for share in (old, new))
-    rank = (not is_change, -abs(new - old))
+    tier = CONSEQUENCE if not is_change else LABEL if trait.kind == traits.ATTRIBUTE else CHANGE
+    rank = (tier, -abs(new - old))
     finding = Finding(trait.kind, trait.where, before, after, segment, (old, new), rank)
     finding.holders = holders
     (finding.now if new > old else finding.was).append(trait.value)
@@ -230,7 +265,9 @@ def _shifted_sizes(runs: Runs, before: Group, after: Group, threshold: float) ->
         lead, chance = _rank_test(old, new)
         if abs(figures[1] - figures[0]) > smallest and chance < threshold:
             told.add(name)
-            yield Finding(traits.SIZE, name, before, after, None, figures, (True, -abs(lead)))
+            yield Finding(
+                traits.SIZE, name, before, after, None, figures, (CONSEQUENCE, -abs(lead))
+            )
 
 
 def _rank_test(old: Sequence[float], new: Sequence[float]) -> tuple[float, float]:

@@ -29,7 +29,8 @@ ANY_NUMBER = "⟨n⟩"
 _OURS = (names.PREFIX, "gen_ai.", "error.", "server.", "url.", "http.")
 _LONGEST_VALUE = 200
 _SENTENCE_END = re.compile(r"(?<=[.!?:;])\s+|(?<=[。！？])")
-_NUMBER = re.compile(r"\b[^\W\d]*\d\w*(?:[.:/-]\w+)*", re.ASCII)
+_DAYS = "Mon|Tues|Wednes|Thurs|Fri|Satur|Sun"
+_NUMBER = re.compile(rf"\b(?:[^\W\d]*\d\w*(?:[.:/-]\w+)*|(?:{_DAYS})day)", re.ASCII)
 
 
 class Trait(NamedTuple):
@@ -44,7 +45,7 @@ class Run:
     traits: set[Trait] = field(default_factory=set)
     sizes: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
     attributes: dict[str, str] = field(default_factory=dict)
-    """Its regions' and its resource's, which tell whom a difference affects."""
+    """Those of its regions, its calls and its resource, which tell whom a difference affects."""
     lacks_prompts: bool = False
 
 
@@ -72,7 +73,7 @@ def describe(region: StoredRegion, grouped_by: str) -> Run:
 
 
 def without_numbers(text: str) -> str:
-    """Nor times and ids."""
+    """Nor dates, times and ids."""
     return _NUMBER.sub(ANY_NUMBER, text)
 
 
@@ -87,6 +88,7 @@ def _add_span(run: Run, span: Span, grouped_by: str) -> None:
     else:
         own = {k: v for k, v in attributes.items() if k != grouped_by and not k.startswith(_OURS)}
         run.traits.update(Trait(ATTRIBUTE, *each) for each in _flattened(own, ""))
+        run.attributes = {key: str(v)[:_LONGEST_VALUE] for key, v in own.items()} | run.attributes
 
 
 def _add_call(run: Run, call: Call, seen: set[Part]) -> None:
