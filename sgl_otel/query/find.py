@@ -15,7 +15,7 @@ from sgl_otel._core.guard import warn_once
 from sgl_otel._core.settings import data_directory, env
 from sgl_otel.journal import segments
 from sgl_otel.query.filters import Conditions, Duration, Filter, Moment
-from sgl_otel.query.journal.source import JournalSource
+from sgl_otel.query.journal.source import JournalSource, unreadable
 from sgl_otel.query.records import Results
 from sgl_otel.query.regions import StoredRegion
 from sgl_otel.query.source import Source, SourceError
@@ -171,7 +171,10 @@ def open_source(location: Location = None, *, must_exist: bool = True) -> Iterat
 
         source = ExportSource(path)
     else:
-        source = JournalSource(_folder(text, must_exist) if text else own_folder())
+        try:
+            source = JournalSource(_folder(text, must_exist) if text else own_folder())
+        except PermissionError as error:
+            raise unreadable(error, text) from None
     with closing(source):
         yield source
 

@@ -29,7 +29,7 @@ _CACHE_POINT = "cache_point"
 _NOT_READ = ("type", "id", "cache_control")
 
 
-class Exchange(Protocol):
+class RecordedCall(Protocol):
     """What is read of a `Generation`."""
 
     @property
@@ -62,7 +62,7 @@ class Part:
         return self.role if self.kind == TEXT else self.kind
 
 
-def prompt_parts(generation: Exchange) -> list[Part]:
+def prompt_parts(generation: RecordedCall) -> list[Part]:
     system = _instructions(generation)
     parts = message_parts(messages.Message(INSTRUCTIONS, tuple(system))) if system else []
     prompt = generation.prompt
@@ -79,7 +79,7 @@ def prompt_parts(generation: Exchange) -> list[Part]:
     return parts
 
 
-def reply_parts(generation: Exchange) -> list[list[Part]]:
+def reply_parts(generation: RecordedCall) -> list[list[Part]]:
     """For each choice: its reasoning, its text, then its tool calls."""
     replies, choices = _replies(generation), []
     for index, completion in enumerate(generation.completions):
@@ -90,7 +90,7 @@ def reply_parts(generation: Exchange) -> list[list[Part]]:
     return choices
 
 
-def tool_parts(generation: Exchange) -> list[Part]:
+def tool_parts(generation: RecordedCall) -> list[Part]:
     """The tools on offer, in the order in which they were sent."""
     return [
         Part(
@@ -112,12 +112,12 @@ def parsed(value: Any) -> Any:
         return value
 
 
-def _request(generation: Exchange, body: Mapping[str, Any]) -> wire.Request | None:
+def _request(generation: RecordedCall, body: Mapping[str, Any]) -> wire.Request | None:
     protocol = wire.PROTOCOLS.get(str(generation.attributes.get(clients.REQUEST_PROTOCOL)))
     return wire.Request(protocol, body, "") if protocol else None
 
 
-def _instructions(generation: Exchange) -> list[messages.Part]:
+def _instructions(generation: RecordedCall) -> list[messages.Part]:
     """From the body if it is there, since only that has their `cache_control`."""
     if clients.SYSTEM_INSTRUCTIONS not in generation.attributes:
         return []
@@ -127,7 +127,7 @@ def _instructions(generation: Exchange) -> list[messages.Part]:
     return (request.system if request else []) or messages.read_parts(listed)
 
 
-def _replies(generation: Exchange) -> list[messages.Message]:
+def _replies(generation: RecordedCall) -> list[messages.Message]:
     """The conventions' attribute comes last, since it is shortened when it is long."""
     body = generation.attributes.get(clients.RESPONSE_BODY)
     request = _request(generation, {}) if body else None
@@ -192,6 +192,6 @@ def _text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
 
 
-def _objects(generation: Exchange, key: str) -> list[dict[str, Any]]:
+def _objects(generation: RecordedCall, key: str) -> list[dict[str, Any]]:
     items = parsed(generation.attributes[key]) if key in generation.attributes else None
     return [item for item in items if isinstance(item, dict)] if isinstance(items, list) else []

@@ -27,7 +27,7 @@ _BASE_RATE_TOKENS = 32_000
 _FROM_SERVER = (diagnose.CAUSE_STAGE, diagnose.CAUSE_KIND)
 
 
-class Usage(msgspec.Struct, array_like=True, frozen=True, gc=False):
+class CallUsage(msgspec.Struct, array_like=True, frozen=True, gc=False):
     """What a call is counted and priced by, or the sum for several. None is unknown."""
 
     model: str | None
@@ -42,7 +42,7 @@ class Usage(msgspec.Struct, array_like=True, frozen=True, gc=False):
     calls: int = 1
 
 
-class Node(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
+class SpanNode(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     """One span. They come depth first."""
 
     depth: int
@@ -52,7 +52,7 @@ class Node(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     status: Status
     place: int = 0
     """Where its source finds the span."""
-    usage: Usage | None = None
+    usage: CallUsage | None = None
     problems: tuple[str, ...] = ()
     added: dict[str, Any] | None = None
     """The attributes that other spans give it, such as annotations."""
@@ -60,7 +60,7 @@ class Node(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     """A region's include all that it inherits. Others' have what differs from their region's."""
 
 
-def outline(walk: Iterable[tuple[int, Span]]) -> Iterator[tuple[Span, Node]]:
+def outline(walk: Iterable[tuple[int, Span]]) -> Iterator[tuple[Span, SpanNode]]:
     """A whole trace's nodes. Only the spans within one call are held at a time."""
     has_tool_failed = False
     for span, node in _nodes(walk):
@@ -70,9 +70,9 @@ def outline(walk: Iterable[tuple[int, Span]]) -> Iterator[tuple[Span, Node]]:
         yield span, node
 
 
-def _nodes(walk: Iterable[tuple[int, Span]]) -> Iterator[tuple[Span, Node]]:
+def _nodes(walk: Iterable[tuple[int, Span]]) -> Iterator[tuple[Span, SpanNode]]:
     regions: list[tuple[int, dict[str, Any], Span]] = []
-    in_call: list[tuple[Span, Node]] = []
+    in_call: list[tuple[Span, SpanNode]] = []
     compiling: int | None = None
     for depth, span in walk:
         if in_call and depth <= in_call[0][1].depth:
@@ -81,7 +81,9 @@ def _nodes(walk: Iterable[tuple[int, Span]]) -> Iterator[tuple[Span, Node]]:
         while regions and regions[-1][0] >= depth:
             regions.pop()
         inherited = regions[-1][1] if regions else {}
-        node = Node(depth, OTHER, span.start_ns, max(span.end_ns - span.start_ns, 0), span.status)
+        node = SpanNode(
+            depth, OTHER, span.start_ns, max(span.end_ns - span.start_ns, 0), span.status
+        )
         node.problems = step_problems(span)
         if compiling is None or depth <= compiling:
             compiling = depth if span.name == grammar.COMPILE_SPAN else None
@@ -104,7 +106,7 @@ def _nodes(walk: Iterable[tuple[int, Span]]) -> Iterator[tuple[Span, Node]]:
     yield from _with_calls(in_call)
 
 
-def _with_calls(pairs: list[tuple[Span, Node]]) -> list[tuple[Span, Node]]:
+def _with_calls(pairs: list[tuple[Span, SpanNode]]) -> list[tuple[Span, SpanNode]]:
     nodes = {span.span_id: node for span, node in pairs}
     for span, node in pairs:
         node.kind = SERVED if is_server_span(span) else node.kind
@@ -116,14 +118,14 @@ def _with_calls(pairs: list[tuple[Span, Node]]) -> list[tuple[Span, Node]]:
     return pairs
 
 
-def _usage(call: Call) -> Usage:
+def _usage(call: Call) -> CallUsage:
     def count(key: str) -> int | None:
         return None if (number := call.number(key)) is None else int(number)
 
     output_tokens = count(genai.USAGE_OUTPUT_TOKENS)
     waited = call.number(genai.RESPONSE_TIME_TO_FIRST_CHUNK)
     is_embedding = call.span.attributes.get(genai.OPERATION_NAME) == genai.EMBEDDINGS
-    return Usage(
+    return CallUsage(
         call.label(genai.REQUEST_MODEL),
         call.label(genai.RESPONSE_MODEL),
         call.label(genai.PROVIDER_NAME),
@@ -136,10 +138,10 @@ def _usage(call: Call) -> Usage:
     )
 
 
-def condensed(nodes: Sequence[Node]) -> list[Node]:
+def condensed(nodes: Sequence[SpanNode]) -> list[SpanNode]:
     """A region's own node, then the fewest that give the same totals: alike calls become one."""
     head, *below = nodes
-    alike: dict[object, Node] = {}
+    alike: dict[object, SpanNode] = {}
     for at, node in enumerate(below):
         usage = node.usage
         if usage and not node.problems and _is_at_base_rates(usage):
@@ -155,16 +157,16 @@ def condensed(nodes: Sequence[Node]) -> list[Node]:
     return [replace(head, attributes=None, added=None), *alike.values()]
 
 
-def _is_at_base_rates(usage: Usage) -> bool:
+def _is_at_base_rates(usage: CallUsage) -> bool:
     in_cache = (usage.cached_tokens or 0) + (usage.cache_write_tokens or 0)
     return in_cache <= (usage.input_tokens or 0) <= _BASE_RATE_TOKENS
 
 
-def _kind(usage: Usage) -> tuple[object, ...]:
+def _kind(usage: CallUsage) -> tuple[object, ...]:
     """Its names, and which of its counts are unknown."""
     return tuple(0 if isinstance(each, int | tuple) else each for each in astuple(usage))
 
 
-def _sum(a: Usage, b: Usage) -> Usage:
+def _sum(a: CallUsage, b: CallUsage) -> CallUsage:
     pairs = zip(astuple(a), astuple(b), strict=True)
-    return Usage(*(x + y if isinstance(x, int | tuple) else x for x, y in pairs))
+    return CallUsage(*(x + y if isinstance(x, int | tuple) else x for x, y in pairs))

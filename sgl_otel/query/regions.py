@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from sgl_otel.query.calls import Call, stream_calls
-from sgl_otel.query.outline import ANNOTATION, CALL, SERVED, Node
+from sgl_otel.query.outline import ANNOTATION, CALL, SERVED, SpanNode
 from sgl_otel.query.records import Head, Region, Span, is_region
 from sgl_otel.query.text import TextQuery
 from sgl_otel.query.traces import Trace
@@ -26,18 +26,18 @@ class StoredRegion(ABC):
         """Its spans in memory, and perhaps the rest of their trace."""
 
     @abstractmethod
-    def nodes(self, keys: Collection[str] | None = ()) -> Iterator[Node]:
+    def nodes(self, keys: Collection[str] | None = ()) -> Iterator[SpanNode]:
         """Its own and those below it, with at least these attributes, or with None all of them."""
 
     @abstractmethod
-    def read(self, node: Node, *, brief: bool = False) -> Span:
+    def read(self, node: SpanNode, *, brief: bool = False) -> Span:
         """A node's span, with its text. `brief` is as for `with_derived`."""
 
     @abstractmethod
     def ancestors(self, *, with_strays: bool = False) -> Iterator[Head | Span]:
         """The regions around it, and if asked for the spans that `Source.strays` gives."""
 
-    def totals(self) -> Iterator[Node]:
+    def totals(self) -> Iterator[SpanNode]:
         """Its own node, then others that add up to what those below it do."""
         return self.nodes()
 
@@ -47,15 +47,15 @@ class StoredRegion(ABC):
             self.value(node, key) for node in self.nodes([key]) if key in (node.attributes or ())
         )
 
-    def value(self, node: Node, key: str) -> Any:
+    def value(self, node: SpanNode, key: str) -> Any:
         """One of a node's `attributes`, which itself may only say where a text is."""
         return (node.attributes or {}).get(key)
 
-    def may_hold(self, node: Node, text: TextQuery) -> bool:
+    def may_hold(self, node: SpanNode, text: TextQuery) -> bool:
         """A quick test, which may pass where the text is not."""
         return True
 
-    def nodes_with(self, text: TextQuery) -> Iterator[Node]:
+    def nodes_with(self, text: TextQuery) -> Iterator[SpanNode]:
         """Those that may hold a text. An annotation's counts as that of the span it is on."""
         return (
             node for node in self.nodes() if node.kind != ANNOTATION and self.may_hold(node, text)
@@ -97,7 +97,7 @@ class Candidate(StoredRegion):
     def trace(self) -> Trace:
         return self._trace
 
-    def nodes(self, keys: Collection[str] | None = ()) -> Iterator[Node]:
+    def nodes(self, keys: Collection[str] | None = ()) -> Iterator[SpanNode]:
         _, nodes, places = self.trace.outline
         first = nodes[places[self.head.span_id]]
         yield first
@@ -106,7 +106,7 @@ class Candidate(StoredRegion):
                 return
             yield nodes[place]
 
-    def read(self, node: Node, *, brief: bool = False) -> Span:
+    def read(self, node: SpanNode, *, brief: bool = False) -> Span:
         return self.trace.whole(self.trace.outline[0][node.place], brief=brief)
 
     def ancestors(self, *, with_strays: bool = False) -> Iterator[Span]:

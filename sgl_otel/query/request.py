@@ -9,7 +9,7 @@ from typing import Any
 
 from sgl_otel import wire
 from sgl_otel._core.names import clients, genai
-from sgl_otel.query.messages import Exchange
+from sgl_otel.query.messages import RecordedCall
 
 _MEDIA_DIGEST = re.compile(r"data:[^;,]*;size=\d+;sha256=[0-9a-f]{64},")
 
@@ -54,7 +54,7 @@ class SentRequest:
         }
 
 
-def sent_request(generation: Exchange) -> SentRequest | None:
+def sent_request(generation: RecordedCall) -> SentRequest | None:
     """None if no body was recorded: the call used no HTTP, or content capture was off."""
     attributes = generation.attributes
     protocol = wire.PROTOCOLS.get(str(attributes.get(clients.REQUEST_PROTOCOL)))
@@ -85,7 +85,7 @@ def sent_request(generation: Exchange) -> SentRequest | None:
     )
 
 
-def _prompt_as_sent(generation: Exchange, protocol: wire.Protocol, field: str) -> object:
+def _prompt_as_sent(generation: RecordedCall, protocol: wire.Protocol, field: str) -> object:
     prompt = generation.prompt
     if generation.attributes.get(clients.PROMPT_FORMAT) == clients.PROMPT_TOKEN_IDS:
         return wire.parse_json(str(prompt))

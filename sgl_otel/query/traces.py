@@ -13,7 +13,7 @@ from sgl_otel._core import names
 from sgl_otel._core.names import genai
 from sgl_otel.journal.records import SpanRecord
 from sgl_otel.query.foreign import as_generation, duplicates, is_foreign_call
-from sgl_otel.query.outline import Node, outline
+from sgl_otel.query.outline import SpanNode, outline
 from sgl_otel.query.records import Span, is_region, to_span, with_derived
 
 Walk = Iterable[tuple[int, Span]]
@@ -90,7 +90,7 @@ class Trace:
         return self._parents[span.span_id]
 
     @cached_property
-    def outline(self) -> tuple[list[Span], list[Node], dict[str, int]]:
+    def outline(self) -> tuple[list[Span], list[SpanNode], dict[str, int]]:
         """Its spans and their nodes depth first, and each span's place among them."""
         pairs = list(outline(self.walk(None)))
         for place, (_, node) in enumerate(pairs):

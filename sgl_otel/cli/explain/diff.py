@@ -12,7 +12,7 @@ from sgl_otel.cli.render.groups import groups_json, groups_lines
 from sgl_otel.cli.render.terminal import print_json, print_lines, print_notes
 from sgl_otel.query.explain.diff import diff_runs
 from sgl_otel.query.filters import Filter
-from sgl_otel.query.groups import Comparison
+from sgl_otel.query.groups import GroupComparison
 from sgl_otel.query.ids import last_runs, resolve
 
 
@@ -58,7 +58,7 @@ def run(args: Namespace) -> int:
 
 
 def _of_groups(args: Namespace) -> int:
-    scan, comparison = Scan(args), Comparison(args.by)
+    scan, comparison = Scan(args), GroupComparison(args.by)
     for region in scan.regions(nested=False):
         comparison.add(region)
     if scan.miss:

@@ -24,7 +24,7 @@ from sgl_otel.cli.render.terminal import (
     print_notes,
 )
 from sgl_otel.query.explain.prices import Prices
-from sgl_otel.query.explain.stats import MOST_GROUPS, OTHERS, Group, Statistics
+from sgl_otel.query.explain.stats import MOST_GROUPS, OTHERS, RegionStatistics, Totals
 
 _Row = dict[str, Any]
 _NAME_WIDTH = 40
@@ -79,7 +79,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> int:
     keys = list(dict.fromkeys(args.by))
-    scan, statistics = Scan(args), Statistics(keys, Prices(args.prices))
+    scan, statistics = Scan(args), RegionStatistics(keys, Prices(args.prices))
     for region in scan.regions(nested=not keys):
         statistics.add(region)
     groups = statistics.groups()
@@ -94,7 +94,7 @@ def run(args: Namespace) -> int:
     return 0
 
 
-def _remarks(keys: list[str], groups: list[Group]) -> Iterator[str]:
+def _remarks(keys: list[str], groups: list[Totals]) -> Iterator[str]:
     if len(groups) > MOST_GROUPS:
         yield f"Past {MOST_GROUPS:,} groups, the rest are counted as {OTHERS}."
     for at, key in enumerate(keys):
@@ -111,11 +111,11 @@ def _remarks(keys: list[str], groups: list[Group]) -> Iterator[str]:
         more = [counted(len(models) - _MOST_MODELS, "more model")] * (len(models) > _MOST_MODELS)
         listed = ", ".join(models[:_MOST_MODELS] + more)
         yield f"No price is known for {listed}: give your own with --prices FILE."
-    if any(row["causes"] for row in map(Group.as_json, groups)):
+    if any(row["causes"] for row in map(Totals.as_json, groups)):
         yield "The server found a cause in some calls: `sgl-otel why` with the same filters."
 
 
-def _table(titles: list[str], groups: list[Group], rows: list[_Row]) -> list[Text]:
+def _table(titles: list[str], groups: list[Totals], rows: list[_Row]) -> list[Text]:
     columns = []
     for at, title in enumerate(titles):
         values = (

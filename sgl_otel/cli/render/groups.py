@@ -11,7 +11,7 @@ from rich.text import Text
 from sgl_otel.cli.render.terminal import counted, excerpt, one_line
 from sgl_otel.query.explain.align import common_prefix
 from sgl_otel.query.groups import GroupDiff
-from sgl_otel.query.groups.contrast import CONSEQUENCE, Finding
+from sgl_otel.query.groups.contrast import CONSEQUENCE, Contrast
 from sgl_otel.query.groups.traits import LINE, SIZE
 
 _MOST_LINES = 36
@@ -33,7 +33,7 @@ def groups_json(found: GroupDiff) -> dict[str, Any]:
                 "now": each.now,
                 "summary": _summary(each),
                 "groups": [each.before.name, each.after.name],
-                "affects": each.segment and {each.segment.key: each.segment.values},
+                "affects": each.cohort and {each.cohort.key: each.cohort.values},
                 "medians" if each.kind == SIZE else "shares": each.figures,
             }
             for each in found.findings
@@ -46,7 +46,7 @@ def groups_lines(found: GroupDiff, *, full: bool) -> list[Text]:
     lines = [Text(excerpt(" → ".join(sizes), _WIDTH), "dim")]
     if not found.findings:
         lines.append(Text("Nothing sets the groups apart more than chance would.", "green"))
-    shown: list[Finding] = []
+    shown: list[Contrast] = []
     for each in found.findings:
         own = list(_finding_lines(each, len(shown) + 1, full))
         # A change of retrieval moves the share of every document, and a few say enough.
@@ -61,7 +61,7 @@ def groups_lines(found: GroupDiff, *, full: bool) -> list[Text]:
     return lines
 
 
-def _finding_lines(finding: Finding, number: int, full: bool) -> Iterator[Text]:
+def _finding_lines(finding: Contrast, number: int, full: bool) -> Iterator[Text]:
     most = None if full else _MOST_VALUES
     was, now = finding.was[:most], finding.now[:most]
     is_short = finding.kind != LINE and all(len(each) <= _LONGEST_VALUE for each in was + now)
@@ -83,13 +83,13 @@ def _finding_lines(finding: Finding, number: int, full: bool) -> Iterator[Text]:
     yield Text(f"   {one_line(_summary(finding))}")
 
 
-def _summary(finding: Finding) -> str:
+def _summary(finding: Contrast) -> str:
     before, after, (old, new) = finding.before, finding.after, finding.figures
     if finding.kind == SIZE:
         return f"a median of {_figure(new)} in {after.name}, and of {_figure(old)} in {before.name}"
     whom = after.name
-    if segment := finding.segment:
-        whom += f" with {segment.key}={' or '.join(segment.values)}"
+    if cohort := finding.cohort:
+        whom += f" with {cohort.key}={' or '.join(cohort.values)}"
     whom += f" ({counted(len(after.runs), 'run')})"
     if finding.now or old < 1:
         said = f"in {_runs(new)} of {whom}, and in {_runs(old)} of {before.name}"

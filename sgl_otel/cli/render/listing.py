@@ -16,7 +16,7 @@ from sgl_otel.cli.render.tools import label_of
 from sgl_otel.cli.render.tree import heading
 from sgl_otel.query.calls import CAUSE
 from sgl_otel.query.messages import TEXT, TOOL_RESULT, prompt_parts, tool_parts
-from sgl_otel.query.outline import CALL, Node
+from sgl_otel.query.outline import CALL, SpanNode
 from sgl_otel.query.records import Generation, Span
 from sgl_otel.query.regions import StoredRegion
 from sgl_otel.query.text import Hit, TextQuery
@@ -45,7 +45,7 @@ def region_lines(region: StoredRegion, text: TextQuery | None) -> Iterator[Text]
     yield from _first_few(region, calls) if text is None else _first_match(region, text, calls)
 
 
-def matches(region: StoredRegion, text: TextQuery) -> Iterator[tuple[Node, Span, list[Hit]]]:
+def matches(region: StoredRegion, text: TextQuery) -> Iterator[tuple[SpanNode, Span, list[Hit]]]:
     """Each span that has the text, oldest first, less the messages that an earlier one had."""
     seen: set[int] = set()
     for node in sorted(region.nodes_with(text), key=lambda each: each.start_ns):

@@ -22,8 +22,8 @@ from sgl_otel._core.version import __version__
 from sgl_otel.journal import segments
 from sgl_otel.journal.index.files import (
     OFFSET_BITS,
+    IndexedFile,
     Readers,
-    Segment,
     checksum,
     file_size,
     list_segments,
@@ -86,7 +86,7 @@ class Index:
         self.readers.close()
         self.database.close()
 
-    def _file(self, number: int) -> tuple[Segment, bytes]:
+    def _file(self, number: int) -> tuple[IndexedFile, bytes]:
         query = "SELECT name, text_offsets FROM file WHERE number = ?"
         name, offsets = self.database.execute(query, (number,)).fetchone()
         return self.segments[name], offsets
@@ -179,7 +179,7 @@ class Index:
             return segment.size >= size and checksum(file, 0, size) == value
         return False
 
-    def _add(self, segment: Segment) -> None:
+    def _add(self, segment: IndexedFile) -> None:
         """The spans that a file has gained, up to the size with which it was listed."""
         execute, name = self.database.execute, segment.path.name
         if segment.data is None:

@@ -24,7 +24,7 @@ _OPEN_READERS = 6
 
 
 @dataclass(frozen=True)
-class Segment:
+class IndexedFile:
     path: Path
     size: int
     mtime_ns: int
@@ -37,16 +37,16 @@ class Segment:
         return self.path.open("rb", _BUFFER_BYTES) if self.data is None else BytesIO(self.data)
 
 
-def list_segments(directory: Path) -> dict[str, Segment]:
+def list_segments(directory: Path) -> dict[str, IndexedFile]:
     """By name, oldest first."""
     found = {
-        path.name: Segment(path, len(data), 0, str(zlib.crc32(data)), data)
+        path.name: IndexedFile(path, len(data), 0, str(zlib.crc32(data)), data)
         for path, data in unfinished.unrecovered(directory)
     }
     for each in segments.states(directory):
         with suppress(FileNotFoundError):
             state = f"{each.size} {each.mtime_ns} {each.path.stat().st_ctime_ns} {each.revision}"
-            found[each.path.name] = Segment(each.path, each.size, each.mtime_ns, state)
+            found[each.path.name] = IndexedFile(each.path, each.size, each.mtime_ns, state)
     return dict(sorted(found.items()))
 
 
@@ -65,7 +65,7 @@ def file_size(file: BinaryIO) -> int:
 class Readers:
     """Keeps the last few files open, since each reader caches the texts that it has decoded."""
 
-    def __init__(self, directory: Path, find: Callable[[int], tuple[Segment, bytes]]) -> None:
+    def __init__(self, directory: Path, find: Callable[[int], tuple[IndexedFile, bytes]]) -> None:
         """`find` gives a file and its `TextOffsets` by its number."""
         self._directory, self._find = directory, find
         self._open: OrderedDict[int, SegmentReader] = OrderedDict()

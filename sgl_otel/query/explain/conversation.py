@@ -11,8 +11,8 @@ from sgl_otel.query.messages import (
     PLAIN_PROMPT,
     REASONING,
     TEXT,
-    Exchange,
     Part,
+    RecordedCall,
     prompt_parts,
     reply_parts,
     tool_parts,
@@ -48,7 +48,7 @@ class Conversation:
         self._transcripts: deque[_Transcript] = deque()
         self._last_with: dict[Hashable, _Transcript] = {}
 
-    def add(self, generation: Exchange, label: str) -> Turn:
+    def add(self, generation: RecordedCall, label: str) -> Turn:
         prompt, tools = prompt_parts(generation), tool_parts(generation)
         base = self._closest(_keys(prompt))
         reply = next(iter(reply_parts(generation)), [])

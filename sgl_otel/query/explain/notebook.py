@@ -8,7 +8,7 @@ from html import escape
 from typing import Protocol
 
 from sgl_otel.query.explain.conversation import Conversation
-from sgl_otel.query.messages import Exchange, Part, prompt_parts, reply_parts
+from sgl_otel.query.messages import Part, RecordedCall, prompt_parts, reply_parts
 
 _MOST_ROWS = 200
 _LONGEST_CELL = 2000
@@ -24,11 +24,11 @@ class _Outcome(Protocol):
     def error(self) -> str | None: ...
 
 
-class _Call(_Outcome, Exchange, Protocol):
+class _Call(_Outcome, RecordedCall, Protocol):
     pass
 
 
-class _Run(_Outcome, Protocol):
+class _Region(_Outcome, Protocol):
     @property
     def trace_id(self) -> str: ...
     @property
@@ -39,7 +39,7 @@ class _Run(_Outcome, Protocol):
     def generations(self) -> Sequence[_Call]: ...
 
 
-def results_html(results: Sequence[_Run], notes: Iterable[str]) -> str:
+def results_html(results: Sequence[_Region], notes: Iterable[str]) -> str:
     rows = [("start", "region", "trace", "seconds", "status", "calls", "last completion")]
     for region in results[:_MOST_ROWS]:
         calls = region.generations
@@ -51,7 +51,7 @@ def results_html(results: Sequence[_Run], notes: Iterable[str]) -> str:
     return _table(" ".join([f"{len(results):,} regions.", *notes]), rows)
 
 
-def region_html(region: _Run) -> str:
+def region_html(region: _Region) -> str:
     """Each generation with only the messages that are new in it."""
     conversation = Conversation()
     rows: list[Sequence[str]] = []

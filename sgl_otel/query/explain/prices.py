@@ -16,7 +16,7 @@ import msgspec
 
 from sgl_otel._core.errors import SettingError
 from sgl_otel._core.settings import env
-from sgl_otel.query.outline import PRICE_PERIOD_NS, Usage
+from sgl_otel.query.outline import PRICE_PERIOD_NS, CallUsage
 from sgl_otel.query.records import moment
 
 VARIABLE = "SGL_OTEL_PRICES"
@@ -49,7 +49,7 @@ class Prices:
         self._schedule = lru_cache(maxsize=1024)(self._find)
         self._tiers = lru_cache(maxsize=4096)(self._tiers_in)
 
-    def cost(self, usage: Usage, time_ns: int) -> float | None:
+    def cost(self, usage: CallUsage, time_ns: int) -> float | None:
         """In US dollars. None if the model's price or a token count is unknown."""
         sent, received = usage.input_tokens, usage.output_tokens
         if sent is None or received is None:

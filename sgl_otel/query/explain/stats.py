@@ -10,7 +10,7 @@ from typing import Any
 
 from sgl_otel.query import calls
 from sgl_otel.query.explain.prices import Prices
-from sgl_otel.query.outline import CALL, COMPILE, REGION, Node, Usage
+from sgl_otel.query.outline import CALL, COMPILE, REGION, CallUsage, SpanNode
 from sgl_otel.query.regions import StoredRegion
 
 MOST_GROUPS = 2000
@@ -44,7 +44,7 @@ class Histogram:
 
 
 @dataclass(slots=True)
-class Group:
+class Totals:
     values: tuple[Any, ...]
     count: int = 0
     errors: int = 0
@@ -66,7 +66,7 @@ class Group:
     durations: Histogram = field(default_factory=Histogram)
     first_chunks: Histogram = field(default_factory=Histogram)
 
-    def add_calls(self, usage: Usage, cost: float | None) -> None:
+    def add_calls(self, usage: CallUsage, cost: float | None) -> None:
         sent, received, count = usage.input_tokens, usage.output_tokens, usage.calls
         self.calls += count
         self.input_tokens += sent or 0
@@ -119,21 +119,21 @@ class Group:
 class _Run:
     """A span that has brought new values, with the spans below it that keep them."""
 
-    node: Node
+    node: SpanNode
     values: tuple[Any, ...]
-    group: Group | None = None
+    group: Totals | None = None
     """Set once it has something to count."""
     has_failure: bool = False
     has_inner: bool = False
 
 
-class Statistics:
+class RegionStatistics:
     def __init__(self, keys: Sequence[str], prices: Prices) -> None:
         """With no keys, regions are grouped by name."""
         self._keys, self._prices = tuple(keys), prices
-        self._groups: dict[str, Group] = {}
+        self._groups: dict[str, Totals] = {}
 
-    def groups(self) -> list[Group]:
+    def groups(self) -> list[Totals]:
         """The largest first."""
         return sorted(self._groups.values(), key=lambda group: (-group.count, str(group.values)))
 
@@ -163,7 +163,7 @@ class Statistics:
         for run in runs:
             self._close(run)
 
-    def _count(self, run: _Run, node: Node) -> None:
+    def _count(self, run: _Run, node: SpanNode) -> None:
         if not (node.usage or node.problems or node.kind == COMPILE):
             return
         group = run.group = run.group or self._group(run.values)
@@ -175,7 +175,7 @@ class Statistics:
         if node.kind == COMPILE:
             group.compile_ns += node.duration_ns
 
-    def _values(self, region: StoredRegion, node: Node, outer: _Run) -> tuple[Any, ...]:
+    def _values(self, region: StoredRegion, node: SpanNode, outer: _Run) -> tuple[Any, ...]:
         """A region or a call can replace a value. Another span can only fill a gap."""
         fields, may_replace = node.attributes or {}, node.kind in (REGION, CALL)
         return tuple(
@@ -195,10 +195,10 @@ class Statistics:
         if run.node.status != "unfinished":
             group.durations.add(run.node.duration_ns / 1e9)
 
-    def _group(self, values: tuple[Any, ...]) -> Group:
+    def _group(self, values: tuple[Any, ...]) -> Totals:
         key = repr(values)  # Lists are not hashable, and True equals 1.
         if key not in self._groups and len(self._groups) >= MOST_GROUPS:
             key, values = OTHERS, (OTHERS,) * len(values)
         if key not in self._groups:
-            self._groups[key] = Group(values)
+            self._groups[key] = Totals(values)
         return self._groups[key]

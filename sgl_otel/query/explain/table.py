@@ -11,7 +11,7 @@ from sgl_otel._core import names
 from sgl_otel._core.names import clients, diagnose, genai
 from sgl_otel.query.explain.prices import Prices
 from sgl_otel.query.filters import Filter
-from sgl_otel.query.outline import NOT_INHERITED, REGION, Node, Usage
+from sgl_otel.query.outline import NOT_INHERITED, REGION, CallUsage, SpanNode
 from sgl_otel.query.records import Generation, Span
 from sgl_otel.query.regions import StoredRegion
 from sgl_otel.query.source import Source
@@ -45,7 +45,7 @@ class CallTable:
                 if self._text is None or any(self._text.hits(span)):
                     yield self._row(span, node, usage, inherited | self._own(region, node, span))
 
-    def _calls(self, region: StoredRegion) -> Iterator[tuple[Node, Usage, dict[str, Any]]]:
+    def _calls(self, region: StoredRegion) -> Iterator[tuple[SpanNode, CallUsage, dict[str, Any]]]:
         """Those that may pass the filters, each with the attributes of the region around it."""
         around: list[tuple[int, dict[str, Any]]] = []
         for node in region.nodes(None):
@@ -58,7 +58,7 @@ class CallTable:
             elif node.usage and self._passes(region, node, inherited):
                 yield node, node.usage, inherited
 
-    def _passes(self, region: StoredRegion, node: Node, inherited: dict[str, Any]) -> bool:
+    def _passes(self, region: StoredRegion, node: SpanNode, inherited: dict[str, Any]) -> bool:
         wanted, own = self._of_calls, node.attributes or {}
         return (
             wanted.status in (None, node.status)
@@ -72,12 +72,14 @@ class CallTable:
             and (self._text is None or region.may_hold(node, self._text))
         )
 
-    def _own(self, region: StoredRegion, node: Node, span: Span) -> dict[str, Any]:
+    def _own(self, region: StoredRegion, node: SpanNode, span: Span) -> dict[str, Any]:
         """A node also has the attributes of its resource, where that is not its region's."""
         others = (key for key in node.attributes or () if key not in span.attributes)
         return {key: region.value(node, key) for key in others} | span.attributes
 
-    def _row(self, span: Span, node: Node, usage: Usage, fields: dict[str, Any]) -> dict[str, Any]:
+    def _row(
+        self, span: Span, node: SpanNode, usage: CallUsage, fields: dict[str, Any]
+    ) -> dict[str, Any]:
         reasons = fields.get(genai.RESPONSE_FINISH_REASONS)
         cost = self._prices.cost(usage, node.start_ns)
         row = {

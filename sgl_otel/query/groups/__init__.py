@@ -1,7 +1,7 @@
 """What sets groups of runs apart, such as two releases, and whom each difference affects.
 
-`traits` describes a run, `contrast` tests each trait between two groups, and `Comparison` forms the
-groups.
+`traits` describes a run, `contrast` tests each trait between two groups, and `GroupComparison`
+forms the groups.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from typing import Any
 
 from sgl_otel._core.errors import SettingError
 from sgl_otel.query.filters import Condition, Filter
-from sgl_otel.query.groups.contrast import Finding, Group, Runs, contrast
+from sgl_otel.query.groups.contrast import Contrast, RunGroup, Runs, contrast
 from sgl_otel.query.groups.traits import describe
 from sgl_otel.query.records import moment
 from sgl_otel.query.regions import StoredRegion
@@ -29,14 +29,14 @@ _TIME = re.compile(r"[\d.]+\s*[a-z]{1,2}(\s*[\d.]+\s*[a-z]{1,2})*|\d{4}-\d\d-\d\
 
 @dataclass(frozen=True)
 class GroupDiff:
-    groups: list[Group]
+    groups: list[RunGroup]
     """The oldest first. Runs that lack the attribute, or fail the condition, come before those."""
-    findings: list[Finding]
+    findings: list[Contrast]
     """The likeliest changes first, and what may follow from them last."""
     notes: list[str]
 
 
-class Comparison:
+class GroupComparison:
     def __init__(self, by: str) -> None:
         """`by` is an attribute's name, a condition such as `score<0.5`, or a time."""
         self._by = self._key = by
@@ -55,7 +55,7 @@ class Comparison:
         self._runs.add(describe(region, self._key))
 
     def result(self) -> GroupDiff:
-        groups = [Group(name, frozenset(members)) for name, members in self._members.items()]
+        groups = [RunGroup(name, frozenset(members)) for name, members in self._members.items()]
         if len(groups) < 2:
             raise SettingError(
                 f"--by {self._by} puts all {len(self._starts):,} runs in one group "
@@ -80,17 +80,17 @@ class Comparison:
         value: Any = next((each for each in values if each is not None), None)
         return self._rest if value is None else f"{self._key}={value}"
 
-    def _middle(self, group: Group) -> float:
+    def _middle(self, group: RunGroup) -> float:
         return median(self._starts[run] for run in group.runs)
 
-    def _findings(self, groups: list[Group]) -> Iterator[Finding]:
+    def _findings(self, groups: list[RunGroup]) -> Iterator[Contrast]:
         """Each of the largest groups is compared with the one before it."""
         largest = sorted(groups, key=lambda each: -len(each.runs))[:MOST_GROUPS]
         compared = [each for each in groups if each in largest]
         for before, after in pairwise(compared):
             yield from contrast(self._runs, before, after)
 
-    def _notes(self, groups: list[Group]) -> Iterator[str]:
+    def _notes(self, groups: list[RunGroup]) -> Iterator[str]:
         if len(groups) > MOST_GROUPS:
             yield f"Only the {MOST_GROUPS} largest of {len(groups):,} groups were compared."
         if min(len(each.runs) for each in groups) < FEW_RUNS:

@@ -15,7 +15,7 @@ from functools import lru_cache
 from statistics import fmean, median
 
 from sgl_otel.query.groups import traits
-from sgl_otel.query.groups.traits import ANY_NUMBER, LINE, Run, Trait
+from sgl_otel.query.groups.traits import ANY_NUMBER, LINE, RunProfile, RunTrait
 from sgl_otel.query.messages import SYSTEM_ROLES
 
 _CHANCE = 1e-3
@@ -35,31 +35,31 @@ _SETTINGS = (traits.MODEL, traits.PARAMETER, traits.TOOL, traits.ATTRIBUTE)
 
 
 @dataclass(frozen=True)
-class Group:
+class RunGroup:
     name: str
     runs: frozenset[int]
 
 
 @dataclass(frozen=True)
-class Segment:
+class Cohort:
     """The runs in which an attribute has one of these values."""
 
     key: str
     values: tuple[str, ...]
 
 
-_Within = tuple[Segment, frozenset[int]]
-_Segments = dict[str, dict[str | None, frozenset[int]]]
+_Within = tuple[Cohort, frozenset[int]]
+_Cohorts = dict[str, dict[str | None, frozenset[int]]]
 
 
 @dataclass
-class Finding:
+class Contrast:
     kind: str
     where: str
-    before: Group
-    after: Group
-    """With a `segment`, they hold only its runs."""
-    segment: Segment | None
+    before: RunGroup
+    after: RunGroup
+    """With a `cohort`, they hold only its runs."""
+    cohort: Cohort | None
     figures: tuple[float, float]
     """In each group, a size's median, or the share of runs with the first of `now`, or of `was`."""
     rank: tuple[int, float]
@@ -73,14 +73,14 @@ class Runs:
     """Keeps the text of a trait only once a second run has it, since most lines are in one."""
 
     def __init__(self) -> None:
-        self.holders: dict[Trait, list[int]] = {}
+        self.holders: dict[RunTrait, list[int]] = {}
         self.sizes: dict[str, dict[int, float]] = defaultdict(dict)
         self.attributes: dict[str, dict[int, str]] = defaultdict(dict)
         self.lacks_prompts = False
         self._first_holder: dict[int, int] = {}
         self._count = 0
 
-    def add(self, run: Run) -> None:
+    def add(self, run: RunProfile) -> None:
         number, self._count = self._count, self._count + 1
         for trait in run.traits:
             if trait in self.holders:
@@ -93,9 +93,9 @@ class Runs:
             self.attributes[key][number] = value
         self.lacks_prompts |= run.lacks_prompts
 
-    def segments(self, group: Group) -> _Segments:
+    def cohorts(self, group: RunGroup) -> _Cohorts:
         """For each attribute that sorts a group's runs into kinds, all runs of each kind."""
-        found: _Segments = {}
+        found: _Cohorts = {}
         for key, values in sorted(self.attributes.items()):
             kinds = {values.get(run) for run in group.runs}
             if 1 < len(kinds) <= _MOST_VALUES:
@@ -106,14 +106,14 @@ class Runs:
         return found
 
 
-def contrast(runs: Runs, before: Group, after: Group) -> list[Finding]:
+def contrast(runs: Runs, before: RunGroup, after: RunGroup) -> list[Contrast]:
     threshold = _CHANCE / (len(runs.holders) + len(runs.sizes))
     differing = sorted(_differing(runs, before, after, threshold), key=lambda each: each[:2])
     kept = _without_repeats({trait: holders for _, trait, holders in differing[:_MOST_TRAITS]})
-    findings: list[Finding] = []
-    segments, varying = runs.segments(after), _varying(runs, before, after)
+    findings: list[Contrast] = []
+    cohorts, varying = runs.cohorts(after), _varying(runs, before, after)
     for trait, holders in kept.items():
-        found = _finding(trait, holders, before, after, _segment(segments, holders, before, after))
+        found = _finding(trait, holders, before, after, _cohort(cohorts, holders, before, after))
         # What varies in both groups counts only where it is constant among like runs of each.
         is_constant = found.before != before and -found.rank[1] >= _NEARLY_ALL
         if _family(trait) in varying and not is_constant:
@@ -128,8 +128,8 @@ def contrast(runs: Runs, before: Group, after: Group) -> list[Finding]:
 
 
 def _differing(
-    runs: Runs, before: Group, after: Group, threshold: float
-) -> Iterator[tuple[float, Trait, frozenset[int]]]:
+    runs: Runs, before: RunGroup, after: RunGroup, threshold: float
+) -> Iterator[tuple[float, RunTrait, frozenset[int]]]:
     a, b = len(before.runs), len(after.runs)
     for trait, holders in runs.holders.items():
         in_a, in_b = len(before.runs.intersection(holders)), len(after.runs.intersection(holders))
@@ -140,20 +140,20 @@ def _differing(
             yield -gap - _is_setting(trait), trait, frozenset(holders) & (before.runs | after.runs)
 
 
-def _family(trait: Trait) -> Trait:
+def _family(trait: RunTrait) -> RunTrait:
     """What is left of it without the part that can vary."""
     return trait._replace(value=traits.without_numbers(trait.value) if trait.kind == LINE else "")
 
 
-def _varying(runs: Runs, before: Group, after: Group) -> set[Trait]:
+def _varying(runs: Runs, before: RunGroup, after: RunGroup) -> set[RunTrait]:
     """The families, such as a line with the date, that have no usual value in either group."""
-    members: dict[Trait, list[list[int]]] = defaultdict(list)
+    members: dict[RunTrait, list[list[int]]] = defaultdict(list)
     for trait, holders in runs.holders.items():
         is_data = trait.kind in (LINE, traits.ATTRIBUTE, traits.PARAMETER)
         if is_data and (family := _family(trait)) != trait:
             members[family].append(holders)
 
-    def varies(group: Group, values: list[list[int]]) -> bool:
+    def varies(group: RunGroup, values: list[list[int]]) -> bool:
         each = [group.runs.intersection(holders) for holders in values]
         return max(map(len, each)) < len(frozenset().union(*each)) * _NEARLY_ALL
 
@@ -166,17 +166,17 @@ def _varying(runs: Runs, before: Group, after: Group) -> set[Trait]:
     }
 
 
-def _is_setting(trait: Trait) -> bool:
+def _is_setting(trait: RunTrait) -> bool:
     return trait.kind in _SETTINGS or (trait.kind == LINE and trait.where in SYSTEM_ROLES)
 
 
-def _without_repeats(found: dict[Trait, frozenset[int]]) -> dict[Trait, frozenset[int]]:
+def _without_repeats(found: dict[RunTrait, frozenset[int]]) -> dict[RunTrait, frozenset[int]]:
     """A line, its sentences and their forms without numbers often tell of one change.
 
     The one that most runs have stays, and of those the line as it was written.
     """
 
-    def is_told_by(trait: Trait, other: Trait) -> bool:
+    def is_told_by(trait: RunTrait, other: RunTrait) -> bool:
         if trait.kind == traits.TOOL and other.where == traits.OFFERED:
             return trait.where.startswith(f"tool {other.value}:") and found[trait] == found[other]
         if trait == other or trait[:2] != other[:2] or trait.kind != LINE:
@@ -192,27 +192,31 @@ def _without_repeats(found: dict[Trait, frozenset[int]]) -> dict[Trait, frozense
 
 
 def _finding(
-    trait: Trait, holders: frozenset[int], before: Group, after: Group, within: _Within | None
-) -> Finding:
-    segment = None
+    trait: RunTrait,
+    holders: frozenset[int],
+    before: RunGroup,
+    after: RunGroup,
+    within: _Within | None,
+) -> Contrast:
+    cohort = None
     if within is not None:
-        segment, members = within
+        cohort, members = within
         if len(before.runs & members) >= _FEWEST_RUNS:
-            before = Group(before.name, before.runs & members)
-        after = Group(after.name, after.runs & members)
+            before = RunGroup(before.name, before.runs & members)
+        after = RunGroup(after.name, after.runs & members)
     old, new = (len(holders & group.runs) / len(group.runs) for group in (before, after))
     is_change = _is_setting(trait) and any(min(share, 1 - share) < 0.02 for share in (old, new))
     tier = CONSEQUENCE if not is_change else LABEL if trait.kind == traits.ATTRIBUTE else CHANGE
     rank = (tier, -abs(new - old))
-    finding = Finding(trait.kind, trait.where, before, after, segment, (old, new), rank)
+    finding = Contrast(trait.kind, trait.where, before, after, cohort, (old, new), rank)
     finding.holders = holders
     (finding.now if new > old else finding.was).append(trait.value)
     return finding
 
 
-def _is_one(first: Finding, other: Finding) -> bool:
+def _is_one(first: Contrast, other: Contrast) -> bool:
     """Whether two tell of one change: lines that came together, or one value in another's place."""
-    if (first.kind, first.where, first.segment) != (other.kind, other.where, other.segment):
+    if (first.kind, first.where, first.cohort) != (other.kind, other.where, other.cohort):
         return False
     if first.kind not in (LINE, traits.OUTCOME) and first.where != traits.OFFERED:
         return True
@@ -222,8 +226,8 @@ def _is_one(first: Finding, other: Finding) -> bool:
     return is_swap or first.holders == other.holders
 
 
-def _segment(
-    segments: _Segments, holders: frozenset[int], before: Group, after: Group
+def _cohort(
+    cohorts: _Cohorts, holders: frozenset[int], before: RunGroup, after: RunGroup
 ) -> _Within | None:
     """The attribute's values to which the difference is confined, if there are any."""
 
@@ -239,7 +243,7 @@ def _segment(
     overall = share(after.runs) - share(before.runs)
     sign, best = math.copysign(1, overall), None
     widest = abs(overall) * 1.2
-    for key, by_value in segments.items():
+    for key, by_value in cohorts.items():
         gaps = {value: gap(members) for value, members in by_value.items()}
         values = sorted(
             v for v, each in gaps.items() if v is not None and each > max(gaps.values()) / 2
@@ -250,11 +254,13 @@ def _segment(
         if min(len(after.runs & outside) * abs(overall), len(after.runs & inside)) < _FEWEST_RUNS:
             continue
         if gap(inside) > widest and abs(gap(outside)) < gap(inside) / 5:
-            widest, best = gap(inside), (Segment(key, tuple(values)), inside)
+            widest, best = gap(inside), (Cohort(key, tuple(values)), inside)
     return best
 
 
-def _shifted_sizes(runs: Runs, before: Group, after: Group, threshold: float) -> Iterator[Finding]:
+def _shifted_sizes(
+    runs: Runs, before: RunGroup, after: RunGroup, threshold: float
+) -> Iterator[Contrast]:
     told = set()
     for name, sizes in runs.sizes.items():
         old, new = (sorted(sizes[run] for run in g.runs if run in sizes) for g in (before, after))
@@ -265,7 +271,7 @@ def _shifted_sizes(runs: Runs, before: Group, after: Group, threshold: float) ->
         lead, chance = _rank_test(old, new)
         if abs(figures[1] - figures[0]) > smallest and chance < threshold:
             told.add(name)
-            yield Finding(
+            yield Contrast(
                 traits.SIZE, name, before, after, None, figures, (CONSEQUENCE, -abs(lead))
             )
 

@@ -33,7 +33,7 @@ _DAYS = "Mon|Tues|Wednes|Thurs|Fri|Satur|Sun"
 _NUMBER = re.compile(rf"\b(?:[^\W\d]*\d\w*(?:[.:/-]\w+)*|(?:{_DAYS})day)", re.ASCII)
 
 
-class Trait(NamedTuple):
+class RunTrait(NamedTuple):
     kind: str
     where: str
     """A parameter's name, say, or the role of a line's message."""
@@ -41,19 +41,19 @@ class Trait(NamedTuple):
 
 
 @dataclass
-class Run:
-    traits: set[Trait] = field(default_factory=set)
+class RunProfile:
+    traits: set[RunTrait] = field(default_factory=set)
     sizes: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
     attributes: dict[str, str] = field(default_factory=dict)
     """Those of its regions, its calls and its resource, which tell whom a difference affects."""
     lacks_prompts: bool = False
 
 
-def describe(region: StoredRegion, grouped_by: str) -> Run:
-    run, walk = Run(), []
+def describe(region: StoredRegion, grouped_by: str) -> RunProfile:
+    run, walk = RunProfile(), []
     for node in region.nodes(None):
         walk.append((node.depth, span := region.read(node, brief=True)))
-        run.traits.update(Trait(OUTCOME, "outcome", problem) for problem in node.problems)
+        run.traits.update(RunTrait(OUTCOME, "outcome", problem) for problem in node.problems)
         if node.kind == REGION:
             for key in (node.attributes or {}).keys() - {grouped_by} - run.attributes.keys():
                 if key == names.REGION_NAME or not key.startswith(_OURS):
@@ -66,7 +66,7 @@ def describe(region: StoredRegion, grouped_by: str) -> Run:
         _add_call(run, call, seen)
     run.sizes["calls a run"].append(len(calls))
     if region.head.status != "ok":
-        run.traits.add(Trait(OUTCOME, "status", region.head.status))
+        run.traits.add(RunTrait(OUTCOME, "status", region.head.status))
     if region.head.status != "unfinished":
         run.sizes[SECONDS].append((region.head.end_ns - region.head.start_ns) / 1e9)
     return run
@@ -77,27 +77,29 @@ def without_numbers(text: str) -> str:
     return _NUMBER.sub(ANY_NUMBER, text)
 
 
-def _add_span(run: Run, span: Span, grouped_by: str) -> None:
+def _add_span(run: RunProfile, span: Span, grouped_by: str) -> None:
     attributes = span.attributes
     if (tool := attributes.get(tools.NAME)) is not None:
-        run.traits.add(Trait(OUTCOME, "tool that ran", str(tool)))
+        run.traits.add(RunTrait(OUTCOME, "tool that ran", str(tool)))
         arguments = _flattened(parsed(attributes.get(tools.ARGUMENTS)), "")
-        run.traits.update(Trait(PARAMETER, f"{tool}({name})", value) for name, value in arguments)
+        run.traits.update(
+            RunTrait(PARAMETER, f"{tool}({name})", value) for name, value in arguments
+        )
         if count := _items(parsed(attributes.get(tools.RESULT))):
             run.sizes[f"items that {tool} returns"].append(count)
     else:
         own = {k: v for k, v in attributes.items() if k != grouped_by and not k.startswith(_OURS)}
-        run.traits.update(Trait(ATTRIBUTE, *each) for each in _flattened(own, ""))
+        run.traits.update(RunTrait(ATTRIBUTE, *each) for each in _flattened(own, ""))
         run.attributes = {key: str(v)[:_LONGEST_VALUE] for key, v in own.items()} | run.attributes
 
 
-def _add_call(run: Run, call: Call, seen: set[Part]) -> None:
+def _add_call(run: RunProfile, call: Call, seen: set[Part]) -> None:
     span = call.span
     for model in filter(None, map(call.label, (genai.REQUEST_MODEL, genai.RESPONSE_MODEL))):
-        run.traits.add(Trait(MODEL, "model", model))
+        run.traits.add(RunTrait(MODEL, "model", model))
     parameters = call.body_parameters() or call.attribute_parameters()
     parameters.pop("model", None)
-    run.traits.update(Trait(PARAMETER, *each) for each in _flattened(parameters, ""))
+    run.traits.update(RunTrait(PARAMETER, *each) for each in _flattened(parameters, ""))
     run.lacks_prompts |= span.prompt is None
     parts = [*tool_parts(span), *prompt_parts(span)]
     for part in parts:
@@ -113,17 +115,17 @@ def _add_call(run: Run, call: Call, seen: set[Part]) -> None:
 
 
 @lru_cache(maxsize=256)
-def _of_part(label: str, tool: str | None, text: str) -> frozenset[Trait]:
+def _of_part(label: str, tool: str | None, text: str) -> frozenset[RunTrait]:
     """Its lines and sentences, also without their numbers, since a line may vary in part."""
     if label == messages.TOOL:
         fields = _flattened(parsed(text), "")
-        listed = {Trait(TOOL, f"tool {tool}: {name}", value) for name, value in fields}
-        return frozenset({Trait(TOOL, OFFERED, str(tool)), *listed})
+        listed = {RunTrait(TOOL, f"tool {tool}: {name}", value) for name, value in fields}
+        return frozenset({RunTrait(TOOL, OFFERED, str(tool)), *listed})
     texts = [value for _, value in json_lines(text) or [("", text)]]
     lines = {line.strip() for each in texts for line in each.splitlines()}
     pieces = lines | {piece for line in lines for piece in _SENTENCE_END.split(line)}
     pieces |= set(map(without_numbers, pieces))
-    return frozenset(Trait(LINE, label, piece) for piece in pieces if piece)
+    return frozenset(RunTrait(LINE, label, piece) for piece in pieces if piece)
 
 
 def _flattened(value: Any, name: str) -> Iterator[tuple[str, str]]:

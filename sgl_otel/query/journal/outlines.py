@@ -17,7 +17,7 @@ from sgl_otel._core.names import genai, graph, tools
 from sgl_otel.journal.index import Index
 from sgl_otel.journal.records import Attributes, Origin, SpanRecord
 from sgl_otel.query.explain.tool_problems import needs_text, with_tool_problems
-from sgl_otel.query.outline import CALL, REGION, Node, condensed, outline
+from sgl_otel.query.outline import CALL, REGION, SpanNode, condensed, outline
 from sgl_otel.query.records import Span, is_region, to_span
 from sgl_otel.query.text import LABELS
 from sgl_otel.query.traces import Amendments, Trace, amends
@@ -26,7 +26,7 @@ CHUNK_NODES = 256
 CHUNK_BITS = 24
 """A chunk's id is its trace's number, followed by this many bits of its own."""
 SCHEMA = f"""
--- Outline 2, of {Node.__struct_fields__}
+-- Outline 2, of {SpanNode.__struct_fields__}
 CREATE TABLE chunk (id INTEGER PRIMARY KEY, nodes, attributes);
 CREATE TABLE head (
     trace INTEGER, first, last, outer, is_region, span_id, name, start_ns, end_ns, status,
@@ -50,7 +50,7 @@ _OURS = (names.PREFIX, "gen_ai.")
 _ORPHAN = "parent_id != '' AND parent_id NOT IN (SELECT id FROM span WHERE trace = :trace)"
 
 _encode = msgspec.msgpack.Encoder().encode
-decode_nodes = msgspec.msgpack.Decoder(list[Node]).decode
+decode_nodes = msgspec.msgpack.Decoder(list[SpanNode]).decode
 _decode_columns = msgspec.msgpack.Decoder(dict[str, msgspec.Raw]).decode
 _decode_column = msgspec.msgpack.Decoder(dict[int, Any]).decode
 
@@ -69,7 +69,7 @@ def refill(index: Index, trace: int) -> None:
     execute("DELETE FROM head WHERE trace = ?", (trace,))
     execute("DELETE FROM chunk WHERE id >= ? AND id < ?", (first_chunk, trace + 1 << CHUNK_BITS))
     heads: list[_OpenHead] = []
-    chunk: list[Node] = []
+    chunk: list[SpanNode] = []
 
     def close_heads(depth: int, last: int) -> None:
         while heads and heads[-1].depth >= depth:
@@ -110,7 +110,7 @@ def column(index: Index, chunk: int, key: str) -> dict[int, Any]:
     return {} if stored is None else _decode_column(stored)
 
 
-def load(index: Index, chunk: int, keys: Collection[str] | None) -> list[Node]:
+def load(index: Index, chunk: int, keys: Collection[str] | None) -> list[SpanNode]:
     """A chunk's nodes, with only these attributes. None means all."""
     wants_any = keys is None or len(keys) > 0
     query = f"SELECT nodes{', attributes' * wants_any} FROM chunk WHERE id = ?"
@@ -125,7 +125,7 @@ def load(index: Index, chunk: int, keys: Collection[str] | None) -> list[Node]:
     return nodes
 
 
-def _store(index: Index, number: int, chunk: list[Node]) -> None:
+def _store(index: Index, number: int, chunk: list[SpanNode]) -> None:
     """Attributes are stored by key, so that a query decodes only those that it asks for."""
     columns: dict[str, dict[int, Any]] = defaultdict(dict)
     for at, node in enumerate(chunk):

@@ -18,7 +18,7 @@ from sgl_otel.query.filters import Filter
 from sgl_otel.query.foreign import as_generation, is_foreign_call
 from sgl_otel.query.journal import outlines
 from sgl_otel.query.journal.following import follow
-from sgl_otel.query.outline import CALL, Node
+from sgl_otel.query.outline import CALL, SpanNode
 from sgl_otel.query.records import Head, Span, to_span, with_derived
 from sgl_otel.query.regions import StoredRegion
 from sgl_otel.query.source import Source, SourceError
@@ -32,6 +32,13 @@ SELECT name, id, span_id, start_ns, end_ns, status,
 FROM head JOIN trace ON trace = number
 """
 _DELETED = "Some spans were deleted while they were being read."
+
+
+def unreadable(error: OSError, directory: str | Path) -> SourceError:
+    return SourceError(
+        f"cannot read {error.filename or directory} ({error.strerror}): a journal is private to "
+        "the user who recorded it"
+    )
 
 
 class JournalSource(Source):
@@ -162,10 +169,7 @@ class JournalSource(Source):
         try:
             yield
         except OSError as error:
-            raise SourceError(
-                f"cannot read {error.filename or self.directory} ({error.strerror}): a journal is "
-                "private to the user who recorded it"
-            ) from None
+            raise unreadable(error, self.directory) from None
 
 
 @dataclass
@@ -180,13 +184,13 @@ class IndexedRegion(StoredRegion):
     highest: int
     condensed: bytes | None
 
-    def nodes(self, keys: Collection[str] | None = ()) -> Iterator[Node]:
+    def nodes(self, keys: Collection[str] | None = ()) -> Iterator[SpanNode]:
         size, wanted = outlines.CHUNK_NODES, None if keys is None else tuple(keys)
         for number in range(self.first // size, self.last // size + 1):
             nodes = self.source.chunk(self.trace_number << outlines.CHUNK_BITS | number, wanted)
             yield from nodes[max(self.first - number * size, 0) : self.last + 1 - number * size]
 
-    def totals(self) -> Iterator[Node]:
+    def totals(self) -> Iterator[SpanNode]:
         return (
             self.nodes() if self.condensed is None else iter(outlines.decode_nodes(self.condensed))
         )
@@ -203,7 +207,7 @@ class IndexedRegion(StoredRegion):
                         self.value(self.source.chunk(chunk, (key,))[at], key) if is_read else stored
                     )
 
-    def read(self, node: Node, *, brief: bool = False) -> Span:
+    def read(self, node: SpanNode, *, brief: bool = False) -> Span:
         if (record := self.source.load(node.place)) is None:
             ids, times = (self.head.trace_id, "", ""), (node.start_ns, node.start_ns)
             return replace(
@@ -225,13 +229,13 @@ class IndexedRegion(StoredRegion):
             raise SourceError(f"trace {self.head.trace_id} was deleted while it was being read")
         return Trace(records, self.source.directory)
 
-    def value(self, node: Node, key: str) -> Any:
+    def value(self, node: SpanNode, key: str) -> Any:
         return self._stored_value((node.attributes or {}).get(key), key, node)
 
-    def may_hold(self, node: Node, text: TextQuery) -> bool:
+    def may_hold(self, node: SpanNode, text: TextQuery) -> bool:
         return node.added is not None or self.source.may_hold(text, node.place, node.place)
 
-    def nodes_with(self, text: TextQuery) -> Iterator[Node]:
+    def nodes_with(self, text: TextQuery) -> Iterator[SpanNode]:
         may_hold = self.source.may_hold(text, self.lowest, self.highest)
         return super().nodes_with(text) if may_hold else iter(())
 
@@ -242,7 +246,7 @@ class IndexedRegion(StoredRegion):
             if region.is_region or with_strays:
                 yield region.head
 
-    def _stored_value(self, stored: Any, key: str, node: Node) -> Any:
+    def _stored_value(self, stored: Any, key: str, node: SpanNode) -> Any:
         """The index has only a marker for what may be text: the place of the span that has it."""
         if type(stored) is not bytes:
             return stored
