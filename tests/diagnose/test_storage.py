@@ -1,6 +1,8 @@
 """A record goes into a span and comes back, or says what is missing."""
 
 import dataclasses
+import json
+from pathlib import Path
 
 import pytest
 
@@ -18,6 +20,7 @@ from sgl_otel.diagnose.record import (
     RequestTokens,
     Server,
 )
+from sgl_otel.query.records import Event
 from sgl_otel.spans.span import start_span
 from tests.support import recorded
 
@@ -87,3 +90,18 @@ def test_a_cut_attribute_is_an_error_that_says_so(tracing):
     cut = {names.RECORD: span.attributes[names.RECORD][:40]}
     with pytest.raises(storage.RecordError, match="backend cut"):
         storage.read(dataclasses.replace(span, attributes=cut))
+
+
+def test_a_record_of_the_first_format_opens_whole(tracing):
+    """SGLang wrote the sample, which is never written again."""
+    contents = json.loads((Path(__file__).parents[1] / "fixtures/record-v1.json").read_text())
+    attributes = {names.RECORD: contents.pop(names.RECORD)}
+    events = [Event(names.RECORD_EVENT, 0, contents)]
+    span = dataclasses.replace(written(a_record()), attributes=attributes, events=events)
+    stored = storage.read(span)
+    [record] = stored.records
+    [choice] = record.choices
+    assert (stored.lost, record.server.engine, record.end_ids) == ([], "sglang", [2, 28030])
+    assert (choice.text.reply.content, choice.tokens.ids[-1]) == ("The capital of Spain is", 28030)
+    assert record.text.messages[0]["content"] in record.text.prompt
+    assert (len(record.tokens.prompt), record.files.config["model_type"]) == (37, "llama")
