@@ -22,7 +22,6 @@ from sgl_otel.diagnose.why import diagnose
 from sgl_otel.query.calls import Call, stream_calls
 from sgl_otel.query.filters import Filter
 from sgl_otel.query.ids import resolve
-from sgl_otel.query.replay.prepared import is_own_source
 
 _LIMIT = 200
 
@@ -53,7 +52,7 @@ def run(args: Namespace) -> int:
         args.quote,
         budget=args.budget,
         force=args.force,
-        is_own_source=is_own_source(args.source, args.id),
+        is_own_source=args.quote is not None and _is_own_source(args),
         siblings=partial(sibling_runs, source=args.source),
         progress=_progress,
     )
@@ -121,6 +120,12 @@ def _many(args: Namespace, inquiry: Inquiry) -> int:
         print_lines(render.many_lines(found, groups))
         print_notes(notes)
     return int(bool(groups))
+
+
+def _is_own_source(args: Namespace) -> bool:
+    from sgl_otel.query.replay.prepared import is_own_source  # It imports an HTTP library.
+
+    return is_own_source(args.source, args.id)
 
 
 def _generates(call: Call) -> bool:

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from importlib import import_module
-from importlib.util import find_spec
 from types import ModuleType
 
 from sgl_otel.diagnose import stages
@@ -34,9 +33,9 @@ class Diagnosis:
 def diagnose(calls: Sequence[Evidence]) -> list[Diagnosis]:
     found: list[dict[str, Finding]] = [{} for _ in calls]
     for stage in stages.ORDER:
-        if find_spec(name := f"{stages.__name__}.{stage}") is None:
+        if stage == "prompt" and not any(each.cases[0].inquiry.quote for each in calls):
             continue
-        module = import_module(name)
+        module = import_module(f"{stages.__name__}.{stage}")
         if prepare := getattr(module, "prepare", None):
             prepare([case for each in calls for case in each.cases if _can_see(stage, case)])
         for evidence, findings in zip(calls, found, strict=True):

@@ -3,7 +3,7 @@
 Each has `check(case: Case) -> Finding | None`, where None means that the request did not use the
 stage. Missing evidence is `unknown`, never `ok`. A module may also have
 `prepare(cases: Sequence[Case]) -> None`, which `why` calls once before any `check`, for work that
-is cheaper in bulk. Every run of `why` imports every module, so import torch only to use it.
+is cheaper in bulk. Import numpy and torch only to use them, since that takes longer than the rest.
 """
 
 from sgl_otel.diagnose.record import Record
