@@ -14,7 +14,7 @@ from sgl_otel.dumps.compare.judge.noise import RunConditions
 from sgl_otel.dumps.compare.measure import RowErrors
 from sgl_otel.dumps.dtypes import DTYPES, Array
 from sgl_otel.dumps.errors import DumpError
-from sgl_otel.dumps.fingerprint import COLUMNS, Fingerprint
+from sgl_otel.dumps.fingerprint import COLUMNS, Fingerprint, read_fingerprints
 from sgl_otel.dumps.records import Tap
 
 _STORED = DTYPES["BF16"]
@@ -130,7 +130,7 @@ def gather(case: Case) -> Numbers | str:
     """Or else what is missing."""
     record, tokens, scores = case.record, case.choice.tokens, recorded.scores(case)
     try:
-        fingerprint = recorded.fingerprint(case)
+        fingerprint = read_fingerprints(recorded.fingerprint_texts(case)).get(case.choice.id)
     except DumpError as error:
         return str(error)
     if isinstance(scores, str) and not (fingerprint and tokens):

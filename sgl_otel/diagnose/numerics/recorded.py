@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from importlib.util import find_spec
+
 from sgl_otel._core import logprobs
 from sgl_otel._core.logprobs import TokenScores
 from sgl_otel._core.names import graph as names
 from sgl_otel.diagnose.case import Case
-from sgl_otel.dumps.fingerprint import Fingerprint, read_fingerprints
 
 
 def scores(case: Case) -> list[TokenScores | None] | str:
@@ -23,10 +24,10 @@ def scores(case: Case) -> list[TokenScores | None] | str:
     return entries + [None] * (len(tokens.ids) - len(entries))
 
 
-def fingerprint(case: Case) -> Fingerprint | None:
-    """Each rank writes its part below the request's span. A damaged one raises DumpError."""
+def fingerprint_texts(case: Case) -> list[str]:
+    """Each rank writes its part below the request's span."""
     if case.trace is None or case.call is None:
-        return None
+        return []
     spans = {
         span.span_id: span
         for parent in (case.call.span, *case.call.served)
@@ -36,4 +37,15 @@ def fingerprint(case: Case) -> Fingerprint | None:
     }
     events = (event for span in spans.values() for event in case.trace.whole(span).events)
     texts = (event.attributes.get(names.FINGERPRINT_DATA) for event in events)
-    return read_fingerprints(text for text in texts if isinstance(text, str)).get(case.choice.id)
+    return [text for text in texts if isinstance(text, str)]
+
+
+def why_no_reference(case: Case) -> str | None:
+    """Why nothing can score this answer's tokens again, if that is plain at once."""
+    if case.inquiry.url:
+        return None
+    if case.reference is None:
+        return "the served checkpoint is not on this machine: give --model or --url"
+    if find_spec("torch") is None:
+        return "torch is not installed: add the extra [all], or give --url"
+    return None

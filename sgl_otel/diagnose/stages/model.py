@@ -2,36 +2,30 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
-from sgl_otel._core.errors import Error, require
-from sgl_otel.diagnose.case import Case, Inquiry
-from sgl_otel.diagnose.checkpoint import Checkpoint
+from sgl_otel.diagnose.case import Case
 from sgl_otel.diagnose.findings import Finding, unknown
-from sgl_otel.diagnose.numerics import verdicts
+from sgl_otel.diagnose.numerics import recorded
 from sgl_otel.diagnose.numerics.configs import differing_keys
-from sgl_otel.diagnose.numerics.numbers import Numbers, gather
-from sgl_otel.diagnose.reference.queries import ReferenceFailed, ReferenceScores
-from sgl_otel.diagnose.reference.remote import RemoteReference
-
-_Waiting = list[tuple[Case, Numbers]]
-_Result = tuple[Case, Finding]
 
 
 def prepare(cases: Sequence[Case]) -> None:
-    """Judges them all, so that each reference is loaded once and its passes are shared."""
-    waiting: dict[object, _Waiting] = defaultdict(list)
+    waiting = []
     for case in cases:
-        found = _without_reference(case)
-        if isinstance(found, Numbers):
-            waiting[case.reference and case.reference.folder].append((case, found))
+        if case.choice.output_tokens == 0:
+            case.inquiry.cache["model", case] = None
+        elif reason := _nothing_to_judge(case):
+            case.inquiry.cache["model", case] = unknown(reason)
         else:
-            case.inquiry.cache["model", case] = found
-    for group in waiting.values():
-        for case, finding in _with_reference(group):
+            waiting.append(case)
+    if waiting:
+        # Its imports take longer than all the other stages.
+        from sgl_otel.diagnose.numerics.judging import judge_all
+
+        for case, finding in judge_all(waiting):
             case.inquiry.cache["model", case] = finding
 
 
@@ -52,80 +46,10 @@ def check(case: Case) -> Finding | None:
     return replace(finding, notes=(*finding.notes, *keys))
 
 
-def _without_reference(case: Case) -> Numbers | Finding | None:
-    """The numbers, if a reference is to judge it."""
-    if case.choice.output_tokens == 0:
+def _nothing_to_judge(case: Case) -> str | None:
+    if recorded.fingerprint_texts(case):
         return None
-    numbers = gather(case)
-    if isinstance(numbers, str):
-        return unknown(numbers)
-    if broken := verdicts.not_finite(case, numbers):
-        return broken
-    if case.record.adapter:
-        return unknown(f"it ran with the adapter {case.record.adapter}, which the reference lacks")
-    if case.record.media:
-        return unknown("the prompt has an image, a video or a sound, which the reference lacks")
-    if not (case.reference or case.inquiry.url):
-        return unknown("the served checkpoint is not on this machine: give --model or --url")
-    return numbers
-
-
-def _with_reference(group: _Waiting) -> Iterator[_Result]:
-    reference, inquiry = group[0][0].reference, group[0][0].inquiry
-    try:
-        if inquiry.url:
-            try:
-                remote = RemoteReference(inquiry.url)
-            except ReferenceFailed:
-                if not (reference and _has_weights(reference)):
-                    raise
-            else:
-                yield from _ask(remote, group)
-                return
-        assert reference is not None
-        yield from _run(_load(reference, inquiry), group)
-    except Error as error:
-        yield from ((case, unknown(str(error))) for case, _ in group)
-
-
-def _ask(remote: RemoteReference, group: _Waiting) -> Iterator[_Result]:
-    for case, numbers in group:
-        try:
-            answer: ReferenceScores | ReferenceFailed = remote.answer(numbers.query())
-        except ReferenceFailed as error:
-            answer = error
-        yield case, _judge(case, numbers, answer, remote.name)
-
-
-def _run(model: Any, group: _Waiting) -> Iterator[_Result]:
-    from sgl_otel.diagnose.reference import local
-
-    asked = {numbers.query(): (case, numbers) for case, numbers in group}
-    for query, answer in local.answer(model, list(asked), group[0][0].inquiry.progress):
-        case, numbers = asked[query]
-        yield case, _judge(case, numbers, answer, verdicts.LOCAL)
-
-
-def _judge(
-    case: Case, numbers: Numbers, answer: ReferenceScores | Exception, against: str
-) -> Finding:
-    if isinstance(answer, Exception):
-        return unknown(str(answer))
-    return verdicts.judge(case, numbers, answer, against)
-
-
-def _load(reference: Checkpoint, inquiry: Inquiry) -> Any:
-    if (key := ("model", reference.folder)) not in inquiry.cache:
-        if reference.is_served and not _has_weights(reference):
-            raise ReferenceFailed(f"{reference.name} has no weights here: give --model or --url")
-        inquiry.progress(f"Loading {reference.name}")
-        require("torch", "all")
-        from sgl_otel.diagnose.reference.loading import load_model
-
-        source = str(reference.folder) if _has_weights(reference) else reference.name
-        inquiry.cache[key] = load_model(source)
-    return inquiry.cache[key]
-
-
-def _has_weights(reference: Checkpoint) -> bool:
-    return any(path.suffix in (".safetensors", ".bin") for path in reference.folder.iterdir())
+    if isinstance(scores := recorded.scores(case), str):
+        return scores
+    is_finite = all(math.isfinite(each.logsumexp) for each in scores if each)
+    return recorded.why_no_reference(case) if is_finite else None
