@@ -122,11 +122,11 @@ def test_bad_input_gets_a_message(engine, command, tmp_path):
 
 
 @slow
-def test_it_needs_neither_torch_nor_transformers(engine, tracing):
+def test_without_logprobs_it_imports_no_numerical_library(engine, tracing):
     trace = without_system(engine)
     sgl_otel.flush()
     program = (
-        "import sys; sys.modules.update(torch=None, transformers=None)\n"
+        "import sys; sys.modules.update(torch=None, transformers=None, numpy=None)\n"
         "from sgl_otel.cli import main\n"
         f"print(main(['why', {trace!r}, '--source', {str(tracing)!r}, '--model', sys.argv[1]]))"
     )
