@@ -23,7 +23,7 @@ from sgl_otel.cli.render.terminal import (
     print_lines,
     print_notes,
 )
-from sgl_otel.query.explain.prices import Prices
+from sgl_otel.query.explain.prices import HAS_TABLE, Prices
 from sgl_otel.query.explain.stats import MOST_GROUPS, OTHERS, RegionStatistics, Totals
 
 _Row = dict[str, Any]
@@ -110,7 +110,8 @@ def _remarks(keys: list[str], groups: list[Totals]) -> Iterator[str]:
         models = [repr(m) if m else "calls with no model" for m, _ in unpriced.most_common()]
         more = [counted(len(models) - _MOST_MODELS, "more model")] * (len(models) > _MOST_MODELS)
         listed = ", ".join(models[:_MOST_MODELS] + more)
-        yield f"No price is known for {listed}: give your own with --prices FILE."
+        table = "" if HAS_TABLE else "install the `prices` extra for the providers' own, or "
+        yield f"No price is known for {listed}: {table}give your own with --prices FILE."
     if any(row["causes"] for row in map(Totals.as_json, groups)):
         yield "The server found a cause in some calls: `sgl-otel why` with the same filters."
 

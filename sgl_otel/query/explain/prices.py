@@ -9,6 +9,7 @@ from collections.abc import Callable
 from datetime import datetime
 from fnmatch import fnmatchcase
 from functools import lru_cache
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -20,6 +21,7 @@ from sgl_otel.query.outline import PRICE_PERIOD_NS, CallUsage
 from sgl_otel.query.records import moment
 
 VARIABLE = "SGL_OTEL_PRICES"
+HAS_TABLE = find_spec("genai_prices") is not None
 
 _UNITS = ("input_mtok", "output_mtok", "cache_read_mtok", "cache_write_mtok", "requests_kcount")
 _ANY_SERVER = (None, "openai", "anthropic", "custom")
@@ -79,6 +81,8 @@ class Prices:
         matches += [glob for glob in self._own for name in models if fnmatchcase(name, glob)]
         if matches:
             return lambda _: ([], [self._own[matches[0]]])
+        if not HAS_TABLE:
+            return None
         listed = next(filter(None, (_listed(name, provider, host) for name in models)), None)
         return None if listed is None else lambda time: _tiers(listed.get_prices(time))
 
