@@ -66,6 +66,7 @@ class Outbox:
                     *(pending, self.endpoint, command),
                 )
             self._shipper.stop()
+        self.journal.sync()  # Last, so that a slow disk takes no time from delivery.
         self._losses.save()
         guard.on_loss = None
 

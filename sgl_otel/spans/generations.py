@@ -134,11 +134,12 @@ class _Recording(Generation):
 
     def end(self, end_time: int | None = None) -> None:
         try:
-            self._running.pop()
+            del self._running[0]  # Unlike after `pop`, no signal handler runs before the `try`.
         except IndexError:
             return
-        span, end = self.span, end_time or time_ns()
+        span, end = self.span, end_time
         try:
+            end = end or time_ns()
             if self._pieces and 0 not in self.outputs:
                 self.outputs[0] = ("".join(map(values.describe, self._pieces)), None)
             while self.on_end:

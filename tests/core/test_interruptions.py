@@ -14,6 +14,7 @@ from opentelemetry import trace
 
 import sgl_otel
 from sgl_otel import generation, region, traced
+from sgl_otel.journal import unfinished
 from tests.support.programs import script
 
 FINALIZERS = """
@@ -365,6 +366,7 @@ def test_what_a_signal_handler_raises_in_our_code_reaches_the_program(
         signal.signal(signal.SIGUSR1, before)
     assert not swallowed, swallowed[0]
     assert turn > 50
+    assert not list(unfinished.open_spans(tmp_path / "data", running=True))
     assert "incomplete" not in caplog.text
 
 

@@ -93,6 +93,11 @@ class Journal:
         self._unsent.recount_at = 0
         self._run_exclusive(self._check_folder)
 
+    def sync(self) -> None:
+        """Wait until the device has every span that was written."""
+        self._syncer.sync()
+        close_unused()
+
     def close(self) -> None:
         """Let go of the files. Spans that are still open may end later, and are still written."""
         self._closed, self._unsent.recount_at = True, 0
@@ -195,7 +200,6 @@ class Journal:
     def _release(self) -> None:
         self._check_folder()
         self._budget.advance(math.inf)
-        self._syncer.sync()
         if not self._open:
             self._liveness.release()
             self._segment = None
