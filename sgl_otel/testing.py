@@ -120,8 +120,10 @@ def _sgl_otel_playback(request: pytest.FixtureRequest) -> Iterator[None]:
     path = item.path.parent / source
     recording: Recording = request.getfixturevalue("recorded_prompts")
     if request.config.getoption(_FLAG) and path.suffix in files.SUFFIXES:
+        failures = request.session.testsfailed  # unittest's do not raise in `pytest_runtest_call`.
         yield
-        _save(item, recording, path)
+        has_passed = item.stash.get(_HAS_PASSED, False) and request.session.testsfailed == failures
+        item.config.stash[_NOTES].append(_save(recording, path, has_passed))
     elif not path.exists():
         advice = f": run the test once with {_FLAG}" if path.suffix in files.SUFFIXES else ""
         pytest.fail(f"{path} does not exist{advice}", pytrace=False)
@@ -160,14 +162,12 @@ def _own_file(item: pytest.Item) -> Path:
     return Path("recordings", item.path.stem, f"{safe}.yaml")
 
 
-def _save(item: pytest.Item, recording: Recording, path: Path) -> None:
+def _save(recording: Recording, path: Path, has_passed: bool) -> str:
     from sgl_otel.integrations.playback import exchanges, files
 
     stop()  # This ends the streams that the test has left open.
     recorded = exchanges.from_generations(recording.generations())
-    if not item.stash.get(_HAS_PASSED, False) and (path.exists() or not recorded):
-        note = f"did not write {path}, since the test did not pass"
-    else:
-        files.write(path, recorded)
-        note = f"recorded {len(recorded)} {'call' if len(recorded) == 1 else 'calls'} in {path}"
-    item.config.stash[_NOTES].append(note)
+    if not has_passed and (path.exists() or not recorded):
+        return f"did not write {path}, since the test did not pass"
+    files.write(path, recorded)
+    return f"recorded {len(recorded)} {'call' if len(recorded) == 1 else 'calls'} in {path}"

@@ -21,6 +21,7 @@ def test_on_sglang_0_5_2_and_openai_2(llama):
     if not PYTHON.exists():
         pytest.skip("the oldest environment is missing: run `make setup`")
     files = [Path(__file__).with_name(f"test_{name}.py") for name in FILES]
+    files += [ROOT / "tests/playback/test_block.py", "-k", "not needs_no_key"]
     done = subprocess.run(
         [PYTHON, "-m", "pytest", "-q", "-p", "no:cacheprovider", *files],
         cwd=ROOT,

@@ -2,12 +2,12 @@
 
 import asyncio
 import contextlib
+import importlib
 import json
 import os
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
-import anthropic
 import httpx
 import openai
 import pytest
@@ -127,17 +127,17 @@ def test_a_call_with_no_match_is_not_sent_and_fails_the_block_if_caught(url, rec
     assert "call 2" in str(raised.value)
 
 
-@pytest.mark.parametrize("library", [openai, anthropic])
+@pytest.mark.parametrize("library", ["openai", "anthropic"])
 def test_a_client_needs_no_key_and_raises_the_difference_itself(
     server, record, library, monkeypatch
 ):
-    monkeypatch.delenv(f"{library.__name__.upper()}_API_KEY", raising=False)
+    monkeypatch.delenv(f"{library.upper()}_API_KEY", raising=False)
     server.reply({"content": [], "stop_reason": "end_turn", **chat("Yes")})
 
     def program(content, **key):
-        if library is openai:
+        if library == "openai":
             return openai.OpenAI(base_url=server.url, **key).chat.completions.create(**ask(content))
-        client = anthropic.Anthropic(base_url=server.url, **key)
+        client = importlib.import_module(library).Anthropic(base_url=server.url, **key)
         return client.messages.create(**ask(content, max_tokens=5))
 
     recorded, environment = record(lambda: program("Why?", api_key="k")), dict(os.environ)
