@@ -10,6 +10,7 @@ import tracemalloc
 import types
 
 import attrs
+import msgspec
 import pydantic
 import pytest
 
@@ -108,12 +109,17 @@ class Defined:
     others: list
 
 
+class Struct(msgspec.Struct):
+    name: str
+    others: list
+
+
 class Model(pydantic.BaseModel):
     name: str
     others: list
 
 
-@pytest.mark.parametrize("kind", [dict, Record, Defined, Model, types.SimpleNamespace])
+@pytest.mark.parametrize("kind", [dict, Record, Defined, Struct, Model, types.SimpleNamespace])
 def test_objects_that_refer_to_each_other_are_each_recorded_once(kind, tracing):
     team = [kind(name=f"p{n}", others=[]) for n in range(30)]
     for person in team:
@@ -149,6 +155,7 @@ HUGE = {
     "binary": lambda: bytearray(40 << 20),
     "deque": lambda: collections.deque(["x" * 1000] * 40_000),
     "in a model": lambda: Model(name="a", others=["x" * 1000] * 40_000),
+    "in an exception": lambda: ValueError(["x" * 1000] * 40_000),
     "endless mapping": Endless,
     "integer": lambda: 1 << (80 << 20),
 }

@@ -3,6 +3,7 @@
 # ruff: noqa: B023 (each function that `failures` yields is called before the next is made)
 
 import base64
+import collections
 import contextlib
 import dataclasses
 import json
@@ -158,6 +159,7 @@ def through_tools(key):
         lambda: {"settings": [{"db_password": key("nested")}]},
         lambda: json.dumps({"secret_key": key("json text")}).encode(),
         lambda: Database("db", key("dataclass")),
+        lambda: collections.namedtuple("Account", "user password")("me", key("named tuple")),
         lambda: Login(client_secret=key("pydantic")),
         lambda: f"curl -H 'Authorization: Bearer {key('command')}'",
         lambda: f"HOME=/root\nGITHUB_TOKEN={key('environment')}",

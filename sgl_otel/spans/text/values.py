@@ -16,7 +16,7 @@ import msgspec
 from sgl_otel._core.guard import reraise_interruption
 from sgl_otel._core.sizes import MAX_VALUE_BYTES, clip, fits
 from sgl_otel.journal.records import Scalar, Value
-from sgl_otel.spans.text import media, secrets
+from sgl_otel.spans.text import media, secret_names, secrets
 
 MAX_NAME_BYTES = 1_000
 MAX_DEPTH = 100
@@ -159,9 +159,15 @@ def left_out(count: int, what: str) -> str:
 
 def _content_of(value: Any) -> Collection[Any] | None:
     """The items or fields, or None for an object that only its own `str` can show."""
+    kind: Any = type(value)
+    if isinstance(value, tuple) and any(map(_is_secret_name, getattr(kind, "_fields", ()))):
+        return dict(zip(kind._fields, value, strict=False))  # As a list it would lose the names.
     if isinstance(value, _COLLECTIONS):
         return cast(Collection[Any], value)
-    kind: Any = type(value)
+    if isinstance(value, BaseException) and any(isinstance(a, dict | list) for a in value.args):
+        return {kind.__name__: value.args}
+    if isinstance(value, msgspec.Struct) and kind.__repr__ is msgspec.Struct.__repr__:
+        return msgspec.structs.asdict(value)
     if hasattr(kind, "model_dump"):  # Pydantic, whose own dump has no bound.
         if getattr(kind, "__pydantic_root_model__", False):
             return _content_of(value.root)
@@ -184,6 +190,10 @@ def _content_of(value: Any) -> Collection[Any] | None:
     else:
         return None
     return {name: getattr(value, name, None) for name in shown}
+
+
+def _is_secret_name(name: object) -> bool:
+    return secret_names.of_field(str(name)) != "never"
 
 
 def keyed(entries: Iterable[tuple[str, Any]]) -> dict[str, Any]:

@@ -1,6 +1,8 @@
-"""What leaves the process: headers for a model's server, and privacy settings for its workers."""
+"""What is kept in: from the headers for a server, from workers, and from the record."""
 
 import asyncio
+import base64
+import hashlib
 import os
 import sys
 
@@ -12,7 +14,7 @@ from starlette.routing import Mount, Route
 
 import sgl_otel
 from tests.support.programs import cli
-from tests.support.recorded import regions
+from tests.support.recorded import everything_in, generation, regions
 from tests.support.scripted import chat
 
 ASK = {"model": "m", "messages": [{"role": "user", "content": "Why?"}]}
@@ -127,3 +129,43 @@ def test_a_later_configure_or_shutdown_takes_the_privacy_back(tmp_path):
         assert os.environ != before
         end()
         assert os.environ == before
+
+
+@pytest.mark.parametrize(
+    ("privacy", "code", "recorded"),
+    [
+        ({}, "ann_smith", "ann_smith"),
+        ({"capture_content": False}, "ann_smith", "_OTHER"),
+        ({"capture_content": False}, "context_length_exceeded", "context_length_exceeded"),
+        ({"redact": lambda text: text.replace("ann", "*")}, "ann_smith", "*_smith"),
+    ],
+)
+def test_a_servers_error_code_is_content_unless_it_is_stock(privacy, code, recorded, tmp_path):
+    sgl_otel.configure(directory=tmp_path, **privacy)
+    reply = httpx.Response(200, json={"error": {"message": "no", "code": code}})
+    with sgl_otel.region("R"), httpx.Client(transport=httpx.MockTransport(lambda _: reply)) as c:
+        c.post("http://localhost/v1/chat/completions", json=ASK)
+
+    assert generation().attributes["error.type"] == recorded
+    assert ("ann" in everything_in(tmp_path)) == (not privacy)
+
+
+def test_media_given_to_a_generation_is_a_digest_in_any_shape(tracing):
+    data = b"\x89PNG\r\n\x1a\n" + bytes(range(256))
+    encoded = base64.b64encode(data).decode()
+    parts = [
+        {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{encoded}"}},
+        {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": encoded}},
+        {"type": "input_audio", "input_audio": {"data": encoded}},
+        {"inline_data": {"data": base64.urlsafe_b64encode(data).decode()}},
+        {"image": {"source": {"bytes": data}}},
+        {"type": "image", "image": data},
+    ]
+    prompt = [{"role": "user", "content": parts, "images": [encoded]}]
+    with sgl_otel.region("R"), sgl_otel.generation(prompt=prompt) as call:
+        call.completion("", message={"role": "assistant", "audio": {"data": encoded}})
+        sgl_otel.traced(kind="tool")(lambda: [data, {"type": "image", "data": encoded}])()
+
+    digest = f"data:image/png;size=264;sha256={hashlib.sha256(data).hexdigest()},"
+    assert str(generation().prompt).count(digest) == len(parts) + 1
+    assert encoded[:40] not in everything_in(tracing)
