@@ -105,6 +105,7 @@ class _IdealCache:
         self._in_order: list[FlatPrompt] = []
         self._sorted: list[FlatPrompt] = []
         self._last_with: dict[int, int] = {}
+        self._keys: dict[int, list[int]] = {}
 
     def add(self, prompt: FlatPrompt) -> list[FlatPrompt]:
         """Returns a few earlier prompts to compare it with.
@@ -112,32 +113,36 @@ class _IdealCache:
         They are its neighbours in sorted order, one of which has the longest common prefix, the
         two that share the most sentences with it, and the last one.
         """
-        pieces = prompt.text.replace("\n", ".").replace("\x1e", ".").split(".")
-        sentences = [each for each in pieces if len(each) >= _SHORTEST_SENTENCE]
-        keys = {hash(each) for each in (*sentences[:16], *sentences[-48:])}
-        votes = Counter(self._last_with[key] for key in keys if key in self._last_with)
         at = bisect_right(self._sorted, prompt.text, key=attrgetter("text"))
-        related = [
-            *(self._in_order[number] for number, _ in votes.most_common(2)),
-            *self._in_order[-1:],
-            *self._sorted[max(at - 1, 0) : at + 1],
-        ]
+        related = [*self._in_order[-1:], *self._sorted[max(at - 1, 0) : at + 1]]
+        if turn_before := next(filter(prompt.adds_a_turn_to, related), None):
+            known = self._keys[id(turn_before)]
+            keys = known + _sentences(prompt.text[len(turn_before.text) :])
+            related = related * (prompt.cached_tokens is not None)  # Only a miss can be at fault.
+        else:
+            keys = _sentences(prompt.text)
+        keys[16:-48] = []
+        if turn_before is None:
+            votes = Counter(self._last_with[key] for key in set(keys) if key in self._last_with)
+            related[:0] = [self._in_order[number] for number, _ in votes.most_common(2)]
+        self._keys[id(prompt)] = keys
         self._last_with.update(dict.fromkeys(keys, len(self._in_order)))
         self._in_order.append(prompt)
         self._sorted.insert(at, prompt)
         return list({id(each): each for each in related}.values())
 
 
+def _sentences(text: str) -> list[int]:
+    pieces = text.replace("\n", ".").replace("\x1e", ".").split(".")
+    return [hash(each) for each in pieces if len(each) >= _SHORTEST_SENTENCE]
+
+
 def _losses(
     prompt: FlatPrompt, related: list[FlatPrompt]
 ) -> Iterator[tuple[FlatPrompt, Cause, float]]:
-    cached, turn = prompt.cached_tokens, range(0) if prompt.is_rendered else prompt.last_reply()
-    history = prompt.starts[turn.start] if turn else -1
-    has_grown = any(
-        len(each.text) == history and prompt.text.startswith(each.text) for each in related
-    )
-    if not related or (has_grown and cached is None):
+    if not related:
         return
+    cached = prompt.cached_tokens
     shared = [(common_prefix(each.text, prompt.text), each) for each in related]
     longest = max(length for length, _ in shared)
     expected = 0.0 if cached is None else prompt.tokens(0, longest)
@@ -150,7 +155,7 @@ def _losses(
         earlier = max(holders, key=attrgetter("start_ns"))
         yield earlier, of_miss(prompt, holders, longest), expected - cached
 
-    if prompt.locate(longest)[0] in turn:
+    if not prompt.is_rendered and prompt.locate(longest)[0] in prompt.last_reply():
         return  # The history is intact, and all that is new is its last turn.
     repeats = [(_repeated(each, length, prompt, longest), length, each) for length, each in closest]
     tokens, length, earlier = max(repeats, key=lambda each: each[:2])

@@ -26,6 +26,7 @@ from sgl_otel.query.records import Generation
 
 _SPECIAL_TOKEN = re.compile(rb"<\|[a-z_]{1,30}\|>")
 _LETTERS = bytes(ord("a" if byte in ascii_letters.encode() else " ") for byte in range(256))
+_NOT_SYMBOLS = f" {ascii_letters}".encode()
 _LONG_WORD = b"a" * 13
 _ID_LIST = re.compile(r"\[[^\[\]]*\]")
 _EDGE = 32
@@ -103,6 +104,12 @@ class FlatPrompt:
         while start and self.parts[start - 1].role == ASSISTANT:
             start -= 1
         return range(start, stop)
+
+    def adds_a_turn_to(self, earlier: FlatPrompt) -> bool:
+        """Whether it is that prompt, a reply to it, and what came next."""
+        if self.is_rendered or not self.text.startswith(earlier.text):
+            return False
+        return bool(reply := self.last_reply()) and self.starts[reply.start] == len(earlier.text)
 
     def locate(self, at: int) -> tuple[int, int]:
         """For a place in `messages`: the index of its part, and its offset in the part's text."""
@@ -209,7 +216,7 @@ def _count(text: str) -> tuple[int, int]:
     non_ascii = len(text) - len(text.encode("ascii", "ignore"))
     data = _SPECIAL_TOKEN.sub(b".", text.encode("ascii", "replace"))
     letters = b" " + data.translate(_LETTERS)
-    symbols = len(data) - letters.count(b"a") - data.count(b" ") - non_ascii
+    symbols = len(data.translate(None, _NOT_SYMBOLS)) - non_ascii
     return letters.count(b" a") + letters.count(_LONG_WORD) + symbols, non_ascii
 
 
