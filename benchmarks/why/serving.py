@@ -59,13 +59,12 @@ def serve(engine: str, which: str, folder: Path) -> None:
         for trial in everything:
             if trial.server == which and trial.only in (None, engine):
                 body = _body(engine, trial, templates[trial.family])
-                says = trial.says
-                if engine == "vllm" and not trial.stage and _has_reasoned(server, body):
-                    says = says.partition("</think>")[2].removeprefix("\n\n")
-                script = {"ids": tokenizer.encode(says).ids, "bug": trial.bug}
-                (home / "next.json").write_text(json.dumps(script))
-                (home / "next.json").replace(home / "script.json")
-                sent.append(_send(server, trial, body))
+                answer = _send(server, home, trial, body, tokenizer.encode(trial.says).ids)
+                if not trial.stage and "<think>" in answer["reply"]:
+                    # After some prompts vLLM's parser expects no reasoning, so a model has none.
+                    says = trial.says.partition("</think>")[2].removeprefix("\n\n")
+                    answer = _send(server, home, trial, body, tokenizer.encode(says).ids)
+                sent.append(answer)
         time.sleep(1)  # For the server's checks of the last request.
         assert not server.warnings(), server.warnings()
     (home / "trials.json").write_text(json.dumps(sent, indent=1, ensure_ascii=False))
@@ -84,15 +83,11 @@ def _body(engine: str, trial: Trial, template: str) -> dict:
     return {name: value for name, value in body.items() if value is not None}
 
 
-def _has_reasoned(server: ModelServer, body: dict) -> bool:
-    """vLLM's parser expects no reasoning after a prompt whose last marker closes some."""
-    tokens = server.post("/tokenize", {**body, "return_token_strs": True}).json().get("token_strs")
-    return [each for each in tokens or () if each.endswith("think>")][-1:] == ["</think>"]
-
-
-def _send(server: ModelServer, trial: Trial, body: dict) -> dict:
+def _send(server: ModelServer, home: Path, trial: Trial, body: dict, ids: list[int]) -> dict:
+    (home / "next.json").write_text(json.dumps({"ids": ids, "bug": trial.bug}))
+    (home / "next.json").replace(home / "script.json")
     trace_id = uuid.uuid4().hex
     headers = {"traceparent": f"00-{trace_id}-{trace_id[:16]}-01", "x-sgl-region": "trial"}
     reply = server.post(trial.route, body, headers=headers)
     facts = {"name": trial.name, "stage": trial.stage, "family": trial.family}
-    return {**facts, "trace_id": trace_id, "status": reply.status_code, "reply": reply.text[-600:]}
+    return {**facts, "trace_id": trace_id, "status": reply.status_code, "reply": reply.text}

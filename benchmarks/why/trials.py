@@ -182,7 +182,6 @@ FAULTS = [
         _chat(user("one two three four " * 500), max_tokens=None),
         THOUGHT + _RAMBLE,
     ),
-    _edited("max_tokens is lowered", "truncation", {"max_tokens": 100}, _RAMBLE, only="vllm"),
     Trial(
         "max_tokens is lowered to fit",
         "truncation",

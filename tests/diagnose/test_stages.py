@@ -233,6 +233,17 @@ def test_a_stop_string_that_did_not_stop_it(engine, cause):
     assert cause(record) == ("stop", "stop string missed")
 
 
+@pytest.mark.parametrize("before", ["", THOUGHT])
+def test_the_text_that_a_stop_string_cut_off_is_not_lost(engine, cause, before):
+    record = engine.record(Chat([QUESTION], before + "It is Paris"))
+    choice = record.choices[0]
+    choice.tokens.ids.pop()
+    choice.stopped_by, choice.stop_id, choice.text.stop_string = "string", None, "Paris"
+    choice.text.raw, choice.text.reply.content = before + "It is ", "It is "
+    record.text.stop = record.text.requested_stop = ["Paris"]
+    assert cause(record) == ("stop", "caller's stop string")
+
+
 def test_a_decoder_that_loses_a_space_is_found_with_no_reference(engine, edited, cause):
     level = {"type": "ByteLevel", "add_prefix_space": True, "trim_offsets": True, "use_regex": True}
     glue = {"type": "Replace", "pattern": {"String": ". "}, "content": "."}

@@ -44,8 +44,8 @@ def _agrees(case: Case, text: ChoiceText, spelled: str) -> bool:
     if spelled.startswith(raw):
         rest = spelled[len(raw) :]
         if choice.stopped_by == "string" and text.stop_string:
-            stop = _bare(case, text.stop_string)
-            return rest.startswith(stop) or raw.endswith(stop)
+            stop = _bare(case, text.stop_string).strip(" ")
+            return rest.lstrip(" ").startswith(stop) or raw.endswith(stop)
         return choice.stopped_by == "regex" or choice.stop_is_word or _was_cut_short(case)
     return False
 
