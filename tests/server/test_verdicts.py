@@ -7,6 +7,7 @@ import pytest
 
 import sgl_otel
 from sgl_otel.diagnose.record import Record, Server
+from sgl_otel.diagnose.stages.stop import HUNG_UP
 from sgl_otel.integrations.serving import process, verdicts
 from sgl_otel.integrations.serving.callers import Engine
 from sgl_otel.integrations.serving.outputs import Constraint, EnginePrompt
@@ -29,7 +30,7 @@ class GatedPrompt(EnginePrompt):
         self.samples[0].finish_reason = "stop"
 
     def settings(self):
-        return Record()
+        return Record(parameters={"temperature": 0})
 
     def constraint(self):
         return Constraint('{"type": "integer"}', lambda span: None, self.answer)
@@ -117,3 +118,11 @@ def test_under_redact_no_ids_are_kept_and_no_logprobs_are_asked_for(tmp_path, mo
     (region,) = sgl_otel.search("REDACTED", source=tmp_path)
     assert records_of(region)[0].tokens is None
     assert "7654321" not in repr([(span.attributes, span.events) for span in region.spans])
+
+
+def test_a_request_that_was_given_up_before_any_output_is_recorded_as_abandoned(tracing, prompt):
+    prompt.samples.clear()
+    serve("GIVEN_UP", prompt)
+    assert request_span("GIVEN_UP", tracing).status == "ok"
+    (record,) = records_of(sgl_otel.search("GIVEN_UP", source=tracing)[0])
+    assert (record.finding.stage, record.finding.kind) == ("stop", HUNG_UP)

@@ -90,6 +90,8 @@ def write(
     for prompt in prompts:
         record = _record(prompt)
         record.stream, record.error = stream, error
+        if not (record.choices or error):  # The client hung up before any output was due.
+            record.choices = [Choice(text=ChoiceText())]
         if rendering := prompt.rendering():
             _add_rendering(record, rendering)
             template = rendering.template

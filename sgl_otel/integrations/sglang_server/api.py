@@ -22,6 +22,8 @@ MANAGER = "sglang.srt.managers.tokenizer_manager"
 HTTP_SERVER = "sglang.srt.entrypoints.http_server"
 
 _HEALTH_CHECK = "HEALTH_CHECK"
+_HUNG_UP = "Request is disconnected from the client side"
+"""SGLang raises this as it would for a bad request."""
 _NOT_A_TOKEN = "NaN happened"
 """What SGLang says it has matched, when the sampler's id is outside the vocabulary."""
 
@@ -137,7 +139,7 @@ class EngineCall:
     @contained
     def end(self, error: BaseException | None = None) -> None:
         if _open.pop(id(self._headers), None):
-            if error is not None:
+            if error is not None and not str(error).startswith(_HUNG_UP):
                 self._trace.failure = _failure(error)
             self._trace.release()
 
