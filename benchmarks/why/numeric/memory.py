@@ -21,6 +21,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import sgl_otel
 from benchmarks.why.numeric.engines import products_in_float32
+from sgl_otel.diagnose.reference.loading import load_model
 from sgl_otel.graph import gdebug
 
 SIZES = {"hidden_size": 4096, "num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128}
@@ -75,7 +76,7 @@ def write_checkpoint(folder, kind, size):
 
 
 def serve(checkpoint, data):
-    model = AutoModelForCausalLM.from_pretrained(checkpoint, experts_implementation="eager")
+    model = load_model(str(checkpoint))  # or serving alone would hold every expert in memory
     sgl_otel.configure(directory=data, endpoint="")
     gdebug.enable(mode="flight")
     with sgl_otel.region("large"), products_in_float32():
