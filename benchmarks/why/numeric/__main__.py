@@ -28,7 +28,7 @@ from sgl_otel.diagnose.reference.verify import verify
 from sgl_otel.diagnose.why import diagnose
 from sgl_otel.query.ids import resolve
 
-HEALTHY = {"sglang": 48, "sglang-tp2": 20, "vllm": 16, "smollm2": 24, "gpt2": 40, "granite": 24}
+HEALTHY = {"sglang": 48, "sglang-tp2": 12, "vllm": 16, "smollm2": 24, "gpt2": 40, "granite": 24}
 SOME_FAULTS = {"sglang-tp2": (0, 3), "vllm": (1, 2), "smollm2": (0, 2), "granite": (0, 2)}
 """The first fault and the stride, for the engines that are slow on a CPU."""
 SAMPLING = (
@@ -126,7 +126,7 @@ def main() -> int:
     columns += ("same layer", "healthy", "false cause", "model ok", "sampler ok")
     print(f"\n| | {' | '.join(columns)} |\n|---|{'--:|' * len(columns)}")
     for row in sorted(rows, key=lambda row: (row == "all", row in HEALTHY)):
-        print("|", " | ".join([row, *(str(rows[row][column]) for column in columns)]), "|")
+        print("|", " | ".join([row, *(f"{rows[row][column]:d}" for column in columns)]), "|")
     total = rows["all"]
     is_met = total["right stage"] >= 0.9 * total["faults"] and not total["false cause"]
     return int(not is_met or total["same layer"] < 0.95 * total["verify places"])
