@@ -88,6 +88,16 @@ class Case:
         return self.call.span.start_ns / 1e9 if self.call else 0
 
     @property
+    def was_hung_up(self) -> bool:
+        """SGLang reports a client that left before a whole reply as a bad request."""
+        spans = (self.call.span, *self.call.served) if self.call else ()
+        return any("disconnected from the client" in (each.error or "") for each in spans)
+
+    @property
+    def was_refused(self) -> bool:
+        return self.record.error in ("400", "404", "413", "422") and not self.was_hung_up
+
+    @property
     def was_truncated(self) -> bool:
         record = self.record
         return record.truncated or (record.received_tokens or 0) > (record.prompt_tokens or 1 << 62)

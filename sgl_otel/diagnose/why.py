@@ -76,7 +76,7 @@ def _as_the_server_found(stage: str, case: Case, finding: Finding | None) -> Fin
     """The server ran the cheap checks while it had the text, even if it did not keep it."""
     record, found = case.record, case.record.finding
     is_own = finding is not None and finding.verdict == "fault"
-    if found and (found.stage, found.choice) == (stage, case.index):
+    if found and (found.stage, found.choice) == (stage, case.index) and not record.error:
         if is_own and finding and finding.kind == found.kind:
             return finding
         where = "" if found.message is None else f", at message {found.message}"

@@ -175,6 +175,7 @@ CLIENT_ONLY = [
     (weather('{"town": "Rome"}'), "tool_calls", chats.TOOLS, ("parser", "broken arguments")),
     ("", "tool_calls", chats.TOOLS, ("parser", "tool call lost")),
     (scripted.Failure(400, "Too long."), None, {}, ("parameters", "refused")),
+    (scripted.Failure(400, "It is disconnected from the client."), None, {}, ("stop", "aborted")),
     (scripted.Failure(503, "Busy."), None, {}, ("stop", "failed")),
 ]
 

@@ -29,7 +29,6 @@ _USUAL = {
 }
 """Defaults that models' authors commonly ship. With no other evidence, they are no fault."""
 _KNOWN = [*_NEUTRAL, "max_tokens", "stop", "seed", "response_format", "tools", "tool_choice"]
-REFUSALS = ("400", "404", "413", "422")
 _ENGINES_OWN = ("chat_template", "add_generation_prompt", "continue_final_message", "tokenize")
 """Template arguments that the engine takes for itself."""
 _THINKING = re.compile("think|reason|effort")
@@ -37,7 +36,7 @@ _THINKING = re.compile("think|reason|effort")
 
 def check(case: Case) -> Finding:
     record = case.record
-    if record.error in REFUSALS:
+    if case.was_refused:
         said = case.call and case.call.span.error
         summary = f"The server refused the request ({record.error})."
         return fault("refused", summary, *[said or ""] * bool(said))

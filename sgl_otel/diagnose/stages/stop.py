@@ -6,7 +6,6 @@ from sgl_otel.diagnose import markup
 from sgl_otel.diagnose.case import Case
 from sgl_otel.diagnose.findings import Finding, fault, ok, unknown
 from sgl_otel.diagnose.record import Choice, ChoiceText
-from sgl_otel.diagnose.stages.parameters import REFUSALS
 from sgl_otel.diagnose.wording import as_json, counted, quote
 
 CALLERS_STOP, HUNG_UP = "caller's stop string", "aborted"
@@ -19,8 +18,10 @@ _LOOP_WINDOW = 1200
 def check(case: Case) -> Finding | None:
     record, choice = case.record, case.choice
     reason = choice.finish_reason
-    if record.error in REFUSALS:
+    if case.was_refused:
         return None
+    if case.was_hung_up:
+        return fault(HUNG_UP, "The client hung up before the answer came.", by_caller=True)
     if record.error:
         said = case.call and case.call.span.error
         return fault("failed", f"The request failed ({record.error}).", *[said or ""] * bool(said))
