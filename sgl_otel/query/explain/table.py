@@ -18,7 +18,7 @@ from sgl_otel.query.source import Source
 from sgl_otel.query.text import BULK, DOCUMENTS, TextQuery
 
 _LONGEST_VALUE = 1000
-_LEFT_OUT = {*DOCUMENTS, *BULK, diagnose.RECORD, clients.REQUEST_SCHEMA}
+_LEFT_OUT = {*DOCUMENTS, *BULK, diagnose.RECORD, clients.REQUEST_SCHEMA, names.MESSAGES_CUT}
 _OLD_MESSAGES = (genai.PROMPT, genai.COMPLETION)
 
 
