@@ -24,7 +24,7 @@ from sgl_otel.diagnose.prompt.lines import Prompt
 from sgl_otel.diagnose.prompt.local import LocalModel
 from sgl_otel.diagnose.prompt.quotes import Quote
 from sgl_otel.diagnose.prompt.suspects import Suspect, rank
-from sgl_otel.diagnose.prompt.trials import Asking, Budget, OutOfBudget, Scoring
+from sgl_otel.diagnose.prompt.trials import Asking, CallBudget, OutOfBudget, Scoring
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BUDGET = 40
@@ -87,7 +87,7 @@ def a_case(seed, is_control):
 
 def search(prompt, suspects, trials_for):
     """The line that is named, if any, and the calls that it took."""
-    budget, found = Budget(BUDGET, lambda line: None), Attribution()
+    budget, found = CallBudget(BUDGET, lambda line: None), Attribution()
     try:
         if trials := trials_for(budget):
             attribute(prompt.lines, suspects, trials, found)

@@ -12,9 +12,9 @@ from sgl_otel.cli.arguments import add_source_arguments, add_view_arguments
 from sgl_otel.cli.render.rows import View
 from sgl_otel.cli.render.terminal import print_json, print_notes
 from sgl_otel.cli.render.tree import print_span
-from sgl_otel.query.explain.conversation import Conversation
 from sgl_otel.query.filters import Filter
 from sgl_otel.query.find import open_source
+from sgl_otel.query.messages.conversation import Conversation
 from sgl_otel.query.records import Generation, Span, span_json
 
 _REMEMBERED_CALLS = 200

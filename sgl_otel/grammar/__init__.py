@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 from sgl_otel.schema.errors import GrammarError
 
 if TYPE_CHECKING:
+    from sgl_otel.grammar.compiled import Unenforced
     from sgl_otel.grammar.compiler import compile_schema
     from sgl_otel.grammar.grammar import Grammar
     from sgl_otel.grammar.matcher import Matcher
-    from sgl_otel.grammar.worker.protocol import Unenforced
 
 __all__ = ["Grammar", "GrammarError", "Matcher", "Unenforced", "compile_schema"]
 
@@ -17,7 +17,7 @@ __all__ = ["Grammar", "GrammarError", "Matcher", "Unenforced", "compile_schema"]
 _HOMES = {
     "Grammar": "grammar",
     "Matcher": "matcher",
-    "Unenforced": "worker.protocol",
+    "Unenforced": "compiled",
     "compile_schema": "compiler",
 }
 

@@ -18,12 +18,12 @@ from sgl_otel._core.settings import captures_content
 from sgl_otel._core.version import __version__
 from sgl_otel.grammar.cache import disk
 from sgl_otel.grammar.cache.memory import Limits, PendingCompile, memory
+from sgl_otel.grammar.compiled import Compiled, Unenforced
 from sgl_otel.grammar.engines import CompileOptions
 from sgl_otel.grammar.grammar import Grammar
 from sgl_otel.grammar.telemetry.compile import CompileTrace
 from sgl_otel.grammar.vocabulary import Vocabulary, vocabulary_of
 from sgl_otel.grammar.worker import pool
-from sgl_otel.grammar.worker.protocol import Compiled, Unenforced
 from sgl_otel.schema.errors import GrammarError
 from sgl_otel.schema.parse import Schema, place, read_schema
 from sgl_otel.spans import runtime

@@ -7,13 +7,13 @@ from dataclasses import replace
 from functools import partial
 
 from sgl_otel._core.names import grammar as names
+from sgl_otel.grammar.compiled import Compiled, Unenforced
 from sgl_otel.grammar.engines import Automaton
 from sgl_otel.grammar.matcher import Matcher
 from sgl_otel.grammar.processor import LogitsProcessor
 from sgl_otel.grammar.telemetry.decode import MaskStats
 from sgl_otel.grammar.thinking import thinking_until
 from sgl_otel.grammar.vocabulary import Vocabulary
-from sgl_otel.grammar.worker.protocol import Compiled, Unenforced
 from sgl_otel.schema.parse import Schema
 from sgl_otel.spans.regions import start_in_region
 

@@ -9,10 +9,10 @@ from typing import Any
 from sgl_otel import wire
 from sgl_otel._core import names
 from sgl_otel._core.names import clients, diagnose, genai, grammar, server, tools
-from sgl_otel.query.explain.tool_problems import FAILED_RESULT
 from sgl_otel.query.messages import parsed
 from sgl_otel.query.records import Generation, Span
 from sgl_otel.query.request import sent_request
+from sgl_otel.query.tool_problems import FAILED_RESULT
 
 FAILED, INVALID, CUT = "failed call", "invalid output", "cut output"
 FILTERED, FAILED_TOOL = "filtered output", "failed tool"

@@ -15,10 +15,9 @@ from sgl_otel._core.names import clients
 from sgl_otel._core.names.graph import DUMP_URI
 from sgl_otel.journal import derived
 from sgl_otel.journal.records import STATUS_ERROR, SpanRecord
-from sgl_otel.query.explain import notebook
-from sgl_otel.query.explain.tool_problems import needs_text, with_tool_problems
-from sgl_otel.query.messages import TOOL_CALL, parsed, reply_parts
+from sgl_otel.query.messages import TOOL_CALL, notebook, parsed, reply_parts
 from sgl_otel.query.request import sent_request
+from sgl_otel.query.tool_problems import needs_text, with_tool_problems
 
 Status = Literal["ok", "error", "unfinished"]
 Prompt = str | list[dict[str, Any]]

@@ -127,7 +127,7 @@ class _Recording(Generation):
         message: Mapping[str, Any] | None = None,
     ) -> None:
         if type(text) is not str:
-            text = "" if text is None else values.describe(text)
+            text = "" if text is None else values.safe_str(text)
         self.outputs[index] = (text, finish_reason)
         if message is not None:
             self._messages[index] = message
@@ -141,7 +141,7 @@ class _Recording(Generation):
         try:
             end = end or time_ns()
             if self._pieces and 0 not in self.outputs:
-                self.outputs[0] = ("".join(map(values.describe, self._pieces)), None)
+                self.outputs[0] = ("".join(map(values.safe_str, self._pieces)), None)
             while self.on_end:
                 with containing("a generation's end"):
                     self.on_end.pop(0)(self)
@@ -155,7 +155,7 @@ class _Recording(Generation):
         if isinstance(prompt, (list, tuple)):
             prompt = [each if _is_text_message(each) else values.plain(each) for each in prompt]
         else:
-            prompt = values.describe(prompt)
+            prompt = values.safe_str(prompt)
         if self.span.body.set_prompt(prompt):
             self.span.body.attributes[clients.REQUEST_REDACTED] = True
 
@@ -164,7 +164,7 @@ class _Recording(Generation):
         span, body = self.span, self.span.body
         reasons = []
         for index, (text, reason) in sorted(self.outputs.items()):
-            if reason := reason and clip(values.describe(body.label(reason))):
+            if reason := reason and clip(values.safe_str(body.label(reason))):
                 reasons.append(reason)
             if span.wants_content:
                 body.add_choice(int(index), text, reason or None, self._messages.get(index))

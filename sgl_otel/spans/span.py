@@ -132,7 +132,7 @@ class RecordingSpan(Span):
             fields: dict[str, object] = {names.EXCEPTION_TYPE: _type_name(exception)}
             if self.wants_content:  # A message often quotes the prompt, and so can source lines.
                 stack = "".join(traceback.format_exception(exception))
-                fields[names.EXCEPTION_MESSAGE] = secrets.strike_error(values.describe(exception))
+                fields[names.EXCEPTION_MESSAGE] = secrets.strike_error(values.safe_str(exception))
                 fields[names.EXCEPTION_STACKTRACE] = secrets.strike_error(stack)
             self.add_event(names.EXCEPTION_EVENT, {**fields, **(attributes or {})}, timestamp)
 
@@ -142,7 +142,7 @@ class RecordingSpan(Span):
         if isinstance(error, BaseException):
             self.record_exception(error)
             error_type = error_type or _type_name(error)
-            error = f"{type(error).__name__}: {values.describe(error)}".removesuffix(": ")
+            error = f"{type(error).__name__}: {values.safe_str(error)}".removesuffix(": ")
         self.set({names.ERROR_TYPE: error_type or "_OTHER"})
         self.set_status(StatusCode.ERROR, error)
         self.message = self.message or values.clean_name(error_type or "")

@@ -7,6 +7,7 @@ import json
 import os
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import httpx
 import openai
@@ -268,3 +269,12 @@ def test_a_file_gives_back_any_text(tmp_path_factory, texts):
     files.write(path, exchanges)
 
     assert files.read(path) == exchanges
+
+
+def test_a_file_of_format_1_is_played(url):
+    first = ask("Why?\nIn a word.")
+    turns = [{"role": "assistant", "content": "Rain."}, {"role": "user", "content": "Where?"}]
+    with sgl_otel.playback(Path(__file__).parents[1] / "fixtures/playback-v1.yaml"):
+        bodies = (first, first | {"messages": first["messages"] + turns})
+        replies = [requests.post(url, json=body).json() for body in bodies]
+    assert [each["choices"][0]["message"]["content"] for each in replies] == ["Rain.", "Oslo."]

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import sgl_otel
-from sgl_otel.query.explain.align import align_words
+from sgl_otel.query.messages.align import align_words
 from tests.support.conversations import assistant, call, chat, prose, system, tool, user
 
 pytestmark = pytest.mark.usefixtures("tracing")

@@ -24,7 +24,7 @@ from benchmarks.why.numeric.engines import CHECKPOINTS, InProcess, Served
 from benchmarks.why.numeric.faults import FAULTS
 from sgl_otel.diagnose.case import Inquiry
 from sgl_otel.diagnose.reading import read_call
-from sgl_otel.diagnose.reference.verify import verify
+from sgl_otel.diagnose.verify.taps import verify
 from sgl_otel.diagnose.why import diagnose
 from sgl_otel.query.ids import resolve
 

@@ -51,7 +51,7 @@ def run(args: argparse.Namespace) -> int:
 
     with sgl_otel.region(REGION) as region, _empty_grammar_cache():
         with _stage(f"Capturing the decode step as {demo.GRAPH_KIND}"):
-            engine = demo.Engine(model, tokenizer)
+            engine = demo.DemoEngine(model, tokenizer)
         with _stage("Answering"):
             engine.answer(QUESTION, SCHEMA)
     sent = sgl_otel.flush(timeout=10).sent

@@ -34,7 +34,7 @@ def load(name: str) -> tuple[Any, Any]:
     return model.to(DEVICE).eval(), tokenizer
 
 
-class Engine:
+class DemoEngine:
     def __init__(self, model: Any, tokenizer: Any) -> None:
         self.model, self.tokenizer = model, tokenizer
         self.cache = transformers.StaticCache(config=model.config, max_cache_len=MAX_TOKENS)

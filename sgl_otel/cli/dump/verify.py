@@ -18,7 +18,7 @@ from sgl_otel.query import ids
 def run(args: Namespace) -> int:
     served = resolve(args.target, args.source)
     require("torch", "all")
-    from sgl_otel.diagnose.reference.verify import verify
+    from sgl_otel.diagnose.verify.taps import verify
 
     comparison = verify(
         served,

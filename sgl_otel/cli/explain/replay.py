@@ -22,7 +22,7 @@ from sgl_otel.query.filters import Filter
 from sgl_otel.query.find import own_folder
 from sgl_otel.query.ids import Selection, resolve
 from sgl_otel.query.messages import parsed
-from sgl_otel.query.replay.checks import Expected, send_all
+from sgl_otel.query.replay.checks import AnswerRules, send_all
 from sgl_otel.query.replay.prepared import Replay, is_own_source, prepare
 from sgl_otel.query.replay.server import DEFAULT_TIMEOUT, ModelServer
 
@@ -133,7 +133,7 @@ def _compare(
 
 
 def _check(args: Namespace, server: ModelServer, replays: list[Replay], notes: list[str]) -> int:
-    expected = Expected(args.expect, args.reject)
+    expected = AnswerRules(args.expect, args.reject)
     print_notes([f"Sending {counted(len(replays), 'call')} to {server.host}."])
     sgl_otel.configure(directory=own_folder(), enabled=True, trace_all=False)
     try:

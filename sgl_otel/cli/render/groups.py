@@ -9,10 +9,10 @@ from typing import Any
 from rich.text import Text
 
 from sgl_otel.cli.render.terminal import counted, excerpt, one_line
-from sgl_otel.query.explain.align import common_prefix
 from sgl_otel.query.groups import GroupDiff
 from sgl_otel.query.groups.contrast import CONSEQUENCE, Contrast
 from sgl_otel.query.groups.traits import LINE, SIZE
+from sgl_otel.query.messages.align import common_prefix
 
 _MOST_LINES = 36
 _MOST_VALUES = 3

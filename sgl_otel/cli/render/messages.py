@@ -10,8 +10,6 @@ from sgl_otel._core.names import clients
 from sgl_otel.cli.render.rows import DATA, MESSAGE, Row, View
 from sgl_otel.cli.render.terminal import counted, excerpt
 from sgl_otel.query.calls import Call
-from sgl_otel.query.explain.align import Pair, Piece, align_words
-from sgl_otel.query.explain.conversation import Turn
 from sgl_otel.query.messages import (
     PLAIN_PROMPT,
     TEXT,
@@ -20,6 +18,8 @@ from sgl_otel.query.messages import (
     parsed,
     reply_parts,
 )
+from sgl_otel.query.messages.align import Pair, Piece, align_words
+from sgl_otel.query.messages.conversation import Turn
 from sgl_otel.query.records import Generation
 
 _SHORTEST_FOLD = 200

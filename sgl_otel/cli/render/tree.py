@@ -16,9 +16,9 @@ from sgl_otel.cli.render.messages import generation_rows
 from sgl_otel.cli.render.rows import DATA, LINK, Row, View, row_lines
 from sgl_otel.cli.render.terminal import duration, one_line, plain, print_lines
 from sgl_otel.cli.render.tools import tool_rows
-from sgl_otel.query.explain.conversation import Conversation, Turn
 from sgl_otel.query.ids import Selection
 from sgl_otel.query.messages import parsed
+from sgl_otel.query.messages.conversation import Conversation, Turn
 from sgl_otel.query.records import Generation, Span, is_region
 from sgl_otel.query.text import BULK
 from sgl_otel.query.traces import Trace

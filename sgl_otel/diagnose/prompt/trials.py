@@ -23,7 +23,7 @@ class OutOfBudget(Exception):
     pass
 
 
-class Budget:
+class CallBudget:
     def __init__(self, calls: int, progress: Callable[[str], None]) -> None:
         self.calls, self.spent, self._progress = calls, 0, progress
 
@@ -48,7 +48,7 @@ class Scoring:
 
     hit_rate, false_rate = 1.0, 0.0
 
-    def __init__(self, prompt: Prompt, said: Occurrence, score: Score, budget: Budget) -> None:
+    def __init__(self, prompt: Prompt, said: Occurrence, score: Score, budget: CallBudget) -> None:
         self._prompt, self._said, self._score, self._budget = prompt, said, score, budget
         self._known: dict[tuple[frozenset[Line], str], float] = {}
         # An answer that has already drawn on the line leads to the words by itself.
@@ -77,7 +77,7 @@ class Asking:
 
     hit_rate, false_rate = 0.9, 0.03
 
-    def __init__(self, prompt: Prompt, quote: Quote, ask: Ask, budget: Budget) -> None:
+    def __init__(self, prompt: Prompt, quote: Quote, ask: Ask, budget: CallBudget) -> None:
         self._prompt, self._quote, self._ask, self._budget = prompt, quote, ask, budget
 
     def calibrate(self) -> bool:

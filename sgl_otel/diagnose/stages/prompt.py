@@ -13,7 +13,7 @@ from sgl_otel.diagnose.prompt.lines import Line, Prompt
 from sgl_otel.diagnose.prompt.quotes import Occurrence, Quote, answers_of
 from sgl_otel.diagnose.prompt.remote import RemoteModel
 from sgl_otel.diagnose.prompt.suspects import Sibling, Suspect, rank
-from sgl_otel.diagnose.prompt.trials import Ask, Asking, Budget, OutOfBudget, Score, Scoring
+from sgl_otel.diagnose.prompt.trials import Ask, Asking, CallBudget, OutOfBudget, Score, Scoring
 from sgl_otel.query.calls import Call
 from sgl_otel.query.replay.prepared import prepare as prepare_replay
 from sgl_otel.query.replay.server import ModelServer
@@ -80,7 +80,7 @@ def _tested(
     inquiry.progress(
         f"Testing {len(prompt.lines):,} lines by {method}, in at most {inquiry.budget} calls."
     )
-    budget, found = Budget(inquiry.budget, inquiry.progress), Attribution()
+    budget, found = CallBudget(inquiry.budget, inquiry.progress), Attribution()
     asking, evidence = Asking(prompt, quote, ask, budget), []
     try:
         if score:

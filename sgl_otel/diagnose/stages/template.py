@@ -16,7 +16,7 @@ from sgl_otel.diagnose.templates.comparison import (
     is_plain,
     render_request,
 )
-from sgl_otel.diagnose.templates.presence import Layout, Piece
+from sgl_otel.diagnose.templates.presence import Layout, MessagePiece
 from sgl_otel.diagnose.templates.template import TemplateFailure
 from sgl_otel.diagnose.wording import contrast, counted, first_difference, listed, quote
 
@@ -61,7 +61,7 @@ def check(case: Case) -> Finding | None:
     return ok(f"{what} in the prompt" + (f", {compared.summary}" if compared else ""))
 
 
-def _name(piece: Piece) -> str:
+def _name(piece: MessagePiece) -> str:
     return f"Message {piece.message} ({piece.role})"
 
 
@@ -93,7 +93,7 @@ def _misplaced_message(case: Case, layout: Layout, text: RequestText) -> Finding
         if each.at >= 0 and len(each.text) >= _LONG_ENOUGH_TO_BE_UNIQUE
     ]
 
-    def is_unique(piece: Piece) -> bool:
+    def is_unique(piece: MessagePiece) -> bool:
         source = case.record.files and case.record.files.template
         return piece.text not in (source or "") and not presence.occurs_elsewhere(
             piece, text.messages or [], [text.tools, text.template_arguments]
@@ -165,7 +165,7 @@ def _wrong_ending(case: Case, layout: Layout, messages: list[Message]) -> Findin
     return None
 
 
-def _after_last_message(prompt: str, last: Piece | None, header: str) -> str:
+def _after_last_message(prompt: str, last: MessagePiece | None, header: str) -> str:
     if last is None or last.at < 0:
         return prompt[-2 * len(header) - _LONGEST_THINK_PREFIX :]
     end = prompt.rindex(last.text) + len(last.text)

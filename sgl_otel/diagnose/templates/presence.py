@@ -27,7 +27,7 @@ _NOT_LETTERS = bytes(each for each in range(128) if not chr(each).isalnum())
 
 
 @dataclass(slots=True)
-class Piece:
+class MessagePiece:
     """One text of one message."""
 
     message: int
@@ -60,7 +60,7 @@ class Layout:
 
     def __init__(self, messages: Sequence[Message], prompt: str) -> None:
         self.prompt = prompt
-        self.pieces: list[Piece] = []
+        self.pieces: list[MessagePiece] = []
         self._taken: list[tuple[int, int]] = []
         for index, message in enumerate(messages):
             role = str(message.get("role"))
@@ -68,7 +68,7 @@ class Layout:
                 if role == "assistant":
                     text = markup.after_reasoning(text)
                 if text := text.strip():
-                    self.pieces.append(Piece(index, role, text))
+                    self.pieces.append(MessagePiece(index, role, text))
         resume: dict[str, int] = {}
         for piece in sorted(self.pieces, key=lambda each: -len(each.text)):
             piece.at = self._take(piece.text, resume.get(piece.text, 0))
@@ -80,7 +80,7 @@ class Layout:
         edges = [0, *(edge for span in self._taken for edge in span), len(self.prompt)]
         return "\0".join(self.prompt[a:b] for a, b in zip(edges[::2], edges[1::2], strict=True))
 
-    def has_reworded(self, piece: Piece) -> bool:
+    def has_reworded(self, piece: MessagePiece) -> bool:
         """Whether it is there in a form that a healthy template may give it."""
         text = _SWITCHES.sub("", piece.text)
         if piece.role == "tool" or markup.MARKER.search(text):
@@ -137,7 +137,7 @@ def strings_in(value: Any) -> Iterator[str]:
         yield str(value)
 
 
-def occurs_elsewhere(piece: Piece, messages: Sequence[Message], tools: Any) -> bool:
+def occurs_elsewhere(piece: MessagePiece, messages: Sequence[Message], tools: Any) -> bool:
     """Whether the request repeats this text outside the messages' contents, as in a call."""
     fields = [{key: item for key, item in each.items() if key != "content"} for each in messages]
     others = [texts_of(each.get("content")) for each in messages if each.get("role") != piece.role]

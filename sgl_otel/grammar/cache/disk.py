@@ -19,8 +19,8 @@ from sgl_otel._core.errors import SettingError
 from sgl_otel._core.files import private_directory, write_atomically
 from sgl_otel._core.guard import ignoring, reraise_interruption, warn_once
 from sgl_otel._core.settings import env, env_number
+from sgl_otel.grammar.compiled import Compiled
 from sgl_otel.grammar.worker import protocol
-from sgl_otel.grammar.worker.protocol import Compiled
 
 VERSION = 1
 

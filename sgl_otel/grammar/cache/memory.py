@@ -25,7 +25,7 @@ class Limits:
 
 
 @dataclass(frozen=True)
-class Failure:
+class CachedFailure:
     """An error without its traceback, which would keep the caller's frames alive."""
 
     arguments: tuple[str, str, str]
@@ -54,7 +54,7 @@ class MemoryCache:
     def __init__(self) -> None:
         self._grammars: OrderedDict[str, Grammar] = OrderedDict()
         self._bytes = 0
-        self._failures: dict[str, Failure] = {}
+        self._failures: dict[str, CachedFailure] = {}
         self.forget_pending()
 
     def forget_pending(self) -> None:
@@ -88,7 +88,9 @@ class MemoryCache:
         arguments = (str(error), error.pointer, error.kind)
         with self._lock:
             self._failures.pop(key, None)
-            self._failures[key] = Failure(arguments, limits, time.monotonic() + FAILURE_SECONDS)
+            self._failures[key] = CachedFailure(
+                arguments, limits, time.monotonic() + FAILURE_SECONDS
+            )
             if len(self._failures) > _MOST_FAILURES:
                 del self._failures[next(iter(self._failures))]
 

@@ -6,7 +6,7 @@ import time
 from collections.abc import Mapping, Sequence
 
 from sgl_otel._core.names import grammar as names
-from sgl_otel.grammar.worker.protocol import Compiled, Unenforced
+from sgl_otel.grammar.compiled import Compiled, Unenforced
 from sgl_otel.spans.span import OFF, Span, start_span
 from sgl_otel.spans.validity import redact_steps
 

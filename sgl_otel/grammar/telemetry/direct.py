@@ -12,9 +12,9 @@ from opentelemetry.trace import get_current_span
 
 from sgl_otel._core.guard import contained
 from sgl_otel._core.names import grammar as names
+from sgl_otel.grammar.compiled import Unenforced
 from sgl_otel.grammar.schema.cost import Cost
 from sgl_otel.grammar.telemetry.compile import record_pointers, record_unenforced
-from sgl_otel.grammar.worker.protocol import Unenforced
 from sgl_otel.schema.errors import GrammarError
 from sgl_otel.schema.nodes import reachable
 from sgl_otel.schema.parse import Schema, read_schema

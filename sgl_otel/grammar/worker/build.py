@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 
 from sgl_otel._core.names import grammar as names
+from sgl_otel.grammar.compiled import Compiled
 from sgl_otel.grammar.engines import CompileOptions, Progress, llguidance
 from sgl_otel.grammar.engines.lowering import regular
 from sgl_otel.grammar.engines.lowering.closing import objects_to_close
@@ -22,7 +23,6 @@ from sgl_otel.grammar.engines.lowering.escapes import plan_escapes
 from sgl_otel.grammar.engines.lowering.relaxation import relax
 from sgl_otel.grammar.schema.analysis import analyse
 from sgl_otel.grammar.schema.cost import Cost
-from sgl_otel.grammar.worker.protocol import Compiled
 from sgl_otel.schema.errors import GrammarError
 from sgl_otel.schema.nodes import DEPENDENCIES, Node, reachable
 from sgl_otel.schema.parse import Schema, place

@@ -6,10 +6,10 @@ from functools import lru_cache
 from typing import NoReturn
 
 from sgl_otel._core.guard import reraise_interruption
+from sgl_otel.grammar.compiled import Compiled
 from sgl_otel.grammar.engines import CompileOptions
 from sgl_otel.grammar.vocabulary import Vocabulary
 from sgl_otel.grammar.worker.build import Tokens, build
-from sgl_otel.grammar.worker.protocol import Compiled
 from sgl_otel.schema.bounded import time_limit
 from sgl_otel.schema.parse import Schema
 

@@ -20,10 +20,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from sgl_otel._core.guard import ignoring, reraise_interruption
+from sgl_otel.grammar.compiled import Compiled
 from sgl_otel.grammar.engines import CompileOptions, Progress
 from sgl_otel.grammar.vocabulary import Vocabulary
 from sgl_otel.grammar.worker import protocol
-from sgl_otel.grammar.worker.protocol import Compiled
 from sgl_otel.schema.errors import GrammarError
 from sgl_otel.schema.parse import Schema
 

@@ -6,12 +6,12 @@ leave a `threading.Condition` locked for good.
 
 from __future__ import annotations
 
+import queue
 import threading
 import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from queue import Empty, SimpleQueue
 
 from sgl_otel._core.guard import containing
 
@@ -25,7 +25,8 @@ class Worker:
         self._name = name
         self._tasks: deque[list[Callable[[], None]]] = deque()
         """Each in a list of its own, which is emptied once the task has run."""
-        self._wake: SimpleQueue[None] = SimpleQueue()
+        # It is looked up only now, since gevent may have replaced it.
+        self._wake: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._running = threading.Lock()
         self._thread: threading.Thread | None = None
         self._closed = False
@@ -74,7 +75,7 @@ class Worker:
         with self._running:  # two callers may each have started a thread
             while self._tasks or not self._closed:
                 if not self._tasks:
-                    with suppress(Empty):
+                    with suppress(queue.Empty):
                         self._wake.get(timeout=1)
                     continue
                 with containing(self._name):

@@ -22,7 +22,7 @@ BROKEN_STREAM = "broken_stream"
 _TITLE = re.compile(r"<title[^<>]*>([^<]*)</title>", re.IGNORECASE)
 
 
-class Exchange(Protocol):
+class FinishedCall(Protocol):
     """What is read here of a call, once its decoder has finished."""
 
     generation: Generation
@@ -36,7 +36,7 @@ class Exchange(Protocol):
     failure: Failure | None
 
 
-def record_outcome(call: Exchange, ending: Ending) -> None:
+def record_outcome(call: FinishedCall, ending: Ending) -> None:
     span, reply, error, failure = (
         call.generation.span,
         call.decoder.reply,
@@ -67,7 +67,7 @@ def record_outcome(call: Exchange, ending: Ending) -> None:
         record_verdict(call, error)
 
 
-def find_failure(call: Exchange, ending: Ending) -> Failure | None:
+def find_failure(call: FinishedCall, ending: Ending) -> Failure | None:
     """What the response itself shows to be wrong, whether or not the client raised."""
     decoder, status = call.decoder, call.status or 200
     reply = decoder.reply
@@ -103,7 +103,7 @@ def _quote(body: bytes) -> str:
     return document if isinstance(document, str) else values.to_json(document)
 
 
-def record_reply(call: Exchange, unfinished: str | None = None) -> None:
+def record_reply(call: FinishedCall, unfinished: str | None = None) -> None:
     """`unfinished` is the finish reason of choices that have none."""
     generation, reply = call.generation, call.decoder.reply
     span, usage = generation.span, reply.usage
@@ -132,7 +132,7 @@ def record_reply(call: Exchange, unfinished: str | None = None) -> None:
         generation.completion(choice.text, choice.finish_reason or unfinished, choice.index)
 
 
-def record_verdict(call: Exchange, error: BaseException | None = None) -> None:
+def record_verdict(call: FinishedCall, error: BaseException | None = None) -> None:
     span, reply = call.generation.span, call.decoder.reply
     if call.schema is wire.SEVERAL_SCHEMAS:
         span.set({grammar.OUTPUT_UNCHECKED: "several_schemas"})

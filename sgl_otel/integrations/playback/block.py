@@ -13,7 +13,7 @@ from sgl_otel._core import patcher
 from sgl_otel._core.errors import SettingError
 from sgl_otel.integrations.playback import files
 from sgl_otel.integrations.playback.exchanges import Exchange, PlaybackError, from_generations
-from sgl_otel.integrations.playback.matching import Matcher
+from sgl_otel.integrations.playback.matching import RequestMatcher
 from sgl_otel.integrations.playback.player import Player, players
 from sgl_otel.integrations.playback.transports import HOOKS
 from sgl_otel.query import ids, search
@@ -48,7 +48,7 @@ def playback(
         ignore: Regular expressions for text that may differ, such as a timestamp.
         ignore_fields: Fields of the request that may differ, such as `seed` or `metadata.run`.
     """
-    matcher = Matcher(ignore, ignore_fields)
+    matcher = RequestMatcher(ignore, ignore_fields)
     label = os.fspath(source) if isinstance(source, str | os.PathLike) else "the recording"
     return Playback(_load(source, label), matcher, label)
 
@@ -56,7 +56,7 @@ def playback(
 class Playback:
     """Each `with` block plays the recording from its start."""
 
-    def __init__(self, exchanges: list[Exchange], matcher: Matcher, label: str) -> None:
+    def __init__(self, exchanges: list[Exchange], matcher: RequestMatcher, label: str) -> None:
         self._recording = (exchanges, matcher, label)
         self._player = Player(*self._recording)
         self._keys: list[str] = []

@@ -23,7 +23,7 @@ _TOOL_VALUES = frozenset({"arguments", "args", "input", "response", "json", "out
 _MOST_LINES_SHOWN = 60
 
 
-class Matcher:
+class RequestMatcher:
     def __init__(
         self, ignore: Iterable[str | re.Pattern[str]], ignore_fields: Iterable[str]
     ) -> None:

@@ -10,7 +10,7 @@ from sgl_otel import wire
 from sgl_otel.integrations.playback import matching
 from sgl_otel.integrations.playback.answers import Answer, answer_for
 from sgl_otel.integrations.playback.exchanges import Exchange, PlaybackError
-from sgl_otel.integrations.playback.matching import Lines, Matcher
+from sgl_otel.integrations.playback.matching import Lines, RequestMatcher
 from sgl_otel.spans import runtime
 from sgl_otel.spans.text import media, secrets
 from sgl_otel.wire.documents import json_bytes
@@ -39,7 +39,7 @@ def answer(method: str, url: str, headers: Mapping[str, Any], body: object) -> A
 
 
 class Player:
-    def __init__(self, exchanges: Sequence[Exchange], matcher: Matcher, label: str) -> None:
+    def __init__(self, exchanges: Sequence[Exchange], matcher: RequestMatcher, label: str) -> None:
         self.exchanges = exchanges
         self.plays = [0] * len(exchanges)
         self.misses: list[str] = []

@@ -28,7 +28,7 @@ _ENCODINGS = ("gzip", "deflate", "identity")
 _GZIP_OR_DEFLATE = zlib.MAX_WBITS | 32
 
 
-class Recording:
+class ProxiedCall:
     def __init__(self, attempt: Attempt) -> None:
         self._attempt = attempt
         self._timer = asyncio.get_running_loop().call_later(
@@ -81,7 +81,7 @@ def is_model_route(method: str, url: URL) -> bool:
 
 
 @contained
-def start(method: str, url: URL, headers: CIMultiDict[str], body: bytes) -> Recording | None:
+def start(method: str, url: URL, headers: CIMultiDict[str], body: bytes) -> ProxiedCall | None:
     """None if this is no model call. Otherwise `headers` now name the call's span as the parent."""
     if headers.get("content-encoding", "identity") != "identity":
         with ignoring(zlib.error):
@@ -97,7 +97,7 @@ def start(method: str, url: URL, headers: CIMultiDict[str], body: bytes) -> Reco
         headers.update(attempt.trace_headers(given))
         headers.popall(names.REGION_HEADER, None)  # The baggage has it, for a server of one's own.
         _offer_readable_encodings(headers)
-    return Recording(attempt)
+    return ProxiedCall(attempt)
 
 
 def _start(request: wire.Request, url: URL, headers: CIMultiDict[str]) -> Attempt | None:

@@ -93,7 +93,7 @@ class _Relay:
         url: URL,
         headers: CIMultiDict[str],
         body: object,
-        record: recording.Recording | None,
+        record: recording.ProxiedCall | None,
     ) -> tuple[web.StreamResponse, Ending]:
         try:
             reply = await self._connections.send(request.method, url, headers, body)

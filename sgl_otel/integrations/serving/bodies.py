@@ -46,7 +46,7 @@ def _may_parse_output(path: str) -> bool:
     return protocol is not None and protocol.operation != genai.EMBEDDINGS and path != "/generate"
 
 
-class SentRequest:
+class ReceivedRequest:
     """A request's body, as its caller wrote it."""
 
     def __init__(self, http: Http) -> None:

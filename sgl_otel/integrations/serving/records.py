@@ -85,7 +85,7 @@ def write(
 ) -> None:
     if not prompts:
         return
-    sent = bodies.SentRequest(http) if http else None
+    sent = bodies.ReceivedRequest(http) if http else None
     records, template = [], None
     for prompt in prompts:
         record = _record(prompt)

@@ -23,7 +23,7 @@ class Holdable(Protocol):
     def release(self) -> None: ...
 
 
-class Exchange:
+class HttpExchange:
     """Make it in a route, behind the API-key check, so that a stranger leaves no span."""
 
     def __init__(self, engine: Engine, route: Any, scope: AsgiScope) -> None:
@@ -111,5 +111,5 @@ def is_watched(scope: AsgiScope) -> bool:
     return scope.get("method") in ("POST", "PUT") and _KEY not in scope and may_be_traced(scope)
 
 
-def exchange_of(scope: AsgiScope | None) -> Exchange | None:
+def exchange_of(scope: AsgiScope | None) -> HttpExchange | None:
     return scope.get(_KEY) if scope else None

@@ -10,7 +10,13 @@ from sgl_otel._core.patcher import Wrap
 from sgl_otel.integrations.serving import process
 from sgl_otel.integrations.serving.callers import AsgiScope, Engine, may_be_traced
 from sgl_otel.integrations.serving.request_trace import Failure, RequestTrace, read_outputs
-from sgl_otel.integrations.serving.routes import Exchange, Receive, Send, exchange_of, is_watched
+from sgl_otel.integrations.serving.routes import (
+    HttpExchange,
+    Receive,
+    Send,
+    exchange_of,
+    is_watched,
+)
 from sgl_otel.integrations.sglang_server import handoff, templates
 from sgl_otel.integrations.sglang_server.effective import SglangPrompt, loaded_model
 from sgl_otel.integrations.sglang_server.grammars import without_grammar
@@ -35,7 +41,7 @@ _warming_up = False
 class EngineCall:
     """Follows one call of the engine: whole or streamed, one prompt or many."""
 
-    def __init__(self, trace: RequestTrace, manager: Any, obj: Any, exchange: Exchange | None):
+    def __init__(self, trace: RequestTrace, manager: Any, obj: Any, exchange: HttpExchange | None):
         self._trace, self._manager, self._obj = trace, manager, obj
         self._streams = trace.streams = bool(getattr(obj, "stream", False))
         self._sends_deltas = self._streams and manager.incremental_streaming_output
@@ -236,11 +242,11 @@ def _handle(
 ) -> Any:
     if not is_watched(scope):
         return original(route, scope, receive, send)
-    return _serve(Exchange(SGLANG, route, scope), original, receive, send)
+    return _serve(HttpExchange(SGLANG, route, scope), original, receive, send)
 
 
 async def _serve(
-    exchange: Exchange, handle: Callable[..., Any], receive: Receive, send: Send
+    exchange: HttpExchange, handle: Callable[..., Any], receive: Receive, send: Send
 ) -> None:
     token = templates.serving.set(exchange)
     try:

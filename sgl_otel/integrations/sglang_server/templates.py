@@ -7,11 +7,11 @@ from typing import Any
 from sgl_otel._core.guard import contained
 from sgl_otel._core.patcher import Wrap
 from sgl_otel.integrations.serving.outputs import Rendering
-from sgl_otel.integrations.serving.routes import Exchange, exchange_of
+from sgl_otel.integrations.serving.routes import HttpExchange, exchange_of
 
 _CHAT = "sglang.srt.entrypoints.openai.serving_chat"
 
-serving: ContextVar[Exchange | None] = ContextVar("sgl_otel.sglang.serving", default=None)
+serving: ContextVar[HttpExchange | None] = ContextVar("sgl_otel.sglang.serving", default=None)
 
 
 def _convert(original: Callable[..., Any], chat: Any, request: Any, raw_request: Any = None) -> Any:

@@ -15,7 +15,7 @@ from sgl_otel._core.patcher import Wrap
 from sgl_otel.integrations.serving import process
 from sgl_otel.integrations.serving.callers import AsgiScope, Engine, may_be_traced
 from sgl_otel.integrations.serving.request_trace import Failure, RequestTrace, read_outputs
-from sgl_otel.integrations.serving.routes import Exchange, Receive, Send, is_watched
+from sgl_otel.integrations.serving.routes import HttpExchange, Receive, Send, is_watched
 from sgl_otel.integrations.vllm import handoff, rendering
 from sgl_otel.integrations.vllm.effective import VllmPrompt, loaded_model
 
@@ -157,7 +157,7 @@ async def _handle(
     token = rendering.http.set(scope)
     try:
         if is_watched(scope):
-            await Exchange(VLLM, route, scope).serve(original, receive, send)
+            await HttpExchange(VLLM, route, scope).serve(original, receive, send)
         else:
             await original(route, scope, receive, send)
     finally:

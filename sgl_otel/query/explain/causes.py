@@ -8,7 +8,6 @@ from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
-from sgl_otel.query.explain.align import common_prefix
 from sgl_otel.query.explain.prompts import FlatPrompt
 from sgl_otel.query.messages import (
     ASSISTANT,
@@ -21,6 +20,7 @@ from sgl_otel.query.messages import (
     Part,
     parsed,
 )
+from sgl_otel.query.messages.align import common_prefix
 
 EDIT, TEMPLATE, MISSED = "edit", "template", "missed"
 REORDERED_TOOLS, REWRITTEN_HISTORY = "reordered_tools", "rewritten_history"

@@ -10,9 +10,9 @@ from typing import Any
 
 from sgl_otel._core.names import clients, genai
 from sgl_otel.query.calls import Call
-from sgl_otel.query.explain.align import Piece, align_parts, align_words
 from sgl_otel.query.explain.pairing import pair_calls
 from sgl_otel.query.messages import TEXT, Part, prompt_parts, reply_parts, tool_parts
+from sgl_otel.query.messages.align import Piece, align_parts, align_words
 
 PARAMETER, TOOLS, MESSAGE, RENDERED = "parameter", "tools", "message", "rendered"
 COMPLETION, OUTCOME, CALL = "completion", "outcome", "call"

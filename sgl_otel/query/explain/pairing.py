@@ -15,8 +15,8 @@ from itertools import pairwise
 
 from sgl_otel._core.names import genai
 from sgl_otel.query.calls import Call
-from sgl_otel.query.explain.align import common_prefix
 from sgl_otel.query.messages import PLAIN_PROMPT, SYSTEM_ROLES, Part, prompt_parts
+from sgl_otel.query.messages.align import common_prefix
 
 _WORD = re.compile(r"[\u3040-\u9fff]|[^\W\u3040-\u9fff]+|[-+*/<>=]")
 _EDGE_WORDS = 32

@@ -16,10 +16,10 @@ from sgl_otel._core import names
 from sgl_otel._core.names import genai, graph, tools
 from sgl_otel.journal.index import Index
 from sgl_otel.journal.records import Attributes, Origin, SpanRecord
-from sgl_otel.query.explain.tool_problems import needs_text, with_tool_problems
 from sgl_otel.query.outline import CALL, REGION, SpanNode, condensed, outline
 from sgl_otel.query.records import Span, is_region, to_span
 from sgl_otel.query.text import LABELS
+from sgl_otel.query.tool_problems import needs_text, with_tool_problems
 from sgl_otel.query.traces import Amendments, Trace, amends
 
 CHUNK_NODES = 256

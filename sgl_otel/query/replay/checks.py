@@ -15,7 +15,7 @@ from sgl_otel.spans.regions import region
 
 
 @dataclass(frozen=True)
-class Expected:
+class AnswerRules:
     """Texts match in any case, and whatever their whitespace."""
 
     wanted: Sequence[str]
@@ -38,7 +38,7 @@ class Outcome:
 
 
 def send_all(
-    server: ModelServer, replays: Sequence[Replay], expected: Expected, jobs: int
+    server: ModelServer, replays: Sequence[Replay], expected: AnswerRules, jobs: int
 ) -> list[Outcome]:
     """Raises if the first call cannot be made, since then no other can."""
     outcomes = [_send(server, replays[0], expected)]
@@ -56,7 +56,7 @@ def send_all(
         threads.shutdown(wait=False, cancel_futures=True)
 
 
-def _send(server: ModelServer, replay: Replay, expected: Expected) -> Outcome:
+def _send(server: ModelServer, replay: Replay, expected: AnswerRules) -> Outcome:
     attributes = {REPLAY_OF: replay.call.span.span_id}
     with nullcontext() if replay.was_redacted else region(REGION, attributes):
         reply: wire.Reply = server.ask(replay.request)

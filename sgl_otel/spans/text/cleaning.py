@@ -23,7 +23,7 @@ class Cleaner:
 
     def __init__(self, redact: Callable[[str], str] | None) -> None:
         self.redacts = redact is not None
-        self.redact: Callable[[str], str] = Redactor(redact) if redact else values.describe
+        self.redact: Callable[[str], str] = Redactor(redact) if redact else values.safe_str
         self._harmless: set[int] = set()
 
     def text(self, text: str) -> str:
@@ -43,9 +43,9 @@ class Cleaner:
         """
         if type(text) is str:
             text = secrets.strike_name(text)
-        if not self.redacts or text is None or _IDENTIFIER.fullmatch(values.describe(text)):
+        if not self.redacts or text is None or _IDENTIFIER.fullmatch(values.safe_str(text)):
             return text
-        return self.redact(values.describe(text))
+        return self.redact(values.safe_str(text))
 
     def encode(self, value: Any) -> bytes:
         """JSON for a message, a body or one field of it, before `redacted`."""

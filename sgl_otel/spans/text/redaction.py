@@ -42,7 +42,7 @@ _ERROR_WORDS = re.compile(
 
 def error_code(code: object, redact: Callable[[str], str], wants_content: bool) -> str:
     """A server's error code. Unless it is a status or made of stock words, it may quote a user."""
-    text = values.describe(code)
+    text = values.safe_str(code)
     is_status = len(text) <= 3 and text.isdigit()
     if is_status or all(map(_ERROR_WORDS.fullmatch, _CODE_WORD.findall(text))):
         return text
@@ -70,7 +70,7 @@ class Redactor:
         result = self._redact(text)
         if not isinstance(result, str):
             raise _Unusable(f"returned {type(result).__name__}, not str")
-        return values.describe(result)
+        return values.safe_str(result)
 
     def _strike(self, text: str, done: dict[str, str], depth: int) -> str:
         """The text keeps its spelling wherever decoding reveals nothing more to strike."""

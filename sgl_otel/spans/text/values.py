@@ -33,10 +33,10 @@ _CONTROL_BYTES = re.compile(rb"[\x00-\x08\x0e-\x1a]")
 def clean_name(name: object) -> str:
     if type(name) is str and len(name) <= MAX_NAME_BYTES and name.isascii():
         return secrets.strike_name(name)
-    return clip(secrets.strike_name(describe(name)), MAX_NAME_BYTES)
+    return clip(secrets.strike_name(safe_str(name)), MAX_NAME_BYTES)
 
 
-def describe(value: object) -> str:
+def safe_str(value: object) -> str:
     try:
         return str.__str__(value if isinstance(value, str) else str(value))
     except Exception as error:
@@ -54,7 +54,7 @@ def to_json(value: object) -> str:
         return json.dumps(plain(value), ensure_ascii=False, separators=(",", ":"))
 
 
-def plain(value: object, text: Callable[[str], str] = describe) -> Any:
+def plain(value: object, text: Callable[[str], str] = safe_str) -> Any:
     """A copy made of JSON's types, with each string and key passed through `text`."""
     return Copier(text).copy(value)
 
@@ -68,9 +68,9 @@ class Copier:
 
     def __init__(
         self,
-        text: Callable[[str], str] = describe,
+        text: Callable[[str], str] = safe_str,
         room: float = math.inf,
-        before_cut: Callable[[str], str] = describe,
+        before_cut: Callable[[str], str] = safe_str,
     ) -> None:
         self.room = room
         self._text = text
@@ -101,7 +101,7 @@ class Copier:
         if isinstance(value, bytes | bytearray):
             return self._bytes(value)
         if (content := _content_of(value)) is None:
-            return self._string(describe(value))
+            return self._string(safe_str(value))
         key = id(value)
         if key in self._open or len(self._open) > MAX_DEPTH:
             self._has_cycle = self._has_cycle or key in self._open
@@ -124,7 +124,7 @@ class Copier:
                 entries.append(("…", left_out(len(fields) - len(entries), "fields")))
                 break
             self.room -= ITEM_COST
-            entries.append((self._string(describe(name)), self._copy(item)))
+            entries.append((self._string(safe_str(name)), self._copy(item)))
         return keyed(entries)
 
     def _items(self, items: Collection[Any]) -> list[Any]:
@@ -205,7 +205,7 @@ def keyed(entries: Iterable[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def to_value(
-    value: object, text: Callable[[str], str] = describe, name: str | None = None
+    value: object, text: Callable[[str], str] = safe_str, name: str | None = None
 ) -> Value:
     """A scalar, or a short list of one kind of scalar. Anything else becomes JSON text.
 
@@ -219,12 +219,12 @@ def to_value(
             copy = secrets.strike_field(name, copy)
         if not isinstance(copy, dict | list):
             return _scalar(copy, text)
-        if text is not describe:
+        if text is not safe_str:
             copy = plain(copy, text)
         encoded = to_json(copy)
         # Jaeger stores a list as JSON in which one character can take six bytes.
         if isinstance(copy, list) and fits(encoded, MAX_VALUE_BYTES // 6) and _is_uniform(copy):
-            return [_scalar(item, describe) for item in copy]
+            return [_scalar(item, safe_str) for item in copy]
         return encoded
     except Exception as error:
         reraise_interruption(error)
@@ -235,10 +235,10 @@ def _scalar(value: object, text: Callable[[str], str]) -> Scalar:
     if isinstance(value, bool):
         return value
     if isinstance(value, numbers.Integral):
-        return int(value) if -(2**63) <= int(value) < 2**63 else text(describe(value))
+        return int(value) if -(2**63) <= int(value) < 2**63 else text(safe_str(value))
     if isinstance(value, numbers.Real):
         return float(value)
-    return text(describe(value))
+    return text(safe_str(value))
 
 
 def _is_uniform(items: list[Any]) -> bool:

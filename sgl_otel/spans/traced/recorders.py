@@ -87,7 +87,7 @@ class ToolRecorder(RegionRecorder):
 
 
 def _copier(span: Span) -> values.Copier:
-    redact = span.body.redact if isinstance(span, RecordingSpan) else values.describe
+    redact = span.body.redact if isinstance(span, RecordingSpan) else values.safe_str
     return values.Copier(room=MAX_VALUE_SIZE, before_cut=lambda text: redact(secrets.strike(text)))
 
 

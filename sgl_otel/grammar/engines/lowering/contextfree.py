@@ -7,6 +7,7 @@ from fractions import Fraction
 from functools import lru_cache
 from typing import Any
 
+from sgl_otel.grammar.compiled import Unenforced
 from sgl_otel.grammar.engines.lowering.numbers import (
     held_bound,
     held_multiple,
@@ -21,7 +22,6 @@ from sgl_otel.grammar.engines.lowering.patterns import (
     translate,
 )
 from sgl_otel.grammar.schema.satisfiability import separate
-from sgl_otel.grammar.worker.protocol import Unenforced
 from sgl_otel.schema.nodes import ANY_TYPE, BOUNDS, CHOICES, DEPENDENCIES, Node
 from sgl_otel.schema.parse import place
 

@@ -10,10 +10,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from sgl_otel.grammar.compiled import Unenforced
 from sgl_otel.grammar.engines import llguidance
 from sgl_otel.grammar.engines.lowering.contextfree import Closed, is_closed, separated
 from sgl_otel.grammar.engines.lowering.patterns import ESCAPE_ONLY, needs_unicode_escape
-from sgl_otel.grammar.worker.protocol import Unenforced
 from sgl_otel.schema.nodes import DEPENDENCIES, Node
 
 _KEY_RULES = ("properties", "patternProperties", "minProperties", *DEPENDENCIES)

@@ -12,8 +12,8 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic.json_schema import GenerateJsonSchema
 
+from sgl_otel.grammar.compiled import Unenforced
 from sgl_otel.grammar.engines.lowering.patterns import NAIVE_DATE_TIME, NAIVE_TIME
-from sgl_otel.grammar.worker.protocol import Unenforced
 from sgl_otel.schema.nodes import APPLIES_TO
 from sgl_otel.schema.parse import Schema, join, read_schema
 

@@ -10,8 +10,8 @@ import json
 from collections import Counter
 from typing import Any
 
+from sgl_otel.grammar.compiled import Unenforced
 from sgl_otel.grammar.schema.satisfiability import separate
-from sgl_otel.grammar.worker.protocol import Unenforced
 from sgl_otel.schema.bounded import time_left
 from sgl_otel.schema.nodes import CHOICES, Node, conjuncts, identity, type_of
 from sgl_otel.schema.parse import join, place

@@ -11,12 +11,12 @@ from typing import Any
 
 import torch
 
-from sgl_otel.diagnose.numerics.dumped import check_samples
 from sgl_otel.diagnose.record import Record
 from sgl_otel.diagnose.reference import routers
 from sgl_otel.diagnose.reference.arithmetic import computing_in
 from sgl_otel.diagnose.reference.loading import check_tokens, first_line, load_model
 from sgl_otel.diagnose.reference.queries import Precision, ReferenceFailed
+from sgl_otel.diagnose.verify.samples import check_samples
 from sgl_otel.dumps import Comparison, DumpError
 from sgl_otel.dumps.compare import Rounded, compare_runs
 from sgl_otel.dumps.compare.matching import match_taps

@@ -6,7 +6,6 @@ from collections import deque
 from collections.abc import Hashable
 from dataclasses import dataclass
 
-from sgl_otel.query.explain.align import Pair, align_parts
 from sgl_otel.query.messages import (
     PLAIN_PROMPT,
     REASONING,
@@ -17,6 +16,7 @@ from sgl_otel.query.messages import (
     reply_parts,
     tool_parts,
 )
+from sgl_otel.query.messages.align import Pair, align_parts
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ from datetime import datetime
 from html import escape
 from typing import Protocol
 
-from sgl_otel.query.explain.conversation import Conversation
 from sgl_otel.query.messages import Part, RecordedCall, prompt_parts, reply_parts
+from sgl_otel.query.messages.conversation import Conversation
 
 _MOST_ROWS = 200
 _LONGEST_CELL = 2000
