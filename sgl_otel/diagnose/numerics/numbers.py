@@ -23,8 +23,9 @@ _LOWEST = -60.0
 """Logprobs below this are all alike."""
 _OVERTURNED = 0.5
 """The share that counts of the error from overturning all close calls: a server overturns few."""
-_ASSUMED_NOISE = {"float32": 0.004, "float16": 0.02, "bfloat16": 0.12}
-"""In nats, where it cannot be measured. Small models, which round the worst, stay below these."""
+_ASSUMED_NOISE = {"float32": 2.5e-4, "float16": 7e-4, "bfloat16": 2.75e-3}
+"""Where it cannot be measured: in nats, for each unit of the logits' size."""
+_LEAST_SIZE = 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,13 +79,14 @@ class Numbers:
                     if run
                 )
             else:
-                noise[at] = _ASSUMED_NOISE[self.precision.dtype] * self._quantized_factor
+                size = max(abs(scores.logsumexp), _LEAST_SIZE)
+                noise[at] = size * _ASSUMED_NOISE[self.precision.dtype] * self._quantized_factor
             noise[at] = np.maximum(noise[at], DTYPES["F16"].rounding * (_rms(served) + 1))
         return errors, noise
 
     @property
     def _quantized_factor(self) -> float:
-        return 10 if (self.precision.bits or 8) < 8 else 4 if self.precision.is_quantized else 1
+        return 20 if (self.precision.bits or 8) < 8 else 8 if self.precision.is_quantized else 1
 
     def tap_errors(self, answer: ReferenceScores) -> tuple[list[RowErrors], RunConditions]:
         """Each tap of the fingerprint that the reference has, in the judge's form."""
