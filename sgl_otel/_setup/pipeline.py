@@ -21,6 +21,7 @@ from sgl_otel.exporters.outbox import Outbox
 from sgl_otel.journal.records import Origin
 from sgl_otel.spans import contexts, runtime
 from sgl_otel.spans import provider as providers
+from sgl_otel.spans.text import secrets
 from sgl_otel.spans.text.cleaning import Cleaner
 
 DEFAULT_SERVICE = "sgl-otel"
@@ -93,6 +94,7 @@ class Pipeline:
         resource = (provider.resource if provider else _resource(settings)).attributes
         if settings.redact:
             resource = {**resource, names.REDACT: True}
+        secrets.remember_environment()
         runtime.current = runtime.Runtime(
             settings=settings,
             outbox=self._outboxes[-1],

@@ -7,6 +7,7 @@ from urllib.parse import quote
 
 import pytest
 
+import sgl_otel
 from sgl_otel.spans.text import secrets
 
 # KEY stands for a fresh random key, which nothing has remembered.
@@ -21,6 +22,12 @@ STRUCK = [
     "Authorization: Basic KEY\r\nCookie: KEY\r\n",
     "export OPENAI_API_KEY=KEY\nGITHUB_TOKEN=KEY",
     "Server=db;Password=KEY;",
+    "Server=db;Pwd=KEY;",
+    "Your API key: KEY and **Password:** KEY",
+    'api_key: str = "KEY"',
+    "password: |\n  KEY\nuser: ann",
+    "mysql --password KEY db; curl -s -u bob:KEY https://host",
+    "<user>ann</user><password>KEY</password>",
     "Client(api_key='KEY', timeout=5)",
     "{'x-api-key': b'KEY', 'accept': 'text/html'}",
     'os.environ["HF_TOKEN"] = "KEY"',
@@ -35,6 +42,8 @@ STRUCK = [
     '{"domain_secrets": [{"domain": "api.example.org", "name": "A", "value": "KEY"}]}',
 ]
 KEPT = [
+    "Pass --password to set it, or --token $TOKEN1. See http://localhost:8080/users/ann@host.",
+    '{"password": "Password must be 8 characters"}',
     "Password: must have 8 characters. The key: patience. A secret: nobody knows.",
     "The bearer responsibilities are listed at https://example.org/a?page=2&key=title#top",
     'password = input("Password: ") or getpass("Again: ")',
@@ -113,3 +122,14 @@ def test_a_key_that_is_an_ordinary_word_is_struck_only_from_errors():
 
     assert secrets.strike("Is there anything else?") == "Is there anything else?"
     assert secrets.strike_error("Wrong key: anything") == "Wrong key: [withheld]"
+
+
+def test_a_password_with_a_slash_is_struck_from_a_url():
+    assert secrets.strike(f"postgres://bob:a/{fresh()}@db/x") == "postgres://bob:[withheld]@db/x"
+
+
+def test_a_key_in_the_environment_is_struck_before_it_was_ever_sent(tmp_path, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", key := fresh())
+    sgl_otel.configure(directory=tmp_path)
+    sgl_otel.region("R", {"note": f"it is {key}"}).end()
+    assert sgl_otel.search("R", tmp_path)[0].attributes["note"] == "it is [withheld]"

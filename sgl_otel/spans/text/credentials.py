@@ -2,6 +2,7 @@
 
 import base64
 import json
+import os
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -46,6 +47,13 @@ def remember(value: object) -> None:
     if len(_remembered) > MAX_REMEMBERED:
         for oldest in list(_remembered)[:-MAX_REMEMBERED]:
             _remembered.pop(oldest, None)
+
+
+def remember_environment() -> None:
+    """A key such as OPENAI_API_KEY can be in a text before any request has sent it."""
+    for name, value in list(os.environ.items()):
+        if secret_names.of_field(name) == "always" and secret_names.is_opaque(value):
+            remember(value)
 
 
 def remember_request(url: str, headers: Iterable[tuple[Any, Any]]) -> None:

@@ -30,7 +30,7 @@ _OPAQUE = re.compile(r"(?=.*[A-Za-z])(?=.*(?:\d|\w[-_.+/]\w))[\w.~+/=%-]{12,}", 
 _PLACEHOLDER = re.compile(
     r"\s*|(?:bearer|basic) (?:\{[^\"]*\}|<[^<>]*>)?"
     r"|str(?:ing)?|null|none|true|false|required|optional|[*.…]+|<[^<>]*>|\$?\{[^\"]*\}"
-    r"|\[(?:withheld|redacted)\]|\D* (?:password|api key)\b\D*",
+    r"|\[(?:withheld|redacted)\]|\D* (?:password|api key)\b\D*|(?:password|api key) \w+ .*",
     re.IGNORECASE,
 )
 _MAX_LENGTH = 16_384

@@ -14,11 +14,12 @@ from urllib.parse import unquote
 from sgl_otel._core.guard import ignoring
 from sgl_otel._core.names.clients import WITHHELD
 from sgl_otel.spans.text import credentials, secret_names
-from sgl_otel.spans.text.credentials import remember, remember_request
+from sgl_otel.spans.text.credentials import remember, remember_environment, remember_request
 from sgl_otel.spans.text.secret_names import Secrecy, is_opaque, is_secret
 
 __all__ = [
     "remember",
+    "remember_environment",
     "remember_request",
     "strike",
     "strike_error",
@@ -27,7 +28,10 @@ __all__ = [
     "strike_name",
 ]
 
-_ASSIGNED = r"""(\\*["']|)\]? {0,8}(?::|=>?)(?![:=]) *"""
+_ASSIGNED = (
+    r"""(\\*["']|)(?:\]|\*\*)? {0,8}(?::|=>?)(?![:=])"""
+    r"(?:\*\*| str =| [|>]-?(?:\n|\\n))? *"  # Markdown's bold, a type hint, or YAML's block.
+)
 _NAME_ENDINGS = {
     word: re.compile(word + rest + _ASSIGNED)
     for word, rest in {
@@ -43,8 +47,15 @@ _NAME_ENDINGS = {
     }.items()
 }
 """Searched for in lower-cased text. A pattern that starts with a literal is ten times faster."""
+_OTHER_FORMS = {
+    "pwd=": re.compile(r"""; ?pwd=([^\s;"'\\]+)"""),
+    " --": re.compile(r""" --(?:[a-z]+-)*(?:password|api-key|token|secret) ([^\s"'\\]+)"""),
+    "curl ": re.compile(r"""curl [^\n]{0,200}?(?:-u|--user) [\w.@-]+:([^\s"'\\]+)"""),
+    "</": re.compile(r"<(?:password|api_?key|secret)>([^\s<>]+)</"),
+}
+"""A connection string, a command line and XML. They too are searched for in lower-cased text."""
 _OTHER_SIGNS = {
-    "@": re.compile(r"://[^\s/@]*@"),
+    "@": re.compile(r"://(?:[^\s/@]*|[\w.-]+:(?!\d+/)[^\s@]{1,200})@"),
     "?": re.compile(r"\?[\w.-]+="),
     "bearer ": re.compile(r"bearer \S{12}"),
     "signature=": re.compile(r"signature="),
@@ -52,9 +63,9 @@ _OTHER_SIGNS = {
     '"value': re.compile(r'(?:password|secret|key|token|authorization)\\*",[\s\\]*"value'),
     "\\": re.compile(r"\\(?:/|u00[2-7])"),  # Escapes of plain ASCII, which could hide the rest.
 }
-_SIGNS = (*_NAME_ENDINGS.items(), *_OTHER_SIGNS.items())
+_SIGNS = (*_NAME_ENDINGS.items(), *_OTHER_FORMS.items(), *_OTHER_SIGNS.items())
 
-_NAME = re.compile(r"[\w.-]*\Z")
+_NAME = re.compile(r"(?:(?:api|access|secret) key|[\w.-]*)\Z")
 _QUOTED = re.compile(
     r"""b?(\\*)(["'])(?P<value>.{0,8192}?(?<!\\)(?:\1\\\1\\)*)(?:(?P<closed>\1\2)|$)""",
     re.MULTILINE,
@@ -64,6 +75,7 @@ _LITERAL = re.compile(r"[^\s),;+\]}.]")
 _NOT_A_VARIABLE = re.compile(r"(?=.*[A-Za-z])(?=.*\d|.*\w-\w.*\w-\w)(?![a-z_]+\.[a-z_]).{6}")
 _COOKIES = re.compile(r"""[\w.-]+=[^\s"'\\;]+(?:; ?[\w.-]+=[^\s"'\\;]*)*""")
 _USERINFO = re.compile(r"""://(?:(?P<user>[^\s/:"'\\?#]{0,256}):)?([^\s/"\\?#]{1,2000})@""")
+_PASSWORD_WITH_SLASH = re.compile(r"""://[\w.-]+:(?!\d+/)([^\s"\\@?#/]*/[^\s"\\@?#]{1,200})@""")
 _PARAMETER = re.compile(r"""[?&#](?:amp;)?([\w.-]{1,64})=([^\s&#"'\\<>)\]]+)""")
 _BEARER = re.compile(r"(?:Bearer |bearer |Signature=)([\w.~+/=-]{12,})", re.ASCII)
 _REFUSED_HEADER = re.compile(r"""([Hh]eader value:? b?)(["']).*?(?<!\\)\2""")
@@ -168,14 +180,18 @@ def _withhold(value: str) -> str:
 
 def _strike_prose(text: str, folded: str) -> str:
     pieces, done = [], 0
-    for start, end in sorted([*_named_values(text, folded), *_unnamed_values(text)]):
+    for start, end in sorted([*_named_values(text, folded), *_unnamed_values(text, folded)]):
         if start >= done:
             pieces += [text[done:start], WITHHELD]
         done = max(done, end)
     return "".join([*pieces, text[done:]]) if pieces else text
 
 
-def _unnamed_values(text: str) -> Iterator[tuple[int, int]]:
+def _unnamed_values(text: str, folded: str) -> Iterator[tuple[int, int]]:
+    for found in (each for form in _OTHER_FORMS.values() for each in form.finditer(folded)):
+        if _NOT_A_VARIABLE.match(found[1][:200]) and found[1][0] not in "$<{[-":
+            yield found.span(1)
+    yield from (found.span(1) for found in _PASSWORD_WITH_SLASH.finditer(text))
     for found in _USERINFO.finditer(text):
         if is_secret("if_opaque" if found["user"] is None else "always", found[2]):
             yield found.span(2)
