@@ -13,6 +13,7 @@ from sgl_otel._core import names
 from sgl_otel._core.environment import env
 from sgl_otel._core.errors import SettingError
 from sgl_otel._core.files import write_atomically
+from sgl_otel._core.names import replay
 from sgl_otel.cli.arguments import add_filter_arguments, read_filter
 from sgl_otel.cli.render.terminal import counted, print_json, safe
 from sgl_otel.dumps import locations
@@ -22,7 +23,7 @@ from sgl_otel.dumps.subset import subset
 from sgl_otel.journal import index, unfinished
 from sgl_otel.journal.pruning import Pruning, last_activity
 from sgl_otel.query.filters import Filter, parse_duration
-from sgl_otel.query.find import matching_trace_ids, open_source
+from sgl_otel.query.find import Search, matching_trace_ids, open_source
 from sgl_otel.query.ids import resolve
 from sgl_otel.query.journal.source import JournalSource
 
@@ -58,6 +59,10 @@ def run(args: argparse.Namespace) -> int:
 
     journal = Pruning(directory, doomed, before_ns)
     journal.survey()
+    while replays := _replays_of(journal.span_ids, directory) - doomed:
+        doomed |= replays
+        journal = Pruning(directory, doomed, before_ns)
+        journal.survey()
     paths = list(_dump_files(directory, journal.dump_uris, is_default=args.source is None))
     for trace_id in sorted(doomed - journal.found_traces) if args.trace else ():
         if all(_prune_dump(p, {trace_id}, (), 0, dry_run=True) in _UNTOUCHED for p in paths):
@@ -110,6 +115,14 @@ def _matching(wanted: Filter, directory: Path) -> tuple[set[str], list[str]]:
     if count := len(unsearched - found):
         notes.append(f"Not searched, since they are still running: {counted(count, 'trace')}.")
     return found, notes
+
+
+def _replays_of(span_ids: Container[bytes], directory: Path) -> set[str]:
+    """The traces in which `replay` has sent these calls, and so recorded their text again."""
+    with open_source(directory) as source:
+        regions = [each.region() for each in Search(source, Filter.parse(replay.REGION))]
+    originals = {each.trace_id: str(each.attributes.get(replay.REPLAY_OF)) for each in regions}
+    return {trace_id for trace_id, span_id in originals.items() if span_id.encode() in span_ids}
 
 
 def _report(

@@ -67,7 +67,8 @@ class Call:
             FAILED: self.span.status != "ok",
             INVALID: attributes.get(grammar.OUTPUT_VALID) is False,
             CUT: not wire.CUT_REASONS.isdisjoint(reasons),
-            FILTERED: not wire.FILTERED_REASONS.isdisjoint(reasons),
+            FILTERED: clients.REFUSED in attributes
+            or not wire.FILTERED_REASONS.isdisjoint(reasons),
             FAILED_TOOL: FAILED_RESULT in of_tools,
             UNKNOWN_TOOL: clients.UNKNOWN_TOOL in of_tools,
             BROKEN_ARGUMENTS: clients.BROKEN_ARGUMENTS in of_tools,

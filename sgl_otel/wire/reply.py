@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from sgl_otel.wire.documents import as_text
-from sgl_otel.wire.messages import ASSISTANT, TEXT, TOOL_CALL, Message, Part
+from sgl_otel.wire.messages import ASSISTANT, REFUSAL, TEXT, TOOL_CALL, Message, Part
 
 STOP, LENGTH, TOOL_CALLS, CONTENT_FILTER = "stop", "length", "tool_calls", "content_filter"
 
@@ -103,6 +103,11 @@ class Reply(msgspec.Struct, frozen=True):
         return self.is_done or (
             bool(self.choices) and all(choice.finish_reason for choice in self.choices)
         )
+
+    @property
+    def has_refusal(self) -> bool:
+        """OpenAI gives it in a field of its own, and `stop` as the finish reason."""
+        return any(part.kind == REFUSAL for each in self.choices for part in each.message.parts)
 
     @property
     def is_empty(self) -> bool:

@@ -198,6 +198,7 @@ GEMINI_TURNS = [
             ["days: 14"],
             ["kept", "Ask?", '"days": null'],
         ),
+        ("/v1/completions", {"prompt": 'Use: ["a 14", "b"]\nAsk?'}, ["a 14", "b"], ["Use: ["]),
         (
             "/v1/completions",
             {"prompt": "<|im_start|>user\nOne.\nTwo.\nAsk?<|im_end|>\n<|im_start|>assistant\n"},

@@ -12,6 +12,7 @@ from opentelemetry.sdk.trace import TracerProvider
 
 import sgl_otel
 from sgl_otel.spans.span import start_span
+from tests.support import scripted
 from tests.support.conversations import call, tool, user
 
 
@@ -272,3 +273,12 @@ def test_a_servers_finding_marks_its_call_and_a_cut_is_not_counted_twice(tracing
     assert len(rows(cli, "--attribute", "sgl.cause.stage=template")) == 1
     for command in ("search", "show last"):
         assert "template (gone): sgl-otel why " in cli(*command.split()).out
+
+
+def test_a_refusal_marks_its_call_as_filtered(tracing, cli, model):
+    model.reply(scripted.chat({"content": None, "refusal": "I cannot help with that."}))
+    with sgl_otel.region("R"):
+        requests.post(f"{model.url}/v1/chat/completions", json={"model": "m", "messages": []})
+    assert json.loads(cli("calls", "--json", "--source", tracing).out)["problems"] == [
+        "filtered output"
+    ]

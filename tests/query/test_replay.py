@@ -131,9 +131,8 @@ def test_the_answer_to_a_redacted_programs_call_is_not_kept(tracing, cli, model)
     sgl_otel.configure(directory=tracing, redact=lambda text: text.replace("Bo Lund", "X"))
     trace = record()
     model.reply(*[scripted.chat("It is Bo Lund.")] * 2)
-    for arguments in ([trace], ["--region", "R"]):
-        done = cli("replay", *arguments, "--url", model.url)
-        assert (done.status, "was not kept" in done.err) == (1, True)
+    assert "was not kept" in cli("replay", trace, "--url", model.url).err
+    assert cli("replay", "--region", "R", "--url", model.url).status == 1
     assert not any(
         b"Bo Lund" in path.read_bytes() for path in tracing.glob("*/*") if path.is_file()
     )
@@ -213,3 +212,12 @@ def test_calls_are_sent_at_once_and_a_refusal_fails_only_its_own(cli, model):
     done = cli("replay", "--region", "R", "--url", model.url, "--json")
     counts = json.loads(done.out)
     assert (done.status, counts["passed"], counts["failed"], counts["changed"]) == (1, 4, 1, 0)
+
+
+def test_pruning_a_call_takes_its_replays_too(tracing, cli, model):
+    kept, trace = record({**BODY, "messages": [user("other")]}), record()
+    for arguments in (["last"], ["last"], ["--region", "R"]):
+        assert cli("replay", *arguments, "--url", model.url).status == 0
+    assert "Deleted 3 traces" in cli("prune", "--trace", trace).out
+    assert [each.trace_id for each in sgl_otel.search(None, tracing)] == [kept]
+    assert not any(b"hi, Ann" in path.read_bytes() for path in tracing.glob("journal/*"))

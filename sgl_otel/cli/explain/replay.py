@@ -78,7 +78,6 @@ def run(args: Namespace) -> int:
     for each in () if args.force else replays:
         each.require_sendable(is_own=is_own)
     notes += dict.fromkeys(note for each in replays for note in each.objections(is_own=is_own))
-    notes += [_NOT_RECORDED] * any(each.was_redacted for each in replays)
     if original and not (args.expect or args.reject):
         return _compare(args, server, original, replays[0], notes)
     return _check(args, server, replays, notes)
@@ -121,7 +120,7 @@ def _compare(
         found = diff_runs([replay.call], again.calls()[:1])
         original = replace(original, span=original.trace.sent[replay.call.span.span_id])
         differs = any(each.kind in (COMPLETION, OUTCOME) for each in found.pairs[0].differences)
-        notes += found.notes
+        notes += found.notes + [_NOT_RECORDED] * replay.was_redacted
         if args.json:
             report = diff_json(original, again, found)
             print_json({**report, "same_answer": not differs, "notes": notes})
@@ -135,11 +134,7 @@ def _compare(
 def _check(args: Namespace, server: ModelServer, replays: list[Replay], notes: list[str]) -> int:
     expected = AnswerRules(args.expect, args.reject)
     print_notes([f"Sending {counted(len(replays), 'call')} to {server.host}."])
-    sgl_otel.configure(directory=own_folder(), enabled=True, trace_all=False)
-    try:
-        outcomes = send_all(server, replays, expected, args.jobs)
-    finally:
-        sgl_otel.shutdown()
+    outcomes = send_all(server, replays, expected, args.jobs)
     if args.replace and (count := sum(not each.replaced for each in replays)):
         notes.append(f"{counted(count, 'call')} had nothing to replace.")
     if args.json:

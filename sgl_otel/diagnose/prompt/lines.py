@@ -32,6 +32,7 @@ _EMPTIED = "-"
 
 # A rendered chat template's markup belongs to no line.
 _BREAK = re.compile(r"\n|(?<=\|>)(?:system|user|assistant|tool)\n|<[|｜][^<>\s]+[|｜]>")
+_AFTER_LABEL = re.compile(r"\s*(?:[\w ]{1,40}:\s*)?(?=[\[{])")
 _ESCAPE = re.compile(r"\\.")
 _SENTENCE_END = re.compile(r"(?<=[.!?])\s+|(?<=[。！？])")
 _STRING = r'"(?:[^"\\]|\\.)*"'
@@ -182,8 +183,10 @@ def _in_string(text: str) -> tuple[_Cut, ...]:
         return tuple(_in_json(text, 0, len(text)))
     cuts: list[_Cut] = []
     for start, end in _between(_BREAK, text, 0, len(text)):
-        if end - start > _LONGEST_LINE and _is_json(text[start:end]):
-            cuts += _in_json(text, start, end)
+        if (opening := _AFTER_LABEL.match(text, start, end)) and _is_json(
+            text[opening.end() : end]
+        ):
+            cuts += _in_json(text, opening.end(), end)
             continue
         for first, last in _sentences(text, start, end):
             is_whole = (first, last) == (start, end) and text[last : last + 1] == "\n"

@@ -131,7 +131,8 @@ def _concluded(prompt: Prompt, quote: Quote, found: Attribution, evidence: list[
         return unknown(f"no few lines explain {quote.text!r}: it came back without {lines} too")
     asked = [line for line in prompt.question if quote.is_in(line.text)]
     if not (found.causes or asked):
-        summary = f"no line matters: {quote.text!r} came from the model itself"
+        summary = f"no line matters: {quote.text!r} came from the model itself, given the question"
+        evidence = [*(f"never taken out: {line.text!r}" for line in prompt.question), *evidence]
         return ok(summary, details=tuple(e for e in evidence if not e.startswith("asked")))
     if not found.causes:
         summary = f"The question itself has {quote.text!r}, and no other line matters."

@@ -120,6 +120,7 @@ def record_reply(call: FinishedCall, unfinished: str | None = None) -> None:
             clients.USAGE_CACHE_CREATION_TOKENS: usage.cache_creation,
             clients.USAGE_REASONING_TOKENS: usage.reasoning,
             clients.EMBEDDING_DIMENSIONS: reply.dimensions,
+            clients.REFUSED: reply.has_refusal or None,
             clients.TOOL_CALL_PROBLEMS: wire.tool_call_problems(call.request, reply) or None,
         }
     )

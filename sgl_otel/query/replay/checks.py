@@ -2,16 +2,12 @@
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
 from dataclasses import dataclass
 
-from sgl_otel import wire
 from sgl_otel._core.errors import Error
-from sgl_otel._core.names.replay import REGION, REPLAY_OF
 from sgl_otel.query.messages import REASONING, TOOL_CALL, message_parts, reply_parts
 from sgl_otel.query.replay.prepared import Replay
 from sgl_otel.query.replay.server import ModelServer
-from sgl_otel.spans.regions import region
 
 
 @dataclass(frozen=True)
@@ -57,9 +53,7 @@ def send_all(
 
 
 def _send(server: ModelServer, replay: Replay, expected: AnswerRules) -> Outcome:
-    attributes = {REPLAY_OF: replay.call.span.span_id}
-    with nullcontext() if replay.was_redacted else region(REGION, attributes):
-        reply: wire.Reply = server.ask(replay.request)
+    reply = server.ask(replay.request)
     if reply.error:
         return Outcome(replay, "", reply.error.message)
     before = [[p for p in each if p.kind != REASONING] for each in reply_parts(replay.call.span)]
