@@ -284,6 +284,7 @@ def test_a_forced_value_is_a_fault_and_a_forced_key_is_not(engine, before, verdi
 
 
 ROME, OSLO = (ToolCall("get_weather", f'{{"city": "{city}"}}') for city in ("Rome", "Oslo"))
+NO_CITY = ToolCall("get_weather", "{}")
 TWO = call("get_weather", city="Rome") + "\n" + call("get_weather", city="Oslo")
 XML = (
     "<tool_call>\n<function=get_weather>\n<parameter=city>\nRome\n</parameter>\n</function>\n"
@@ -338,6 +339,7 @@ def test_a_call_in_any_familys_format_must_reach_the_reply(engine, raw):
     [
         (TWO, Reply(tool_calls=[ROME, OSLO]), None),
         (TWO, Reply(tool_calls=[ROME]), "tool call lost"),
+        (call("get_weather"), Reply(tool_calls=[NO_CITY, NO_CITY]), "tool call repeated"),
         (TWO, Reply(tool_calls=[ROME, ROME]), "part of a call lost"),
         (
             TWO,
@@ -365,3 +367,23 @@ def test_a_call_of_an_unknown_tool_that_the_model_wrote_is_a_note(engine, why):
     report = why(engine.finish(engine.record(Chat([ASKED], call("get_news"), TOOLS))))
     assert report["cause"] is None
     assert "The model called get_news" in report["notes"][0]
+
+
+def test_a_byte_level_detokenizer_may_not_drop_a_first_space(engine, cause):
+    record = engine.record(HEALTHY["one turn"])
+    [choice] = record.choices
+    choice.tokens.ids = [*engine.encode(f" {choice.text.raw}"), choice.stop_id]
+    assert cause(record) == ("detokenizer", "text differs from the ids")
+
+
+def test_a_users_words_under_another_key_are_missing(engine, cause):
+    record = engine.record(HEALTHY["one turn"])
+    misnamed = {"role": "user", "content": "", "text": "And of Zanzibar?"}
+    record.text.messages = [*record.text.messages, misnamed]
+    assert cause(record) == ("template", "message missing")
+
+
+def test_an_end_that_the_callers_bias_brought_about_is_named(engine, cause):
+    record = engine.record(HEALTHY["one turn"])
+    record.tokens.logit_bias = {record.choices[0].stop_id: 100}
+    assert cause(record)[0] == "stop"

@@ -28,7 +28,8 @@ def check(case: Case) -> Finding | None:
     )
     if end and not keeps and text.reply and text.reply.content.endswith(end):
         return fault("end token in the text", f"The reply ends in the end token's text, {end!r}.")
-    return ok(f"the text is what {counted(len(tokens.ids), 'id')} spell in {by}")
+    count = len(tokens.ids)
+    return ok(f"the text is what {counted(count, 'id')} spell{'s' * (count == 1)} in {by}")
 
 
 def _agrees(case: Case, text: ChoiceText, spelled: str) -> bool:
@@ -37,7 +38,8 @@ def _agrees(case: Case, text: ChoiceText, spelled: str) -> bool:
         return True
     if "\ufffd" in spelled:  # Engines differ in what they make of bytes that are no character.
         raw, spelled = raw.replace("\ufffd", ""), spelled.replace("\ufffd", "")
-    # SentencePiece drops a first space.
+    if _lost_indentation(case, raw, spelled):
+        return False
     raw, spelled = (_bare(case, each).lstrip(" ") for each in (raw, spelled))
     if raw == spelled:
         return True
@@ -48,6 +50,14 @@ def _agrees(case: Case, text: ChoiceText, spelled: str) -> bool:
             return rest.lstrip(" ").startswith(stop) or raw.endswith(stop)
         return choice.stopped_by == "regex" or choice.stop_is_word or _was_cut_short(case)
     return False
+
+
+def _lost_indentation(case: Case, raw: str, spelled: str) -> bool:
+    """SentencePiece drops one first space, and a byte-level decoder none."""
+    decoder = case.record.files and case.record.files.tokenizer.get("decoder")
+    droppable = not (isinstance(decoder, dict) and decoder.get("type") == "ByteLevel")
+    kept, written = (len(each) - len(each.lstrip(" ")) for each in (raw, spelled))
+    return bool(raw.strip()) and written - kept > droppable
 
 
 def _was_cut_short(case: Case) -> bool:

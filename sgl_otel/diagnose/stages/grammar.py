@@ -17,6 +17,7 @@ from sgl_otel.schema.validate import check_outputs
 _BLANK_CHARACTERS, _BLANK_TOKENS = 64, 6
 _SURE, _FAR_LESS_LIKELY = math.log(0.5), math.log(300)
 _STARTS_VALUE = re.compile(r'"\s*:\s*"?$')
+_IN_TEXT_VALUE = re.compile(r'":\s*"(?:[^"\\]|\\.)+$')
 _SECONDS = 1.0
 
 
@@ -208,13 +209,15 @@ def _forced(case: Case, schema: Any) -> Finding | None:
     tokens, tokenizer = case.choice.tokens, case.reference.tokenizer if case.reference else None
     if tokens is None or tokenizer is None:
         return None
-    if re.search(r'"const"|"pattern"|"enum": \[[^,\]]*\]', json.dumps(schema)):
+    if re.search(r'"const"|"pattern"|"enum": \[[^,\]]*\]', written := json.dumps(schema)):
         return None
     for at, best, sentence in _overruled(case):
         before = tokenizer.decode(tokens.ids[:at])
         wanted, got = (tokenizer.decode([each]).strip().lower() for each in (best, tokens.ids[at]))
         is_respelled = wanted.startswith(got) or got.startswith(wanted)
-        if _STARTS_VALUE.search(before) and (wanted + got).isalnum() and not is_respelled:
+        is_replaced = _STARTS_VALUE.search(before) and (wanted + got).isalnum() and not is_respelled
+        is_cut = '"maxLength"' in written and _IN_TEXT_VALUE.search(before) and wanted.isalnum()
+        if is_replaced or is_cut:
             return fault(
                 "value forced", sentence, f"after {quote(before, from_end=True)}", token=at
             )

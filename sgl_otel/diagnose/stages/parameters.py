@@ -38,6 +38,8 @@ def check(case: Case) -> Finding:
     record = case.record
     if case.was_refused:
         said = case.call and case.call.span.error
+        if record.grammar and "grammar" in (said or "").lower():
+            return unknown("the request was refused for its grammar")
         summary = f"The server refused the request ({record.error})."
         return fault("refused", summary, *[said or ""] * bool(said))
     if record.server is None:
@@ -62,7 +64,14 @@ def check(case: Case) -> Finding:
         for name, value in defaults.items()
         if name not in _SAMPLING or not _is_greedy(record) or name == "temperature"
     )
+    if own := [name for name in (*_PENALTIES, *_SWITCHES) if _is_callers_own(record, name)]:
+        notes += (f"The caller's own {listed(own)} can steer the answer away from the model's.",)
     return ok("no field was ignored or overridden", notes=notes)
+
+
+def _is_callers_own(record: Record, name: str) -> bool:
+    is_sent = record.sources.get(name) == "request"
+    return is_sent and not _same(name, record.parameters.get(name), _NEUTRAL[name])
 
 
 def _ignored(record: Record) -> Finding | None:

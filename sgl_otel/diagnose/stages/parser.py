@@ -51,6 +51,7 @@ def check(case: Case) -> Finding | None:
     found = _left_in_text(case, reply, tools)
     if raw is not None:
         found = found or _lost_call(case, raw, reply, tools) or _wrong_side(case, raw, reply)
+        found = found or _repeated_call(case, raw, reply)
     found = found or _bad_call(case, reply, tools) or _from_counts(case)
     if raw is None:
         return found or unknown("the reply is well formed, but the raw text was not seen")
@@ -148,6 +149,16 @@ def _lost_call(case: Case, raw: str, reply: Reply, tools: Tools) -> Finding | No
     if case.choice.text and raw != case.choice.text.raw:
         details.append("the call's marker was skipped as a special token, before the parser")
     return fault("tool call lost", summary, *details)
+
+
+def _repeated_call(case: Case, raw: str, reply: Reply) -> Finding | None:
+    """A call that `tool_choice` names can be written without its name."""
+    for name, delivered in Counter(call.name for call in reply.tool_calls).items():
+        if name and 0 < (written := raw.count(name)) < delivered:
+            calls = counted(written, "call")
+            summary = f"The model wrote {calls} of {name}, and the reply has {delivered}."
+            return fault("tool call repeated", summary, *_parsers(case, "tool"))
+    return None
 
 
 def _wrong_side(case: Case, raw: str, reply: Reply) -> Finding | None:

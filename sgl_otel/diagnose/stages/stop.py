@@ -196,10 +196,13 @@ def _at_token(case: Case, token: int) -> Finding:
             summary = ""
         if summary:
             return fault("wrong end token", summary, *_end_tokens(case), token=at)
+    if record.tokens and (bias := record.tokens.logit_bias.get(token, 0)) > 0:
+        return _by_caller(f"{ended}, and the caller's logit_bias adds {bias:g} to it.", token=at)
     if choice.tokens is None:
         seen = f"it ended on {case.token(token)}, but an earlier end would not be seen"
         return unknown(f"{seen}: {case.missing}")
-    return ok(f"it ended on its first end token, {case.token(token)}")
+    notes = ("The answer is empty: its very first token ended it.",) * (at == 0)
+    return ok(f"it ended on its first end token, {case.token(token)}", notes=notes)
 
 
 def _end_tokens(case: Case) -> list[str]:

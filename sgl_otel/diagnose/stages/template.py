@@ -22,6 +22,7 @@ from sgl_otel.diagnose.wording import contrast, counted, first_difference, liste
 
 _PYTHON_PARTS = re.compile(r"\[\{'(?:type': 'text|text': )|(?<=[>\n])None(?=\s*<)")
 _HEADER_PIECES = re.compile(rf"{markup.MARKER.pattern}|\w+")
+_LABELS = ("role", "content", "name", "id", "type", "status")
 _LONG_ENOUGH_TO_BE_UNIQUE = 12
 _LONGEST_THINK_PREFIX = 40
 
@@ -40,6 +41,7 @@ def check(case: Case) -> Finding | None:
     layout = Layout(text.messages, prompt)
     found = (
         _lost_message(layout, text)
+        or _misnamed_content(layout, text.messages)
         or _misplaced_message(case, layout, text)
         or _stray_text(layout, text.messages)
         or _wrong_ending(case, layout, text.messages)
@@ -82,6 +84,17 @@ def _lost_message(layout: Layout, text: RequestText) -> Finding | None:
         shown = contrast(("sent", piece.text), ("prompt", layout.rest[at:])) if at >= 0 else ()
         summary = f"{_name(piece)} was changed on its way into the prompt."
         return fault("message changed", summary, *shown, message=piece.message)
+    return None
+
+
+def _misnamed_content(layout: Layout, messages: list[Message]) -> Finding | None:
+    """A user's words under another key than `content`, which the engine passes over."""
+    for index, message in enumerate(messages):
+        if message.get("role") in ("user", "system") and not message.get("content"):
+            for key, value in message.items():
+                if key not in _LABELS and isinstance(value, str) and not layout.has_letters(value):
+                    summary = f"Message {index} has its text under {key!r}, and not `content`."
+                    return fault("message missing", summary, quote(value), message=index)
     return None
 
 
@@ -256,7 +269,8 @@ def _compare(case: Case, prompt: str) -> Finding | None:
         return unknown(f"it could not be rendered again, for a comparison: {failure}")
     bos = reference.tokens.get("bos_token", "")
     if actual == expected or (bos and expected in (bos + actual, actual.removeprefix(bos))):
-        return ok("as the reference renders them")  # The tokenizer stage judges a BOS.
+        whose = "the served checkpoint" if case.reference.is_served else "the reference"
+        return ok(f"as {whose} renders them")  # The tokenizer stage judges a BOS.
     shown = contrast(("prompt", actual), ("reference", expected))
     if case.reference.is_served and not is_same:
         summary = "the server was given another template than its checkpoint's: --model judges it"

@@ -111,7 +111,8 @@ def _compare(case: Case, reference: Checkpoint, text: str, ids: list[int], is_cu
     for candidate in _encodings(case, reference, text):
         expected = expected or candidate
         if ids == candidate or (is_cut and _is_cut_from(ids, candidate)):
-            return ok(f"{counted(len(ids), 'id')}, as the reference's tokenizer gives them")
+            whose = "the served checkpoint" if reference.is_served else "the reference"
+            return ok(f"{counted(len(ids), 'id')}, as {whose}'s tokenizer gives them")
     keys = _differing_keys(case, _ADDS_TOKENS) if not case.record.chat else []
     if ids == expected[1:]:
         summary = f"The prompt lacks the {case.token(expected[0])} that the reference begins with."
