@@ -53,8 +53,7 @@ def test_a_link_to_the_bucket_works_from_another_process(server, recorded, tmp_p
 def test_dumps_are_uploaded_at_exit_through_a_host_name(server, tmp_path):
     program = """
         import torch
-        from sgl_otel.dumps.series import dump_files, missing_steps
-from sgl_otel.graph import gdebug
+        from sgl_otel.graph import gdebug
         with gdebug.step():
             gdebug.capture_tensor("x", torch.arange(3))
     """

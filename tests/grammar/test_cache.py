@@ -15,7 +15,7 @@ import pytest
 import sgl_otel
 from sgl_otel.grammar import GrammarError, compile_schema
 from sgl_otel.grammar.cache import memory
-from sgl_otel.grammar.worker import pool
+from sgl_otel.grammar.compiler import _Compilation
 from tests.support.grammars import (
     SLOW_FOR_OUTLINES,
     accepts,
@@ -24,6 +24,7 @@ from tests.support.grammars import (
     spans,
     walk,
 )
+from tests.support.recorded import written
 
 SIMPLE = object_of(name={"type": "string"}, ok={"type": "boolean"})
 BOUNDED = object_of(tags={"type": "array", "uniqueItems": True, "items": {"maximum": 5}})
@@ -136,15 +137,21 @@ def test_a_cache_that_cannot_be_written_costs_only_a_warning(by_byte, outcome, c
 
 @pytest.mark.parametrize("schema", [SIMPLE, {"enum": []}], ids=["success", "failure"])
 @pytest.mark.slow
-def test_concurrent_callers_share_one_compile_and_link_to_it(schema, tokenizer, tracing):
-    pool.stop_idle()  # starting a worker keeps the first caller busy while the others arrive
-    together = threading.Barrier(6)
+def test_concurrent_callers_share_one_compile_and_link_to_it(
+    schema, tokenizer, tracing, monkeypatch
+):
+    together = threading.Barrier(6, timeout=60)
+
+    def once_all_have_arrived(method):
+        return lambda *arguments: (together.wait(), method(*arguments))[1]
+
+    for name in ("compile", "wait_for"):
+        monkeypatch.setattr(_Compilation, name, once_all_have_arrived(getattr(_Compilation, name)))
 
     def call(_):
         with sgl_otel.region("CALLER"):
-            together.wait()
             try:
-                return compile_schema(schema, tokenizer)
+                return compile_schema(schema, tokenizer, "outlines", 60)
             except GrammarError as error:
                 return str(error)
 
@@ -159,9 +166,8 @@ def test_concurrent_callers_share_one_compile_and_link_to_it(schema, tokenizer, 
             attributes["sgl.grammar.wait.duration_ms"]
             > leader.attributes["sgl.grammar.wait.duration_ms"]
         )
-    journal = "".join(path.read_text() for path in tracing.rglob("*.jsonl"))
-    links = [line for line in journal.splitlines() if '"links"' in line]
-    assert sum(leader.span_id in line.partition('"links"')[2] for line in links) == 5
+    linked = [span_id for span in written(tracing) for _, span_id, _ in span.links]
+    assert linked == [leader.span_id] * 5
 
 
 @pytest.mark.slow

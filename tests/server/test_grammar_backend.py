@@ -122,7 +122,7 @@ def test_another_server_and_grammar_check_warm_the_cache(server, untraced, cache
     (tmp_path / "schema.json").write_text(json.dumps(CHECKED, indent=2))
     command = ["-m", "sgl_otel", "grammar", "check", "schema.json", "--tokenizer", model_folder()]
     options = {"cwd": tmp_path, "env": environment(tmp_path, cache)}
-    assert b"outlines" in subprocess.check_output([sys.executable, *command], **options)
+    assert b"1 ok" in subprocess.check_output([sys.executable, *command], **options)
     for region, schema in ((name, shared), (f"{name}-checked", CHECKED)):
         jsonschema.validate(json.loads(ask(server, schema, region).json()["text"]), schema)
         assert compile_span(server, region).attributes["sgl.grammar.cache"] == "disk"
