@@ -131,8 +131,10 @@ def _step(runner: Any, batch: Any, *_: Any, **__: Any) -> _Scope | None:
         traced = _traced_fields(batch, at, *_traced[request.id]) if request.id in _traced else {}
         requests[at] = request._replace(is_private=request.id in _private, **traced)
     is_known = not getattr(batch, "input_ids_from_graph", False)
-    # Where ranks pad their batches to match, they do so after this. A replay tells its own size.
-    is_padded_later = not is_known or batch.global_num_tokens_cpu is not None
+    # A replay tells its own size. Ranks that pad their batches to match do not, and nor does the
+    # CPU's compiled runner.
+    is_compiled = type(runner.decode_cuda_graph_runner).__name__ == "CPUGraphRunner"
+    is_padded_later = not is_known or is_compiled or batch.global_num_tokens_cpu is not None
     return batch_step(
         requests,
         {names.FORWARD_MODE: mode.name.lower(), names.BATCH_SIZE: len(ids)},
