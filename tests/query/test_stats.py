@@ -89,7 +89,10 @@ def test_a_long_scan_shows_progress(traffic, cli, monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize("command", ["stats", "prefix"])
 def test_memory_does_not_grow_with_one_large_region(tmp_path, cli, monkeypatch, command):
+    # The window and the caches are bounded. At these sizes, the smaller region fills them too.
     monkeypatch.setattr("sgl_otel.query.explain.prefix._WINDOW_CALLS", 100)
+    monkeypatch.setattr("sgl_otel.query.explain.prompts._MOST_COUNTS", 200)
+    monkeypatch.setattr("sgl_otel.journal.texts._CACHE_BYTES", 100_000)
 
     def peak(count):
         sgl_otel.configure(directory=tmp_path / str(count))
@@ -103,4 +106,5 @@ def test_memory_does_not_grow_with_one_large_region(tmp_path, cli, monkeypatch, 
         finally:
             tracemalloc.stop()
 
+    peak(10)  # The first run's imports would hide any growth.
     assert peak(1100) * 1.25 > peak(3300)
