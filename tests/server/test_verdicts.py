@@ -105,7 +105,7 @@ def test_vllms_answer_begins_where_its_scheduler_began_the_grammar(prompt_ids, o
 
 def test_under_redact_no_ids_are_kept_and_no_logprobs_are_asked_for(tmp_path, monkeypatch):
     sgl_otel.configure(directory=tmp_path, redact=str.upper)
-    monkeypatch.setattr(process, "options", process.Options(prompts=True))
+    monkeypatch.setattr(process, "options", process.PluginOptions(prompts=True))
     prompt = GatedPrompt()
     prompt.gate.set()
     prompt.ids = [7654321]

@@ -16,13 +16,13 @@ _GAVE_UP = "sgl_otel.gave_up"
 
 
 @dataclass(frozen=True)
-class Options:
+class PluginOptions:
     prompts: bool = False
     dumps: bool = False
     modules: tuple[str, ...] = ()
 
     @classmethod
-    def load(cls) -> "Options":
+    def load(cls) -> "PluginOptions":
         patterns = (env("SGLANG_GRAPH_DEBUG_MODULES") or "").split(",")
         return cls(
             prompts=env_flag("SGL_OTEL_SERVER_PROMPTS"),
@@ -31,7 +31,7 @@ class Options:
         )
 
 
-options = Options()
+options = PluginOptions()
 _settings: Settings | None = None
 """The settings for `start`. None once it has run."""
 _server = ""
@@ -60,7 +60,7 @@ def _load_settings(server: str) -> bool:
     global options, _settings, _server
     if not (env_flag("SGL_OTEL") or env_flag("SGLANG_GRAPH_DEBUG")):
         return False
-    settings, options = Settings.load(), Options.load()
+    settings, options = Settings.load(), PluginOptions.load()
     if options.modules and not options.dumps and not is_worker():
         warn_once(server, "SGLANG_GRAPH_DEBUG_MODULES does nothing without SGLANG_GRAPH_DEBUG=1")
     _settings, _server = settings, server

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncGenerator, Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 from opentelemetry.trace import SpanKind
 
@@ -19,13 +19,9 @@ from sgl_otel.integrations.serving.routes import exchange_of
 from sgl_otel.spans.generations import start_generation
 from sgl_otel.spans.span import RecordingSpan, Span
 from sgl_otel.spans.text import secrets
+from sgl_otel.wire import Failure
 
 _MAX_LISTED = 128
-
-
-class Failure(NamedTuple):
-    message: str
-    error_type: str
 
 
 class OutputSink(Protocol):

@@ -9,7 +9,7 @@ from sgl_otel._core.otel_private import SUPPRESS_KEY
 from sgl_otel._core.patcher import Wrap
 from sgl_otel.integrations.serving import process
 from sgl_otel.integrations.serving.callers import AsgiScope, Engine, may_be_traced
-from sgl_otel.integrations.serving.request_trace import Failure, RequestTrace, read_outputs
+from sgl_otel.integrations.serving.request_trace import RequestTrace, read_outputs
 from sgl_otel.integrations.serving.routes import (
     HttpExchange,
     Receive,
@@ -22,6 +22,7 @@ from sgl_otel.integrations.sglang_server.effective import SglangPrompt, loaded_m
 from sgl_otel.integrations.sglang_server.grammars import without_grammar
 from sgl_otel.spans import contexts
 from sgl_otel.spans.propagation import inject
+from sgl_otel.wire import Failure
 
 SGLANG = Engine("sglang", names.REQUEST_SPAN, names.ENGINE_REGION, has_no_logs=True)
 MANAGER = "sglang.srt.managers.tokenizer_manager"

@@ -14,10 +14,11 @@ from sgl_otel._core.names import server as names
 from sgl_otel._core.patcher import Wrap
 from sgl_otel.integrations.serving import process
 from sgl_otel.integrations.serving.callers import AsgiScope, Engine, may_be_traced
-from sgl_otel.integrations.serving.request_trace import Failure, RequestTrace, read_outputs
+from sgl_otel.integrations.serving.request_trace import RequestTrace, read_outputs
 from sgl_otel.integrations.serving.routes import HttpExchange, Receive, Send, is_watched
 from sgl_otel.integrations.vllm import handoff, rendering
 from sgl_otel.integrations.vllm.effective import VllmPrompt, loaded_model
+from sgl_otel.wire import Failure
 
 VLLM = Engine("vllm", names.VLLM_REQUEST_SPAN, names.VLLM_ENGINE_REGION)
 
