@@ -160,7 +160,7 @@ def spans(folder, args):
         context, requests = None if kind == "untraced" else region.context, []
         for name in map(str, range(256)):
             own = batch.OpenFingerprint(name, context) if "fingerprints" in kind else None
-            requests.append(batch.Request(name, 1, context, is_decode=True, fingerprint=own))
+            requests.append(batch.BatchRequest(name, 1, context, is_decode=True, fingerprint=own))
         start = time.process_time()
         for position in range(128):
             positions = torch.full((256,), position)

@@ -16,7 +16,7 @@ from sgl_otel.graph.base.record import (
     ACCEPTED_ROWS,
     SAMPLED,
     TOKEN_IDS,
-    Request,
+    BatchRequest,
     Step,
 )
 from sgl_otel.graph.options import FLIGHT, FULL
@@ -24,8 +24,8 @@ from sgl_otel.graph.step import copying, recorder, scope
 from sgl_otel.graph.step.rows import Rows, as_integers, pick_rows
 
 __all__ = [
+    "BatchRequest",
     "OpenFingerprint",
-    "Request",
     "batch_step",
     "describe_model",
     "end_fingerprint",
@@ -60,7 +60,7 @@ def is_flight_mode() -> bool:
 
 @contextmanager
 def batch_step(
-    requests: Sequence[Request],
+    requests: Sequence[BatchRequest],
     attributes: Mapping[str, object] | None = None,
     *,
     token_ids: torch.Tensor | None = None,
@@ -92,7 +92,7 @@ def batch_step(
 
 def _describe_batch(
     step: Step,
-    requests: Sequence[Request],
+    requests: Sequence[BatchRequest],
     attributes: Mapping[str, object] | None,
     samples_later: bool,
 ) -> None:

@@ -8,7 +8,7 @@ import sgl_otel
 from sgl_otel.dumps import diff
 from sgl_otel.dumps.series import TraceDumps
 from sgl_otel.graph import gdebug
-from sgl_otel.graph.batch import Request, batch_step, explicit_only
+from sgl_otel.graph.batch import BatchRequest, batch_step, explicit_only
 
 TOKENS = torch.arange(8.0)[:, None]
 LOGITS = torch.tensor([[10.0], [20.0], [30.0]])
@@ -21,7 +21,7 @@ def prefill(tokens=TOKENS, rows=(2, 1, 3)):
     with sgl_otel.region("C") as c:
         pass
     contexts = (a.context, None, c.context)
-    with batch_step([Request(*each) for each in zip("abc", rows, contexts, strict=True)]):
+    with batch_step([BatchRequest(*each) for each in zip("abc", rows, contexts, strict=True)]):
         gdebug.capture_tensor("hidden", tokens, 0)
         gdebug.capture_tensor("hidden", tokens, 1)
         gdebug.capture_tensor("table", torch.ones(16))
@@ -76,7 +76,9 @@ def decode(x, traced, private=""):
     with sgl_otel.region("R") as region:
         pass
     requests = [
-        Request(name, 1, region.context if name in traced else None, is_private=name in private)
+        BatchRequest(
+            name, 1, region.context if name in traced else None, is_private=name in private
+        )
         for name in "abcd"
     ]
     with batch_step(requests, token_ids=torch.arange(70, 75), padded_rows=5):
@@ -131,7 +133,7 @@ def test_the_bucket_is_the_engines_and_not_that_of_most_taps(recorded):
     gdebug.enable(whole_batch=True)
     with (
         sgl_otel.region("R") as region,
-        batch_step([Request(n, 1, region.context) for n in "ab"], padded_rows=4),
+        batch_step([BatchRequest(n, 1, region.context) for n in "ab"], padded_rows=4),
     ):
         gdebug.capture_tensor("hidden", TOKENS[:4])
         for name in ("q_norm", "k_norm"):  # two heads a token
@@ -144,7 +146,7 @@ def test_a_watched_module_that_a_step_skips_is_reported_while_the_server_runs(re
     with gdebug.watch(model, "*"):
         for forward in (model, model[0]):
             assert (recorded.files(), caplog.text) == ([], "")
-            with batch_step([Request("a", 8)]):
+            with batch_step([BatchRequest("a", 8)]):
                 forward(TOKENS)
         recorded.files()
         assert "did not fire in step 1 ('1')" in caplog.text
@@ -186,7 +188,7 @@ def test_an_engine_writes_only_steps_with_a_traced_request(gpu, recorded):
     with sgl_otel.region("R") as region:
         pass
     for context in (None, region.context):
-        with batch_step([Request("r", 1, context)], {"engine.mode": "decode"}):
+        with batch_step([BatchRequest("r", 1, context)], {"engine.mode": "decode"}):
             with gdebug.step("decode"):
                 graph.launch()
             gdebug.capture_tensor("logits", static[:1])

@@ -10,7 +10,7 @@ import torch
 import sgl_otel
 from sgl_otel.dumps.reader import DumpReader
 from sgl_otel.graph import gdebug
-from sgl_otel.graph.batch import Request, batch_step, save_before_crash
+from sgl_otel.graph.batch import BatchRequest, batch_step, save_before_crash
 from tests.support import cuda
 from tests.support.dumps import breaks_cuda
 from tests.support.programs import script
@@ -276,7 +276,7 @@ class TestACleanStep:
     def test_of_untraced_requests_it_costs_no_span(self, gpu, recorded):
         gdebug.enable(mode="flight")
         engine = Engine(rows=256)
-        with batch_step([Request(str(row), 1) for row in range(256)]):
+        with batch_step([BatchRequest(str(row), 1) for row in range(256)]):
             engine.run()
         assert recorded.spans() == recorded.files() == []
 

@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 import sgl_otel
 from sgl_otel.dumps.fingerprint import ATTENTION, EMBEDDING, MLP, NORM, project
 from sgl_otel.graph import batch, gdebug
-from sgl_otel.graph.batch import OpenFingerprint, Request, batch_step
+from sgl_otel.graph.batch import BatchRequest, OpenFingerprint, batch_step
 from sgl_otel.graph.replayable import capture_graph
 from sgl_otel.integrations.transformers.generate_call import GenerateCall
 from tests.support.dumps import fingerprints_in, project_blocks
@@ -37,11 +37,11 @@ def serve(fingerprint, forward, static, prompt, outputs, table=TABLE):
         for start, rows in [(0, prompt), *((prompt + at, 1) for at in range(outputs))]:
             ids = torch.cat([numbers[999:], numbers[start : start + rows]])
             static[: len(ids)] = table[ids]
-            own = Request(
+            own = BatchRequest(
                 "a", rows, fingerprint.context, is_decode=start > 0, fingerprint=fingerprint
             )
             with batch_step(
-                [Request("b", 1), own], token_ids=ids, positions=ids, padded_rows=len(static)
+                [BatchRequest("b", 1), own], token_ids=ids, positions=ids, padded_rows=len(static)
             ):
                 forward()
         batch.end_fingerprint(fingerprint)

@@ -12,7 +12,7 @@ from sgl_otel.dumps import diff
 from sgl_otel.dumps.reader import DumpReader
 from sgl_otel.dumps.records import BadRow
 from sgl_otel.graph import gdebug
-from sgl_otel.graph.batch import Request, batch_step
+from sgl_otel.graph.batch import BatchRequest, batch_step
 from sgl_otel.graph.replayable import capture_graph
 from tests.support.dumps import record_run
 
@@ -278,7 +278,7 @@ def test_untraced_requests_are_checked_and_cost_no_span_while_clean(recorded, mo
         pass
 
     def serve(x, context=None):
-        requests = [Request("a", 1, context), Request("b", 1)]
+        requests = [BatchRequest("a", 1, context), BatchRequest("b", 1)]
         with batch_step(requests, positions=torch.tensor([4, 6])):
             gdebug.capture_tensor("x", x)
 
@@ -299,7 +299,7 @@ def test_a_large_batch_of_traced_requests_gets_its_spans_only_if_it_is_saved(rec
     x = torch.ones(20, 4)
     for step in range(5):
         x[7] = torch.nan if step >= 3 else 1
-        with batch_step([Request(str(n), 1, region.context) for n in range(20)]):
+        with batch_step([BatchRequest(str(n), 1, region.context) for n in range(20)]):
             gdebug.capture_tensor("x", x)
     spans = [(span.attributes["sgl.graph.step"], span.status) for span in recorded.spans()]
     assert Counter(spans) == {(2, "ok"): 20, (3, "ok"): 19, (3, "error"): 1, (4, "error"): 1}

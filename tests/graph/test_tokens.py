@@ -8,7 +8,7 @@ import sgl_otel
 from sgl_otel.dumps.series import dump_files
 from sgl_otel.dumps.tokens import join_ranks, sequences
 from sgl_otel.graph import gdebug
-from sgl_otel.graph.batch import Request, batch_step, record_sampled
+from sgl_otel.graph.batch import BatchRequest, batch_step, record_sampled
 
 IDS = [70001, 70002, 70003]
 
@@ -18,7 +18,10 @@ def serve(device="cpu"):
     with sgl_otel.region("R") as region:
         pass
     ids = torch.tensor([*IDS, 70004], device=device)
-    requests = [Request("a", 2, region.context, (70005,)), Request("b", 1, None, (70006,))]
+    requests = [
+        BatchRequest("a", 2, region.context, (70005,)),
+        BatchRequest("b", 1, None, (70006,)),
+    ]
     positions = torch.tensor([1, 2, 9, 0], device=device)
     with batch_step(requests, token_ids=ids, positions=positions, samples_later=True):
         gdebug.capture_tensor("embed.input", ids)
@@ -110,7 +113,7 @@ class Served:
 
     def __init__(self, recorded):
         with sgl_otel.region("R") as region:
-            self._request = Request("a", 0, region.context, prompt_tokens=3)
+            self._request = BatchRequest("a", 0, region.context, prompt_tokens=3)
         self._recorded = recorded
         self.step([1, 2, 3], [0, 1, 2], [4])
 

@@ -22,7 +22,7 @@ TOKEN_IDS, POSITIONS, SAMPLED = "token_ids", "positions", "sampled"
 ACCEPTED_COUNTS, ACCEPTED_ROWS = "accepted_counts", "accepted_rows"
 
 
-class Request(NamedTuple):
+class BatchRequest(NamedTuple):
     """One request of a batch. Its rows follow those of the request before it."""
 
     id: str
@@ -61,7 +61,7 @@ class Step:
     """As they were when the step began."""
     number: int = 0
     key: Hashable = None
-    requests: Sequence[Request] = ()
+    requests: Sequence[BatchRequest] = ()
     attributes: Mapping[str, object] = field(default_factory=dict)
     model: Mapping[str, object] | None = None
     roles: Mapping[tuple[str, int | None], str] = field(default_factory=dict)

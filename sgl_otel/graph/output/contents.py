@@ -27,7 +27,7 @@ from sgl_otel.graph.base.record import (
     POSITIONS,
     SAMPLED,
     TOKEN_IDS,
-    Request,
+    BatchRequest,
     Step,
 )
 from sgl_otel.graph.base.spec import OVERFLOW
@@ -223,7 +223,7 @@ class _Tokens:
         masked[:count][self._shown] = values[:count][self._shown]
         return masked.view(np.uint8)
 
-    def _shows(self, request: Request) -> bool:
+    def _shows(self, request: BatchRequest) -> bool:
         is_asked = request.context is not None and not request.is_private
         return self._step.stores_tokens and (is_asked or not self._step.is_served)
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from sgl_otel.dumps.dtypes import DTYPES, Array, non_finite, widen
 from sgl_otel.dumps.records import BadRow, Tap
-from sgl_otel.graph.base.record import POSITIONS, Request, Step
+from sgl_otel.graph.base.record import POSITIONS, BatchRequest, Step
 from sgl_otel.graph.options import FULL
 from sgl_otel.graph.output.snapshot import Snapshot, TapData
 
@@ -76,7 +76,7 @@ def _row_count(tap: Tap, snapshot: Snapshot) -> int:
 
 
 def _attribute(
-    tap: Tap, rows: Array | None, requests: Sequence[Request], snapshot: Snapshot
+    tap: Tap, rows: Array | None, requests: Sequence[BatchRequest], snapshot: Snapshot
 ) -> list[BadRow]:
     if rows is None or not len(rows):
         return [BadRow(tap.key)] if rows is None else []

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from sgl_otel.dumps.records import RequestRows, StepInfo
 from sgl_otel.dumps.subset import RowSelection
-from sgl_otel.graph.base.record import Request, Step
+from sgl_otel.graph.base.record import BatchRequest, Step
 from sgl_otel.graph.options import FLIGHT, STATS
 
 
@@ -52,7 +52,7 @@ def ranged_rows(step: Step, info: StepInfo, victims: Collection[str | None]) -> 
     return selection
 
 
-def _row_ranges(requests: Sequence[Request]) -> Iterator[RequestRows]:
+def _row_ranges(requests: Sequence[BatchRequest]) -> Iterator[RequestRows]:
     start: int | None = 0
     for request in requests:
         stop = None if start is None or request.rows is None else start + request.rows

@@ -84,9 +84,9 @@ class TracedBatch:
             batch.end_fingerprint(self._requests[row].fingerprint)
             self._requests[row] = self._begin(row)
 
-    def _begin(self, row: int) -> batch.Request:
+    def _begin(self, row: int) -> batch.BatchRequest:
         own = batch.OpenFingerprint(name := f"{row}-{self._steps}", self._context)
-        return batch.Request(name, 1, self._context, is_decode=True, fingerprint=own)
+        return batch.BatchRequest(name, 1, self._context, is_decode=True, fingerprint=own)
 
 
 @dataclass(frozen=True)

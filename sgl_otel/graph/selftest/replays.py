@@ -144,8 +144,8 @@ def fingerprints(harness: Harness) -> None:
     with region("selftest") as span:
         own = batch.OpenFingerprint("b", span.context)
     requests = [
-        batch.Request("a", 1),
-        batch.Request("b", 1, span.context, is_decode=True, fingerprint=own),
+        batch.BatchRequest("a", 1),
+        batch.BatchRequest("b", 1, span.context, is_decode=True, fingerprint=own),
     ]
     inputs = harness.random(3, 4, 64)
     for step, values in enumerate(inputs):

@@ -14,7 +14,7 @@ import torch
 
 from sgl_otel._core.errors import SettingError
 from sgl_otel.graph.base.copies import Integers
-from sgl_otel.graph.base.record import POSITIONS, TOKEN_IDS, PickedRow, Request, Step
+from sgl_otel.graph.base.record import POSITIONS, TOKEN_IDS, BatchRequest, PickedRow, Step
 from sgl_otel.graph.options import FLIGHT
 from sgl_otel.graph.step import copying
 
@@ -24,7 +24,7 @@ RequestIds = Iterable[object] | Mapping[Any, int]
 @dataclass(frozen=True)
 class Rows:
     count: int | None = None
-    requests: Sequence[Request] = ()
+    requests: Sequence[BatchRequest] = ()
     tokens: Mapping[str, Integers] = field(default_factory=dict)
     """Token ids and positions, by name. They may go on into the padding."""
 
@@ -48,7 +48,7 @@ class Rows:
         shape, count, requests = next(iter(tokens.values())).shape, self.count, self.requests
         if len(shape) == 2 and (count is None or count == len(requests) == shape[0]):
             ids = [request.id for request in requests] or map(str, range(shape[0]))
-            count, requests = None, [Request(name, shape[1]) for name in ids]
+            count, requests = None, [BatchRequest(name, shape[1]) for name in ids]
         count = math.prod(shape) if count is None else count
         return replace(self, count=count, requests=requests, tokens=tokens)
 
@@ -68,7 +68,7 @@ class Rows:
             )
 
 
-def pick_rows(step: Step, requests: Sequence[Request]) -> None:
+def pick_rows(step: Step, requests: Sequence[BatchRequest]) -> None:
     """Choose the rows that go into the requests' fingerprints, before any tap fires."""
     if step.options.mode != FLIGHT or not step.stores_tokens or step.copies.rows is None:
         return
@@ -100,7 +100,7 @@ def as_integers(name: str, values: Any) -> Integers:
 
 def _rows_and_requests(
     rows: object, ids: RequestIds | None
-) -> tuple[int | None, tuple[Request, ...]]:
+) -> tuple[int | None, tuple[BatchRequest, ...]]:
     count = None if rows is None else _count("rows", rows)
     if ids is None:
         return count, ()
@@ -113,9 +113,9 @@ def _rows_and_requests(
         sizes = [(name, len(list(run))) for name, run in itertools.groupby(map(str, listed))]
     total = sum(size for _, size in sizes)
     if count is None or count == total:
-        return (total if sizes else count), tuple(Request(name, size) for name, size in sizes)
+        return (total if sizes else count), tuple(BatchRequest(name, size) for name, size in sizes)
     # A prefill's ids without their lengths: only a lone request's rows are certain.
-    return count, tuple(Request(name, count if len(sizes) == 1 else None) for name, _ in sizes)
+    return count, tuple(BatchRequest(name, count if len(sizes) == 1 else None) for name, _ in sizes)
 
 
 def _count(label: str, value: Any) -> int:
