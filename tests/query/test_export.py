@@ -68,7 +68,9 @@ def record_shared_step(mode="full"):
         ]
         tokens = torch.tensor([7771, 7772, 7773, 11, 12, 7774])
         with batch.batch_step(
-            [batch.Request(*each) for each in requests], token_ids=tokens, positions=torch.arange(6)
+            [batch.BatchRequest(*each) for each in requests],
+            token_ids=tokens,
+            positions=torch.arange(6),
         ):
             gdebug.capture_tensor("hidden", torch.arange(6.0).bfloat16()[:, None].repeat(1, 4), 0)
             gdebug.capture_tensor("logits", torch.arange(3.0)[:, None].repeat(1, 5))

@@ -121,12 +121,12 @@ def _forward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 @contained
 def _step(runner: Any, batch: Any, *_: Any, **__: Any) -> _Scope | None:
-    from sgl_otel.graph.batch import Request, batch_step
+    from sgl_otel.graph.batch import BatchRequest, batch_step
 
     ids, mode = batch.rids, batch.forward_mode
     if runner.is_draft_worker or not ids:
         return None
-    requests = list(map(Request, ids, _row_counts(batch)))
+    requests = list(map(BatchRequest, ids, _row_counts(batch)))
     for at, request in enumerate(requests if _traced or _private else ()):
         traced = _traced_fields(batch, at, *_traced[request.id]) if request.id in _traced else {}
         requests[at] = request._replace(is_private=request.id in _private, **traced)

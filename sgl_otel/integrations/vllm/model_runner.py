@@ -16,11 +16,11 @@ from sgl_otel.integrations.serving import dumping, process
 from sgl_otel.integrations.vllm import handoff
 
 if TYPE_CHECKING:
-    from sgl_otel.graph.batch import Request
+    from sgl_otel.graph.batch import BatchRequest
 
 _HEADERS = "sgl_otel_headers"
 
-_requests: dict[str, "Request | None"] = {}
+_requests: dict[str, "BatchRequest | None"] = {}
 """Each running request that came from the scheduler, and what is known of it if it is traced.
 The worker's own warm-up is not here."""
 _open_step: AbstractContextManager[None] | None = None
@@ -138,8 +138,8 @@ def _follow_requests(scheduler_output: Any, *_: Any, **__: Any) -> None:
             _requests[data.req_id] = _traced_request(data, _requests.get(data.req_id))
 
 
-def _traced_request(data: Any, preempted: "Request | None") -> "Request | None":
-    from sgl_otel.graph.batch import OpenFingerprint, Request
+def _traced_request(data: Any, preempted: "BatchRequest | None") -> "BatchRequest | None":
+    from sgl_otel.graph.batch import BatchRequest, OpenFingerprint
 
     headers = getattr(data, _HEADERS)
     if (traced := handoff.read(data.req_id, headers)) is None:
@@ -147,7 +147,7 @@ def _traced_request(data: Any, preempted: "Request | None") -> "Request | None":
     fingerprint = preempted.fingerprint if preempted else None
     if fingerprint is None and handoff.wants_logprobs(headers):
         fingerprint = OpenFingerprint(traced.id, traced.context)
-    return Request(
+    return BatchRequest(
         traced.id,
         None,
         traced.context,
@@ -170,12 +170,12 @@ def _prepare_inputs(original: Callable[..., Any], *args: Any, **kwargs: Any) -> 
 @contained
 def _open(batch: Any) -> None:
     global _open_step
-    from sgl_otel.graph.batch import Request, batch_step
+    from sgl_otel.graph.batch import BatchRequest, batch_step
 
     sizes = batch.num_scheduled_tokens
     # vLLM discards what it samples from a chunk that does not end the prompt.
     samples = (batch.num_computed_prefill_tokens_np + sizes >= batch.prefill_len_np).tolist()
-    requests = list(map(Request, batch.req_ids, sizes.tolist()))
+    requests = list(map(BatchRequest, batch.req_ids, sizes.tolist()))
     for at, (id_, rows, *_) in enumerate(requests):
         if (traced := _requests.get(id_)) is not None:
             is_decode = not batch.is_prefilling_np[at]
