@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from sgl_otel._core.logprobs import TokenScores, unpack
 from sgl_otel.diagnose.checkpoint import Checkpoint
-from sgl_otel.diagnose.record import Choice, Record
+from sgl_otel.diagnose.record import ChoiceRecord, Record
 from sgl_otel.diagnose.templates import sandbox
 from sgl_otel.diagnose.templates.template import Template
 
@@ -59,9 +59,9 @@ class Case:
     trace: "Trace | None" = None
 
     @property
-    def choice(self) -> Choice:
+    def choice(self) -> ChoiceRecord:
         choices = self.record.choices
-        return choices[self.index] if self.index < len(choices) else Choice()
+        return choices[self.index] if self.index < len(choices) else ChoiceRecord()
 
     @property
     def named_reference(self) -> Checkpoint | None:
@@ -115,7 +115,7 @@ class Case:
         return f"{text!r} ({token_id})" if text else f"id {token_id}"
 
 
-def scores_of(choice: Choice) -> list[tuple[int, int, TokenScores]]:
+def scores_of(choice: ChoiceRecord) -> list[tuple[int, int, TokenScores]]:
     """The position, id and raw logprobs of each output token that has them."""
     if choice.tokens is None or not choice.tokens.logprobs:
         return []

@@ -8,11 +8,11 @@ from sgl_otel._core import names
 from sgl_otel._core.names import clients, genai, grammar
 from sgl_otel.diagnose import markup
 from sgl_otel.diagnose.record import (
-    Choice,
+    ChoiceRecord,
     ChoiceText,
     Delivered,
+    ParsedReply,
     Record,
-    Reply,
     RequestText,
     ToolCall,
 )
@@ -64,7 +64,7 @@ def _count(call: Call, key: str) -> int | None:
     return None if found is None else int(found)
 
 
-def _choices(call: Call) -> list[Choice]:
+def _choices(call: Call) -> list[ChoiceRecord]:
     attributes = call.span.attributes
     replies = _replies(call)
     reasons = attributes.get(genai.RESPONSE_FINISH_REASONS) or []
@@ -72,7 +72,7 @@ def _choices(call: Call) -> list[Choice]:
     choices = []
     for index in range(max(len(replies), len(reasons))):
         reason = str(reasons[index]) if index < len(reasons) else None
-        choice = Choice(finish_reason=_engine_reason(reason), delivered_reason=reason)
+        choice = ChoiceRecord(finish_reason=_engine_reason(reason), delivered_reason=reason)
         if (
             reason is None
             and call.span.status == "ok"
@@ -104,7 +104,7 @@ def _engine_reason(reason: str | None) -> str | None:
     return CONTENT_FILTER if reason.lower() in wire.FILTERED_REASONS else STOP
 
 
-def _replies(call: Call) -> list[tuple[Reply, bool]]:
+def _replies(call: Call) -> list[tuple[ParsedReply, bool]]:
     """Each choice's reply, and whether the model refused."""
     attributes = call.span.attributes
     protocol = wire.PROTOCOLS.get(str(attributes.get(clients.REQUEST_PROTOCOL)))
@@ -128,12 +128,14 @@ def _replies(call: Call) -> list[tuple[Reply, bool]]:
         content = choice.text or "".join(
             each.text for each in parts if each.kind in ("media", "other")
         )
-        replies.append((Reply(content, reasoning, calls), any(p.kind == REFUSAL for p in parts)))
+        replies.append(
+            (ParsedReply(content, reasoning, calls), any(p.kind == REFUSAL for p in parts))
+        )
     return replies
 
 
-def _from_parts(parts: list[messages.Part]) -> Reply:
-    reply = Reply()
+def _from_parts(parts: list[messages.Part]) -> ParsedReply:
+    reply = ParsedReply()
     for part in parts:
         if part.kind == messages.TOOL_CALL:
             arguments = markup.parsed(part.text).get("arguments") or ""
@@ -146,7 +148,7 @@ def _from_parts(parts: list[messages.Part]) -> Reply:
     return reply
 
 
-def _tools(call: Call, choices: list[Choice]) -> list[dict[str, Any]]:
+def _tools(call: Call, choices: list[ChoiceRecord]) -> list[dict[str, Any]]:
     attributes = call.span.attributes
     listed = markup.parsed(attributes.get(clients.TOOL_DEFINITIONS))
     tools = [each for each in listed if isinstance(each, dict)] if isinstance(listed, list) else []

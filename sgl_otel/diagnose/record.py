@@ -67,7 +67,7 @@ class ToolCall(_Part):
     arguments: str = ""
 
 
-class Reply(_Part):
+class ParsedReply(_Part):
     """One choice as the client got it. A stream's deltas are joined."""
 
     content: str = ""
@@ -86,7 +86,7 @@ class Delivered(_Part):
 class ChoiceText(_Part):
     raw: str | None = None
     """From the engine's detokenizer, before the parsers. A stop string may be cut already."""
-    reply: Reply | None = None
+    reply: ParsedReply | None = None
     """None where no parser could run, as in an offline engine."""
     stop_string: str | None = None
     """The string or pattern that ended it."""
@@ -101,7 +101,7 @@ class ChoiceTokens(_Part):
     """An entry for each id, which `_core.logprobs.unpack` reads."""
 
 
-class Choice(_Part):
+class ChoiceRecord(_Part):
     """One sample of the prompt."""
 
     id: str = ""
@@ -209,7 +209,7 @@ class Record(_Part):
     cached_tokens: int | None = None
     error: str | None = None
     """The status code or the type of the error, if the request failed."""
-    choices: list[Choice] = []
+    choices: list[ChoiceRecord] = []
 
     template_digest: str | None = None
     """Derived, as are the next two."""

@@ -13,11 +13,11 @@ import sgl_otel
 from sgl_otel._core.names import server as names
 from sgl_otel.cli import main
 from sgl_otel.diagnose.record import (
-    Choice,
+    ChoiceRecord,
     ChoiceText,
     ChoiceTokens,
+    ParsedReply,
     Record,
-    Reply,
     RequestText,
     RequestTokens,
     Server,
@@ -72,12 +72,12 @@ class Engine:
         ids = [*self.encode(chat.answer), end]
         calls = [json.loads(each) for each in CALL.findall(chat.answer)]
         reasoning, _, content = CALL.sub("", chat.answer).rpartition("</think>")
-        reply = Reply(
+        reply = ParsedReply(
             content.strip() if calls or reasoning else content,
             reasoning.removeprefix("<think>"),
             [ToolCall(each["name"], json.dumps(each["arguments"])) for each in calls],
         )
-        choice = Choice(
+        choice = ChoiceRecord(
             id="a",
             finish_reason="stop",
             stopped_by="token",

@@ -8,7 +8,7 @@ import torch
 
 from sgl_otel.diagnose.case import Case
 from sgl_otel.diagnose.checkpoint import named
-from sgl_otel.diagnose.record import Reply, ToolCall
+from sgl_otel.diagnose.record import ParsedReply, ToolCall
 from sgl_otel.diagnose.stages import grammar, parameters
 from sgl_otel.integrations.token_scores import score
 from tests.support import chats
@@ -327,36 +327,36 @@ def parsed(engine, raw, reply):
 @pytest.mark.parametrize("raw", FORMATS)
 def test_a_call_in_any_familys_format_must_reach_the_reply(engine, raw):
     reasoning = "Look." * (raw == HARMONY)
-    assert parsed(engine, raw, Reply("", reasoning, [ROME])) is None
-    assert parsed(engine, raw, Reply("", reasoning)) == "tool call lost"
-    assert parsed(engine, raw, Reply(raw)) == "tool call left in the text"
-    emptied = Reply("", reasoning, [ToolCall("get_weather", "{}")])
+    assert parsed(engine, raw, ParsedReply("", reasoning, [ROME])) is None
+    assert parsed(engine, raw, ParsedReply("", reasoning)) == "tool call lost"
+    assert parsed(engine, raw, ParsedReply(raw)) == "tool call left in the text"
+    emptied = ParsedReply("", reasoning, [ToolCall("get_weather", "{}")])
     assert parsed(engine, raw, emptied) == "part of a call lost"
 
 
 @pytest.mark.parametrize(
     ("raw", "reply", "kind"),
     [
-        (TWO, Reply(tool_calls=[ROME, OSLO]), None),
-        (TWO, Reply(tool_calls=[ROME]), "tool call lost"),
-        (call("get_weather"), Reply(tool_calls=[NO_CITY, NO_CITY]), "tool call repeated"),
-        (TWO, Reply(tool_calls=[ROME, ROME]), "part of a call lost"),
+        (TWO, ParsedReply(tool_calls=[ROME, OSLO]), None),
+        (TWO, ParsedReply(tool_calls=[ROME]), "tool call lost"),
+        (call("get_weather"), ParsedReply(tool_calls=[NO_CITY, NO_CITY]), "tool call repeated"),
+        (TWO, ParsedReply(tool_calls=[ROME, ROME]), "part of a call lost"),
         (
             TWO,
-            Reply(tool_calls=[ROME, ToolCall("get_weather", '{"city": "Os')]),
+            ParsedReply(tool_calls=[ROME, ToolCall("get_weather", '{"city": "Os')]),
             "broken arguments",
         ),
-        ("Sure. " + TWO, Reply(tool_calls=[ROME, OSLO]), "part of a call lost"),
-        (THOUGHT + "Paris.", Reply("Paris.", "On the Seine."), None),
-        (THOUGHT + "Paris.", Reply("Paris."), "text lost"),
-        (THOUGHT + "Paris.", Reply("", "On the Seine.Paris."), "answer taken for reasoning"),
-        (THOUGHT + "Paris.", Reply(THOUGHT + "Paris."), "reasoning left in the content"),
-        ("Paris.", Reply("", "Paris."), "answer taken for reasoning"),
-        ("It is Paris.", Reply("It is is Paris."), "text changed"),
-        ("It is Paris.", Reply("It isParis."), "text changed"),
-        ("Write <tool_call> first.", Reply("Write <tool_call> first."), None),
-        (f"<think>{XML}</think>No.", Reply("No.", XML), None),
-        ('{"name": "Zoë", "arguments": 2}', Reply('{"name": "Zoë", "arguments": 2}'), None),
+        ("Sure. " + TWO, ParsedReply(tool_calls=[ROME, OSLO]), "part of a call lost"),
+        (THOUGHT + "Paris.", ParsedReply("Paris.", "On the Seine."), None),
+        (THOUGHT + "Paris.", ParsedReply("Paris."), "text lost"),
+        (THOUGHT + "Paris.", ParsedReply("", "On the Seine.Paris."), "answer taken for reasoning"),
+        (THOUGHT + "Paris.", ParsedReply(THOUGHT + "Paris."), "reasoning left in the content"),
+        ("Paris.", ParsedReply("", "Paris."), "answer taken for reasoning"),
+        ("It is Paris.", ParsedReply("It is is Paris."), "text changed"),
+        ("It is Paris.", ParsedReply("It isParis."), "text changed"),
+        ("Write <tool_call> first.", ParsedReply("Write <tool_call> first."), None),
+        (f"<think>{XML}</think>No.", ParsedReply("No.", XML), None),
+        ('{"name": "Zoë", "arguments": 2}', ParsedReply('{"name": "Zoë", "arguments": 2}'), None),
     ],
 )
 def test_what_a_parser_made_of_the_raw_text(engine, raw, reply, kind):

@@ -10,12 +10,12 @@ import sgl_otel
 from sgl_otel._core.names import diagnose as names
 from sgl_otel.diagnose import storage
 from sgl_otel.diagnose.record import (
-    Choice,
+    ChoiceRecord,
     ChoiceText,
     ChoiceTokens,
     Files,
+    ParsedReply,
     Record,
-    Reply,
     RequestText,
     RequestTokens,
     Server,
@@ -30,9 +30,9 @@ def a_record(said="Zoë's card is 4111"):
         server=Server("sglang", model="m"),
         parameters={"temperature": 0.5},
         choices=[
-            Choice(
+            ChoiceRecord(
                 finish_reason="stop",
-                text=ChoiceText(raw=said, reply=Reply(content=said)),
+                text=ChoiceText(raw=said, reply=ParsedReply(content=said)),
                 tokens=ChoiceTokens([31337, 2], logprobs=b"\x00\xff"),
             )
         ],

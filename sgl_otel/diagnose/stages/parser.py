@@ -9,7 +9,7 @@ from sgl_otel._core.names import clients
 from sgl_otel.diagnose import markup
 from sgl_otel.diagnose.case import Case
 from sgl_otel.diagnose.findings import Finding, fault, ok, unknown
-from sgl_otel.diagnose.record import ChoiceText, Reply, ToolCall
+from sgl_otel.diagnose.record import ChoiceText, ParsedReply, ToolCall
 from sgl_otel.diagnose.wording import contrast, counted, listed, quote
 from sgl_otel.schema.validate import check_outputs
 
@@ -64,7 +64,7 @@ def check(case: Case) -> Finding | None:
     return found or ok(summary, notes=_models_own(case, reply, tools))
 
 
-def _in_cut_output(case: Case, raw: str, reply: Reply) -> Finding | None:
+def _in_cut_output(case: Case, raw: str, reply: ParsedReply) -> Finding | None:
     """Text with no markup gives a parser nothing to hold back."""
     prompt = case.record.text and case.record.text.prompt
     if case.choice.finish_reason != "length" or _MAY_OPEN_MARKUP.search(raw) or not prompt:
@@ -121,7 +121,7 @@ def _from_counts(case: Case) -> Finding | None:
     return None
 
 
-def _left_in_text(case: Case, reply: Reply, tools: Tools) -> Finding | None:
+def _left_in_text(case: Case, reply: ParsedReply, tools: Tools) -> Finding | None:
     content = markup.after_reasoning(reply.content)
     if not tools or (at := markup.find_call(content, tools)) is None:
         return None
@@ -131,7 +131,7 @@ def _left_in_text(case: Case, reply: Reply, tools: Tools) -> Finding | None:
     return fault("tool call left in the text", summary, *_parsers(case, "tool"))
 
 
-def _lost_call(case: Case, raw: str, reply: Reply, tools: Tools) -> Finding | None:
+def _lost_call(case: Case, raw: str, reply: ParsedReply, tools: Tools) -> Finding | None:
     answer = markup.after_reasoning(raw)
     if not tools or (at := markup.find_call(answer, tools)) is None:
         return None
@@ -151,7 +151,7 @@ def _lost_call(case: Case, raw: str, reply: Reply, tools: Tools) -> Finding | No
     return fault("tool call lost", summary, *details)
 
 
-def _repeated_call(case: Case, raw: str, reply: Reply) -> Finding | None:
+def _repeated_call(case: Case, raw: str, reply: ParsedReply) -> Finding | None:
     """A call that `tool_choice` names can be written without its name."""
     for name, delivered in Counter(call.name for call in reply.tool_calls).items():
         if name and 0 < (written := raw.count(name)) < delivered:
@@ -161,7 +161,7 @@ def _repeated_call(case: Case, raw: str, reply: Reply) -> Finding | None:
     return None
 
 
-def _wrong_side(case: Case, raw: str, reply: Reply) -> Finding | None:
+def _wrong_side(case: Case, raw: str, reply: ParsedReply) -> Finding | None:
     """Reasoning that was delivered as content, or the other way round."""
     record, parsers = case.record, _parsers(case, "reasoning")
     has_parser = bool(record.server and record.server.reasoning_parser) and record.chat
@@ -190,7 +190,7 @@ def _wrong_side(case: Case, raw: str, reply: Reply) -> Finding | None:
     return None
 
 
-def _bad_call(case: Case, reply: Reply, tools: Tools) -> Finding | None:
+def _bad_call(case: Case, reply: ParsedReply, tools: Tools) -> Finding | None:
     for call in reply.tool_calls:
         if not isinstance(markup.parsed(call.arguments or "{}"), dict):
             if call.name in tools and "parameters" not in tools[call.name]:
@@ -216,7 +216,7 @@ def _misuse(call: ToolCall, tools: Tools) -> tuple[str, str] | None:
     return None
 
 
-def _models_own(case: Case, reply: Reply, tools: Tools) -> tuple[str, ...]:
+def _models_own(case: Case, reply: ParsedReply, tools: Tools) -> tuple[str, ...]:
     if case.call is None:  # Notes are not kept inside a server.
         return ()
     problems = filter(None, (_misuse(call, tools) for call in reply.tool_calls))
@@ -226,7 +226,7 @@ def _models_own(case: Case, reply: Reply, tools: Tools) -> tuple[str, ...]:
     return tuple(notes)
 
 
-def _lost_text(case: Case, raw: str, reply: Reply) -> Finding | None:
+def _lost_text(case: Case, raw: str, reply: ParsedReply) -> Finding | None:
     parameters = case.record.parameters
     if raw == reply.content and not reply.reasoning:
         return None

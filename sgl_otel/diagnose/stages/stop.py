@@ -5,7 +5,7 @@ import re
 from sgl_otel.diagnose import markup
 from sgl_otel.diagnose.case import Case
 from sgl_otel.diagnose.findings import Finding, fault, ok, unknown
-from sgl_otel.diagnose.record import Choice, ChoiceText
+from sgl_otel.diagnose.record import ChoiceRecord, ChoiceText
 from sgl_otel.diagnose.wording import as_json, counted, quote
 
 CALLERS_STOP, HUNG_UP = "caller's stop string", "aborted"
@@ -134,7 +134,7 @@ def _at_limit(case: Case) -> Finding:
     return fault("token limit", summary, *details, by_caller=is_callers)
 
 
-def _loop(choice: Choice) -> list[str]:
+def _loop(choice: ChoiceRecord) -> list[str]:
     text = choice.text or ChoiceText()
     said = text.raw or (text.reply.reasoning + text.reply.content if text.reply else "")
     found = _LOOP.match(said[: -_LOOP_WINDOW - 1 : -1])
