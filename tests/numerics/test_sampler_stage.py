@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from sgl_otel.diagnose.case import Case
-from sgl_otel.diagnose.record import Choice, ChoiceTokens, Record, RequestTokens, Server
+from sgl_otel.diagnose.record import ChoiceRecord, ChoiceTokens, Record, RequestTokens, Server
 from sgl_otel.diagnose.stages import sampler
 from sgl_otel.integrations.token_scores import score
 
@@ -40,7 +40,7 @@ def judged(parameters, used=None, *, tokens=48, seed=0, mask=None, **fields):
         Server("vllm", vocabulary_size=VOCABULARY),
         parameters=parameters,
         tokens=RequestTokens(PROMPT, parameters.get("logit_bias", {})),
-        choices=[Choice(tokens=ChoiceTokens(output, entries))],
+        choices=[ChoiceRecord(tokens=ChoiceTokens(output, entries))],
         **fields,
     )
     return sampler.check(Case(record))

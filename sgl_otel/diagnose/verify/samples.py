@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from sgl_otel.diagnose.case import Case
 from sgl_otel.diagnose.findings import Finding, fault
 from sgl_otel.diagnose.numerics.sampling import SamplingRules
-from sgl_otel.diagnose.record import Choice, ChoiceTokens, Record, RequestTokens
+from sgl_otel.diagnose.record import ChoiceRecord, ChoiceTokens, Record, RequestTokens
 from sgl_otel.diagnose.stages import sampler
 from sgl_otel.dumps.compare.choices import chance, output_scores
 from sgl_otel.dumps.tokens import Ranks, TokenSequence
@@ -47,6 +47,6 @@ def _with_parameters(
     record = replace(
         record,
         tokens=record.tokens or RequestTokens(prompt),
-        choices=[Choice(tokens=ChoiceTokens(output[:length]))],
+        choices=[ChoiceRecord(tokens=ChoiceTokens(output[:length]))],
     )
     return sampler.judge(Case(record), [scores.get(len(prompt) + at) for at in range(len(output))])

@@ -8,7 +8,7 @@ from typing import Any
 
 from sgl_otel import wire
 from sgl_otel._core.names import genai
-from sgl_otel.diagnose.record import Choice, Message, Record, Reply, ToolCall
+from sgl_otel.diagnose.record import ChoiceRecord, Message, ParsedReply, Record, ToolCall
 from sgl_otel.integrations.serving import sampling
 from sgl_otel.wire import messages
 
@@ -101,7 +101,7 @@ class ReceivedRequest:
         if not (heeded.get("previous_response_id") or heeded.get("conversation")):
             text.messages = _as_chat(request)
 
-    def add_replies(self, choices: Sequence[Choice]) -> None:
+    def add_replies(self, choices: Sequence[ChoiceRecord]) -> None:
         http = self._http
         if self._request is None or http.reply is None or not http.is_whole:
             return
@@ -116,7 +116,7 @@ class ReceivedRequest:
             assert choice.text is not None
             reasoning = _joined(got.message.parts, messages.REASONING)
             calls = [ToolCall(call.name or "", call.text) for call in got.tool_calls]
-            choice.text.reply = Reply(got.text, reasoning, calls)
+            choice.text.reply = ParsedReply(got.text, reasoning, calls)
             choice.delivered_reason = got.finish_reason
 
 

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from sgl_otel._core.guard import contained
 from sgl_otel.diagnose.record import (
-    Choice,
+    ChoiceRecord,
     ChoiceText,
     ChoiceTokens,
     Record,
@@ -91,7 +91,7 @@ def write(
         record = _record(prompt)
         record.stream, record.error = stream, error
         if not (record.choices or error):  # The client hung up before any output was due.
-            record.choices = [Choice(text=ChoiceText())]
+            record.choices = [ChoiceRecord(text=ChoiceText())]
         if rendering := prompt.rendering():
             _add_rendering(record, rendering)
             template = rendering.template
@@ -125,9 +125,9 @@ def _record(prompt: EnginePrompt) -> Record:
     return record
 
 
-def _choice(sample: Sample, stop_strings: Sequence[str]) -> Choice:
+def _choice(sample: Sample, stop_strings: Sequence[str]) -> ChoiceRecord:
     text = ChoiceText(raw=sample.text if sample.has_text else None)
-    choice = Choice(
+    choice = ChoiceRecord(
         id=sample.id,
         finish_reason=sample.finish_reason,
         output_tokens=sample.output_tokens,

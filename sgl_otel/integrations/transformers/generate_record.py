@@ -11,7 +11,14 @@ from typing import TYPE_CHECKING, Any
 from opentelemetry.context import create_key
 
 from sgl_otel._core.guard import contained
-from sgl_otel.diagnose.record import Choice, ChoiceTokens, Record, RequestTokens, Server, Source
+from sgl_otel.diagnose.record import (
+    ChoiceRecord,
+    ChoiceTokens,
+    Record,
+    RequestTokens,
+    Server,
+    Source,
+)
 from sgl_otel.spans import contexts
 from sgl_otel.spans.generations import Generation
 from sgl_otel.spans.span import RecordingSpan
@@ -133,16 +140,16 @@ class GenerateRecord:
         )
         return "model" if is_set else None
 
-    def _choice(self, ids: list[int], entries: Any, ends: list[int]) -> Choice:
+    def _choice(self, ids: list[int], entries: Any, ends: list[int]) -> ChoiceRecord:
         if (end := next((at for at, token in enumerate(ids) if token in ends), None)) is not None:
             ids = ids[: end + 1]
-            choice = Choice(finish_reason="stop", stopped_by="token", stop_id=ids[-1])
+            choice = ChoiceRecord(finish_reason="stop", stopped_by="token", stop_id=ids[-1])
         else:
             # A row that a criterion has stopped is padded while the others go on.
             while len(ids) > 1 and ids[-1] == self._config.pad_token_id:
                 ids = ids[:-1]
             is_cut = len(ids) >= self._parameters["max_tokens"]
-            choice = Choice(finish_reason="length" if is_cut else "stop")
+            choice = ChoiceRecord(finish_reason="length" if is_cut else "stop")
         choice.output_tokens = len(ids)
         choice.tokens = ChoiceTokens(ids, entries[: len(ids)].tobytes())
         return choice
