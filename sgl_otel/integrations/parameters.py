@@ -9,7 +9,7 @@ from typing import Any
 from sgl_otel._core.names import clients, genai
 from sgl_otel.schema.errors import GrammarError
 from sgl_otel.schema.parse import read_schema
-from sgl_otel.spans.span import RecordingSpan, Span
+from sgl_otel.spans.span import LiveSpan, RecordingSpan
 from sgl_otel.spans.text import values
 
 _UNCONVENTIONAL = (
@@ -44,7 +44,7 @@ _ATTRIBUTES = {
 _DOUBLES = frozenset({"temperature", "top_p", "top_k", "frequency_penalty", "presence_penalty"})
 
 
-def record_parameters(span: Span, parameters: Mapping[str, Any], *, text: bool = True) -> None:
+def record_parameters(span: LiveSpan, parameters: Mapping[str, Any], *, text: bool = True) -> None:
     """With `text=False`, only numbers and flags are recorded."""
     numbers = {}
     for name, value in parameters.items():
@@ -60,7 +60,7 @@ def record_parameters(span: Span, parameters: Mapping[str, Any], *, text: bool =
     span.set(numbers)
 
 
-def record_requested_schema(span: Span, schema: object) -> None:
+def record_requested_schema(span: LiveSpan, schema: object) -> None:
     span.set({genai.OUTPUT_TYPE: "json"})
     if span.wants_content:
         try:
@@ -71,7 +71,7 @@ def record_requested_schema(span: Span, schema: object) -> None:
         span.set_text(clients.REQUEST_SCHEMA, schema)
 
 
-def token_ids_as_text(span: Span, ids: object) -> str | None:
+def token_ids_as_text(span: LiveSpan, ids: object) -> str | None:
     """None where there is a `redact` callback: it cannot read ids, and anyone can decode them."""
     span.set({clients.PROMPT_FORMAT: clients.PROMPT_TOKEN_IDS})
     return None if isinstance(span, RecordingSpan) and span.body.redacts else values.to_json(ids)

@@ -22,7 +22,7 @@ OWN_SPAN_KEY = contexts.create_key("sgl_otel.span")
 _EXITS = frozenset({"leave", "__exit__", "__aexit__"})
 
 
-class Span(trace.Span):
+class LiveSpan(trace.Span):
     """A span that records nothing: tracing is off, or its trace is not sampled."""
 
     recording = False
@@ -51,7 +51,7 @@ class Span(trace.Span):
         """Put a value into the context of everything below this span."""
         self._values = {**self._values, key: value}
 
-    def __enter__(self) -> "Span":
+    def __enter__(self) -> "LiveSpan":
         try:
             self._block = self.context
             self._token = contexts.attach(self._block)
@@ -75,7 +75,7 @@ class Span(trace.Span):
             self.end()
             raise
 
-    async def __aenter__(self) -> "Span":
+    async def __aenter__(self) -> "LiveSpan":
         return self.__enter__()
 
     async def __aexit__(self, *error: Any) -> None:
@@ -168,7 +168,7 @@ class Span(trace.Span):
         pass
 
 
-class _Off(Span):
+class _NoSpan(LiveSpan):
     """Stands for no span at all, and leaves the context as it is."""
 
     @property
@@ -181,14 +181,14 @@ class _Off(Span):
     def leave(self, error: BaseException | None) -> None:
         pass
 
-    def __enter__(self) -> Span:
+    def __enter__(self) -> LiveSpan:
         return self
 
     def __exit__(self, kind: object, error: object, stack: object) -> None:
         pass
 
 
-OFF: Span = _Off(trace.INVALID_SPAN_CONTEXT, Context())
+OFF: LiveSpan = _NoSpan(trace.INVALID_SPAN_CONTEXT, Context())
 
 
 def follow(follower: Context, context: Context, *, only_ours: bool = False) -> None:
@@ -206,7 +206,7 @@ def follow(follower: Context, context: Context, *, only_ours: bool = False) -> N
         forget = partial(span._followers.pop, id(follower))
         span._followers[id(follower)] = (weakref.ref(follower, forget), only_ours)
         if span.has_ended:  # In another thread, just now.
-            Span.end(span)
+            LiveSpan.end(span)
 
 
 def _open_part(context: Context) -> Context:

@@ -14,7 +14,7 @@ from sgl_otel._core.guard import contained, containing
 from sgl_otel._core.names import clients, genai
 from sgl_otel._core.sizes import clip
 from sgl_otel.spans import contexts, metrics, runtime
-from sgl_otel.spans.base import OFF, Span
+from sgl_otel.spans.base import OFF, LiveSpan
 from sgl_otel.spans.regions import start_in_region
 from sgl_otel.spans.span import RecordingSpan
 from sgl_otel.spans.text import values
@@ -26,20 +26,20 @@ BATCH_KEY = contexts.create_key("sgl_otel.generation.batch")
 _GENERATION_KEY = contexts.create_key("sgl_otel.generation")
 
 
-class Generation:
+class LiveGeneration:
     """What `generation()` gives its block. This one records nothing."""
 
     is_block = False
     """Made by the user's `generation()`, and not by an integration."""
     given_prompt: Prompt | None = None
 
-    def __init__(self, span: Span) -> None:
+    def __init__(self, span: LiveSpan) -> None:
         self.span = span
         self.outputs: dict[int, tuple[str, str | None]] = {}
         """Text and finish reason by choice, unredacted, and kept even if content is not."""
         self.token_ids: dict[int, list[int]] = {}
         """The generated ids by choice, where the model runs in this process."""
-        self.on_end: list[Callable[[Generation], None]] = []
+        self.on_end: list[Callable[[LiveGeneration], None]] = []
 
     def prompt(self, prompt: Prompt) -> None:
         """Record the prompt: text, or a list of messages."""
@@ -74,7 +74,7 @@ class Generation:
     def end(self, end_time: int | None = None) -> None:
         self.span.end(end_time)
 
-    def __enter__(self) -> "Generation":
+    def __enter__(self) -> "LiveGeneration":
         self.span.__enter__()
         return self
 
@@ -89,14 +89,14 @@ class Generation:
         finally:
             self.end()
 
-    async def __aenter__(self) -> "Generation":
+    async def __aenter__(self) -> "LiveGeneration":
         return self.__enter__()
 
     async def __aexit__(self, *error: Any) -> None:
         self.__exit__(*error)
 
 
-class _Recording(Generation):
+class _Recording(LiveGeneration):
     span: RecordingSpan
 
     def __init__(self, span: RecordingSpan) -> None:
@@ -180,15 +180,15 @@ def _is_text_message(message: object) -> bool:
     return type(message) is dict and set(map(type, message.values())) == {str}
 
 
-class _Off(Generation):
-    def __enter__(self) -> Generation:
+class _NoGeneration(LiveGeneration):
+    def __enter__(self) -> LiveGeneration:
         return self
 
     def __exit__(self, kind: object, error: object, stack: object) -> None:
         pass
 
 
-_OFF = _Off(OFF)
+_OFF = _NoGeneration(OFF)
 
 
 def generation(
@@ -198,7 +198,7 @@ def generation(
     model: str | None = None,
     provider: str = "custom",
     attributes: Mapping[str, object] | None = None,
-) -> Generation:
+) -> LiveGeneration:
     """Record a model call that no integration sees, as a `with` block inside a region."""
     if runtime.current is None:
         return _OFF
@@ -230,7 +230,7 @@ def start_generation(
     start_ns: int | None = None,
     force: bool = False,
     durable: bool = True,
-) -> Generation:
+) -> LiveGeneration:
     """With `durable=False` and no prompt, the first checkpoint is left to the caller's `prompt`."""
     if operation is None:
         operation = genai.CHAT if isinstance(prompt, list | tuple) else genai.TEXT_COMPLETION
@@ -249,7 +249,7 @@ def start_generation(
         start_ns=start_ns,
     )
     if not isinstance(span, RecordingSpan):
-        return _OFF if span is OFF else Generation(span)
+        return _OFF if span is OFF else LiveGeneration(span)
     if user_attributes:
         span.set_attributes(user_attributes)
     started = _Recording(span)
@@ -260,13 +260,13 @@ def start_generation(
     return started
 
 
-def current_generation(context: Context | None = None) -> Generation | None:
+def current_generation(context: Context | None = None) -> LiveGeneration | None:
     """The generation being recorded, if there is one."""
     found = (contexts.get_current() if context is None else context).get(_GENERATION_KEY)
-    return found if isinstance(found, Generation) and found.span.recording else None
+    return found if isinstance(found, LiveGeneration) and found.span.recording else None
 
 
-def current_generations() -> Sequence[Generation]:
+def current_generations() -> Sequence[LiveGeneration]:
     """Every row of the batch that is being generated, or else the current generation, if any."""
     context = contexts.get_current()
     current, rows = current_generation(context), context.get(BATCH_KEY)

@@ -13,7 +13,7 @@ from sgl_otel._core.errors import SettingError
 from sgl_otel._core.guard import contain, contained
 from sgl_otel._core.otel_private import SPAN_KEY, SUPPRESS_KEY
 from sgl_otel.spans import contexts, runtime
-from sgl_otel.spans.base import OFF, OWN_SPAN_KEY, REGION_KEY, Span, span_in
+from sgl_otel.spans.base import OFF, OWN_SPAN_KEY, REGION_KEY, LiveSpan, span_in
 from sgl_otel.spans.span import RecordingSpan, start_span
 from sgl_otel.spans.text import values
 
@@ -21,7 +21,7 @@ _LAZY_KEY = contexts.create_key("sgl_otel.lazy_region")
 _REGION_KEYS = (SPAN_KEY, OWN_SPAN_KEY, REGION_KEY)
 
 
-def region(name: str, attributes: Mapping[str, object] | None = None) -> Span:
+def region(name: str, attributes: Mapping[str, object] | None = None) -> LiveSpan:
     """Trace a `with` block as a span named `name`, and record the model calls inside it.
 
     The block gets an OpenTelemetry span, on which it can set attributes and add events.
@@ -49,7 +49,7 @@ def start_region(
     *,
     parent: Context | None = None,
     start_ns: int | None = None,
-) -> Span:
+) -> LiveSpan:
     if parent is None:
         parent = contexts.get_current()
     if _LAZY_KEY in parent:
@@ -91,7 +91,7 @@ def start_in_region(
     parent: Context | None = None,
     force: bool = False,
     **options: Any,
-) -> Span:
+) -> LiveSpan:
     """Start a span below the current region. Outside one, it needs `trace_all` or `force`."""
     if parent is None:
         parent = contexts.get_current()
@@ -115,14 +115,14 @@ def start_in_region(
     return span
 
 
-class LazyRegion(Span):
+class LazyRegion(LiveSpan):
     """A block that becomes a region when the first span starts in it, and else leaves no trace."""
 
     def __init__(self, parent: Context) -> None:
         super().__init__(INVALID_SPAN_CONTEXT, parent)
         self._start_ns = time_ns()
         self._lock = threading.RLock()
-        self._region: Span | None = None
+        self._region: LiveSpan | None = None
         self.opened_as: str | None = None
 
     @staticmethod

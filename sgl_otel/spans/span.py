@@ -23,12 +23,12 @@ from sgl_otel._core.sizes import clip
 from sgl_otel.journal import otlp_form
 from sgl_otel.journal.records import STATUS_ERROR, Attributes, Link, SpanRecord, decoded
 from sgl_otel.spans import contexts, runtime
-from sgl_otel.spans.base import OFF, OWN_SPAN_KEY, REGION_KEY, Span, span_in
+from sgl_otel.spans.base import OFF, OWN_SPAN_KEY, REGION_KEY, LiveSpan, span_in
 from sgl_otel.spans.runtime import Runtime
 from sgl_otel.spans.text import secrets, values
 from sgl_otel.spans.text.content import Body
 
-__all__ = ["OFF", "RecordingSpan", "Span", "start_span"]
+__all__ = ["OFF", "LiveSpan", "RecordingSpan", "start_span"]
 
 _SAMPLED, _UNSAMPLED = TraceFlags(TraceFlags.SAMPLED), TraceFlags(TraceFlags.DEFAULT)
 _MAX_STATUS_BYTES = 2_000
@@ -39,7 +39,7 @@ ids = Random()
 os.register_at_fork(after_in_child=ids.seed)
 
 
-class RecordingSpan(Span):
+class RecordingSpan(LiveSpan):
     def __init__(
         self,
         owner: Runtime,
@@ -61,7 +61,7 @@ class RecordingSpan(Span):
         self.has_children = False
         self.twin: trace.Span | None = None
         """The same span in the application's provider."""
-        self.own_region: Span | None = None
+        self.own_region: LiveSpan | None = None
         """A region made for this span alone, which ends with it."""
         self._owner = owner
         self._parent_id = parent_id
@@ -245,7 +245,7 @@ def start_span(
     links: Sequence[SpanContext] = (),
     start_ns: int | None = None,
     durable: bool = False,
-) -> Span:
+) -> LiveSpan:
     """Start a span without making it current. A durable one survives its process as unfinished."""
     owner = runtime.current
     if owner is None:
@@ -271,7 +271,7 @@ def start_span(
     return span
 
 
-def _start(owner: Runtime, name: str, parent: Context, kind: SpanKind, start_ns: int) -> Span:
+def _start(owner: Runtime, name: str, parent: Context, kind: SpanKind, start_ns: int) -> LiveSpan:
     parent_span = span_in(parent)
     above = parent_span.get_span_context()
     if isinstance(parent_span, RecordingSpan):
@@ -291,7 +291,7 @@ def _start(owner: Runtime, name: str, parent: Context, kind: SpanKind, start_ns:
         flags = _SAMPLED if sampled else _UNSAMPLED
         identity = SpanContext(trace_id, ids.getrandbits(64) or 1, False, flags, above.trace_state)
     if not sampled:
-        return Span(identity, parent)
+        return LiveSpan(identity, parent)
     parent_id = above.span_id.to_bytes(8, "big").hex() if above.is_valid else ""
     span = RecordingSpan(owner, name, identity, parent, parent_id, kind, start_ns)
     span.twin = twin

@@ -13,14 +13,14 @@ from sgl_otel._core.names.clients import WITHHELD
 from sgl_otel.schema.errors import GrammarError
 from sgl_otel.schema.parse import pointer_to, read_schema
 from sgl_otel.schema.validate import Violation, check_outputs, rejection_of
-from sgl_otel.spans.span import RecordingSpan, Span
+from sgl_otel.spans.span import LiveSpan, RecordingSpan
 from sgl_otel.spans.text import secret_names, secrets
 
 _LONGEST_MESSAGE = 500
 
 
 @contained
-def record_schema(span: Span, schema: object) -> None:
+def record_schema(span: LiveSpan, schema: object) -> None:
     """Put the schema on a `grammar.compile` span as content, with its hash and size."""
     if not span.recording:
         return
@@ -37,7 +37,7 @@ def record_schema(span: Span, schema: object) -> None:
 
 @contained
 def record_validity(
-    span: Span, schema: object, completions: Sequence[tuple[str, str | None]]
+    span: LiveSpan, schema: object, completions: Sequence[tuple[str, str | None]]
 ) -> None:
     """Say whether every (text, finish reason) is valid, or else describe the first that is not."""
     if not span.recording:
@@ -52,12 +52,12 @@ def record_validity(
 
 
 @contained
-def record_rejection(span: Span, error: BaseException, index: int = 0) -> None:
+def record_rejection(span: LiveSpan, error: BaseException, index: int = 0) -> None:
     """Record that a Pydantic class refused choice `index`, given the error that it raised."""
     _record_violation(span, index, rejection_of(error))
 
 
-def _record_violation(span: Span, index: int, violation: Violation) -> None:
+def _record_violation(span: LiveSpan, index: int, violation: Violation) -> None:
     span.set(
         {
             names.OUTPUT_VALID: False,
@@ -76,7 +76,7 @@ def _record_violation(span: Span, index: int, violation: Violation) -> None:
             span.set_text(names.INVALID_POINTER, redact_steps(span, violation.pointer))
 
 
-def redact_steps(span: Span, text: str) -> str:
+def redact_steps(span: LiveSpan, text: str) -> str:
     """Show `redact` each step of the JSON pointers in a text as it was before escaping."""
     steps = text.split("/")
     for position, step in enumerate(steps):
@@ -86,5 +86,5 @@ def redact_steps(span: Span, text: str) -> str:
     return "/".join(steps)
 
 
-def _redact(span: Span, text: str) -> str:
+def _redact(span: LiveSpan, text: str) -> str:
     return span.body.redact(text) if isinstance(span, RecordingSpan) else text

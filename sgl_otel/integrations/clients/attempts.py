@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 
 from sgl_otel._core.guard import contain, contained, containing
 from sgl_otel.integrations.clients import background
-from sgl_otel.integrations.clients.calls import CALL_KEY, Call, Poll, start_call
+from sgl_otel.integrations.clients.calls import CALL_KEY, LiveCall, Poll, start_call
 from sgl_otel.integrations.clients.listeners import Ending, Listener, ending_of
 from sgl_otel.spans import contexts
 from sgl_otel.spans.propagation import outgoing_headers
@@ -40,7 +40,7 @@ def note_refusal(url: object, headers: Iterable[tuple[Any, Any]]) -> None:
 class Attempt(Listener):
     """Enter it around the library's send. Then tell it the response, and feed it the body."""
 
-    def __init__(self, call: Call, url: str, headers: Mapping[Any, Any], sent: object) -> None:
+    def __init__(self, call: LiveCall, url: str, headers: Mapping[Any, Any], sent: object) -> None:
         self.call = call
         self.sent = sent
         self.is_sending = False

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from opentelemetry.context import Context
 
 from sgl_otel._core.names import clients, genai
-from sgl_otel.spans.generations import Generation, start_generation
+from sgl_otel.spans.generations import LiveGeneration, start_generation
 from sgl_otel.spans.regions import region_name
 from sgl_otel.spans.span import RecordingSpan
 from sgl_otel.wire import Reply, Request
@@ -32,7 +32,9 @@ pending: dict[str, PendingResponse] = {}
 """By response id, oldest first."""
 
 
-def note_response(generation: Generation, request: Request, schema: object, reply: Reply) -> None:
+def note_response(
+    generation: LiveGeneration, request: Request, schema: object, reply: Reply
+) -> None:
     span = generation.span
     span.set({clients.RESPONSE_STATUS: reply.status})
     if reply.status in RUNNING and reply.id and isinstance(span, RecordingSpan):
@@ -48,7 +50,9 @@ def polled_at(path: str) -> PendingResponse | None:
     return pending.get(response_id) if above.endswith(("/responses", "/interactions")) else None
 
 
-def start_result(response: PendingResponse, context: Context, start_ns: int) -> Generation | None:
+def start_result(
+    response: PendingResponse, context: Context, start_ns: int
+) -> LiveGeneration | None:
     """In the poll's region, or else below the request. None if another poll was first."""
     if pending.pop(response.id, None) is None:
         return None

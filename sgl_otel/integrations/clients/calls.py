@@ -17,7 +17,7 @@ from sgl_otel.integrations.clients.listeners import Ending
 from sgl_otel.integrations.clients.request import record_request
 from sgl_otel.spans import contexts
 from sgl_otel.spans.base import OFF, span_in
-from sgl_otel.spans.generations import Generation, current_generation, start_generation
+from sgl_otel.spans.generations import LiveGeneration, current_generation, start_generation
 from sgl_otel.spans.span import RecordingSpan
 from sgl_otel.spans.text import secrets
 from sgl_otel.wire import Decoder, Failure, Reply, Request
@@ -39,12 +39,12 @@ class Sending(Protocol):
 class EnclosingGeneration(Protocol):
     """Put under HOST_KEY by a caller that records the calls it makes on a span of its own."""
 
-    generation: Generation
+    generation: LiveGeneration
 
-    def adopt(self, call: Call) -> None: ...
+    def adopt(self, call: LiveCall) -> None: ...
 
 
-class Call:
+class LiveCall:
     owned_by_sdk = False
     """A client's hook is in charge: it may retry, and it says when the call has ended."""
     api_key: object = None
@@ -64,7 +64,7 @@ class Call:
 
     def __init__(
         self,
-        generation: Generation,
+        generation: LiveGeneration,
         request: Request,
         parent: Context,
         host: EnclosingGeneration | None = None,
@@ -176,13 +176,13 @@ class Call:
             background.note_response(self.generation, self.request, self.schema, self.reply)
 
 
-class Poll(Call):
+class Poll(LiveCall):
     """A request for a background response. It is recorded only if it brings the result."""
 
     sends_context = False
 
     def __init__(self, response: background.PendingResponse, context: Context) -> None:
-        super().__init__(Generation(OFF), response.request, context)
+        super().__init__(LiveGeneration(OFF), response.request, context)
         self.wants_reply, self.schema = True, response.schema
         self._response, self._parent, self._start_ns = response, context, time_ns()
 
@@ -203,7 +203,7 @@ def start_call(
     provider: str | None = None,
     *,
     joins_block: bool = True,
-) -> Call | None:
+) -> LiveCall | None:
     """Start a call's span, or join its host's. `set_request` is left to the caller.
 
     With `joins_block`, a call made directly in a `generation()` block is that block's.
@@ -213,7 +213,7 @@ def start_call(
     if host is None and joins_block and request.protocol.operation != genai.EMBEDDINGS:
         host = _Block.around(context, server)
     if host is not None and host.generation.span.recording:
-        return Call(host.generation, request, context, host)
+        return LiveCall(host.generation, request, context, host)
 
     generation = start_generation(
         None,
@@ -224,16 +224,18 @@ def start_call(
         parent=context,
         durable=False,
     )
-    return None if generation.span is OFF else Call(generation, request, generation.span.context)
+    return (
+        None if generation.span is OFF else LiveCall(generation, request, generation.span.context)
+    )
 
 
 class _Block:
     """A `generation()` block around a call. The wire fills in what the block does not record."""
 
-    def __init__(self, generation: Generation, server: dict[str, Any]) -> None:
+    def __init__(self, generation: LiveGeneration, server: dict[str, Any]) -> None:
         self.generation = generation
         self._server = server
-        self._calls: list[Call] = []
+        self._calls: list[LiveCall] = []
 
     @classmethod
     def around(cls, context: Context, server: dict[str, Any]) -> _Block | None:
@@ -247,11 +249,11 @@ class _Block:
         failed = (not call.is_running and not call.reply.is_whole for call in block._calls)
         return block if all(failed) else None
 
-    def adopt(self, call: Call) -> None:
+    def adopt(self, call: LiveCall) -> None:
         call.attempts = self._calls[-1].attempts if self._calls else 0
         self._calls.append(call)
 
-    def __call__(self, generation: Generation) -> None:
+    def __call__(self, generation: LiveGeneration) -> None:
         span = generation.span
         if not (self._calls and isinstance(span, RecordingSpan)):
             return

@@ -75,7 +75,7 @@ def _follow(attempt: Attempt | None, request: Any, response: Any) -> None:
         if b"content-encoding" in map(_lower_case_name, response.headers._list):
             encoding = response.headers["content-encoding"]
             attempt.decoder.decompress = functools.partial(_decompress, type(response), encoding)
-        response.stream = _RawBody(response.stream, attempt)
+        response.stream = _RawStream(response.stream, attempt)
         attempt.watch(response.stream)
 
 
@@ -85,7 +85,7 @@ def _decompress(response_class: Any, encoding: str, body: bytes) -> Any:
     return response.iter_bytes()
 
 
-class _RawBody(Proxy):
+class _RawStream(Proxy):
     """`response.stream`, from which every way of reading a response draws."""
 
     def __iter__(self) -> Iterator[bytes]:

@@ -9,7 +9,7 @@ from sgl_otel._core import names
 from sgl_otel._core.names import clients, genai, grammar
 from sgl_otel.integrations.clients.listeners import CANCELLATIONS, Ending
 from sgl_otel.spans import runtime
-from sgl_otel.spans.generations import Generation
+from sgl_otel.spans.generations import LiveGeneration
 from sgl_otel.spans.span import RecordingSpan
 from sgl_otel.spans.text import values
 from sgl_otel.spans.text.redaction import error_code
@@ -25,7 +25,7 @@ _TITLE = re.compile(r"<title[^<>]*>([^<]*)</title>", re.IGNORECASE)
 class FinishedCall(Protocol):
     """What is read here of a call, once its decoder has finished."""
 
-    generation: Generation
+    generation: LiveGeneration
     request: wire.Request
     decoder: wire.Decoder
     schema: object
@@ -93,7 +93,7 @@ def find_failure(call: FinishedCall, ending: Ending) -> Failure | None:
 
 
 def _quote(body: bytes) -> str:
-    """Decoded and uncut, since `redact` must see it before `Span.fail` shortens it."""
+    """Decoded and uncut, since `redact` must see it before `LiveSpan.fail` shortens it."""
     if (document := wire.parse_json(body)) is None:
         text = body.decode(errors="replace").strip()
         title = _TITLE.search(text)

@@ -9,7 +9,7 @@ from sgl_otel.integrations.parameters import (
     token_ids_as_text,
 )
 from sgl_otel.journal.records import Json, dumps, loads
-from sgl_otel.spans.generations import Generation
+from sgl_otel.spans.generations import LiveGeneration
 from sgl_otel.spans.span import RecordingSpan
 from sgl_otel.spans.text.cleaning import Cleaner
 from sgl_otel.wire import ANY_OBJECT, SEVERAL_SCHEMAS, Request
@@ -20,7 +20,7 @@ _EMBEDDED_PROMPTS = ("input_embeds", "prompt_embeds")
 
 
 def record_request(
-    generation: Generation, request: Request, schema: object, *, keep_prompt: bool = False
+    generation: LiveGeneration, request: Request, schema: object, *, keep_prompt: bool = False
 ) -> None:
     """With `keep_prompt`, a prompt that the generation already has is not replaced."""
     span = generation.span
@@ -32,7 +32,7 @@ def record_request(
     record_body(generation, request, keep_prompt=keep_prompt)
 
 
-def record_body(generation: Generation, request: Request, *, keep_prompt: bool) -> None:
+def record_body(generation: LiveGeneration, request: Request, *, keep_prompt: bool) -> None:
     """Record the prompt, and the body with null in its place. `query.request` joins them again."""
     span = generation.span
     if not isinstance(span, RecordingSpan):
@@ -45,7 +45,7 @@ def record_body(generation: Generation, request: Request, *, keep_prompt: bool) 
 
 
 def _record_prompt(
-    generation: Generation, span: RecordingSpan, request: Request, keep_prompt: bool
+    generation: LiveGeneration, span: RecordingSpan, request: Request, keep_prompt: bool
 ) -> str | None:
     """Returns the field of the body that the recorded prompt stands for."""
     field, prompt, given = request.prompt_field, request.prompt, generation.given_prompt

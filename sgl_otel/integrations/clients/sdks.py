@@ -12,7 +12,7 @@ from typing import Any
 
 from sgl_otel._core.guard import contain, contained, is_interruption
 from sgl_otel._core.patcher import Integration, Wrap
-from sgl_otel.integrations.clients.calls import Call, start_call
+from sgl_otel.integrations.clients.calls import LiveCall, start_call
 from sgl_otel.integrations.clients.listeners import (
     AsyncListen,
     Ending,
@@ -67,7 +67,7 @@ async def _request_async(
 
 
 @contained
-def _start(library: str, client: Any, cast_to: Any, options: Any, **_: Any) -> Call | None:
+def _start(library: str, client: Any, cast_to: Any, options: Any, **_: Any) -> LiveCall | None:
     route, context = options.url.partition("?")[0], contexts.get_current()
     if route not in _ROUTES[library] or options.method.lower() != "post":
         return None
@@ -97,7 +97,7 @@ def _provider(client: type) -> str | None:
     return next(filter(None, map(_CLOUDS.get, names)), None)
 
 
-def _fail(library: str, call: Call, error: BaseException) -> None:
+def _fail(library: str, call: LiveCall, error: BaseException) -> None:
     try:
         _note_unsent_request(library, call)
     finally:
@@ -105,7 +105,7 @@ def _fail(library: str, call: Call, error: BaseException) -> None:
 
 
 @contained
-def _note_unsent_request(library: str, call: Call) -> None:
+def _note_unsent_request(library: str, call: LiveCall) -> None:
     """The client failed before it sent anything, or a test has mocked out its `send`."""
     if not call.has_request:
         unset = (sys.modules[library].Omit, sys.modules[library].NotGiven)
@@ -113,7 +113,7 @@ def _note_unsent_request(library: str, call: Call) -> None:
         call.set_request(call.request._replace(body=body))
 
 
-def _follow(library: str, call: Call, result: Any) -> None:
+def _follow(library: str, call: LiveCall, result: Any) -> None:
     try:
         if call.attempt is None:
             _note_unsent_request(library, call)
@@ -132,7 +132,7 @@ def _follow(library: str, call: Call, result: Any) -> None:
 class _StreamListener(Listener):
     """Counts the events that the caller is given. The caller keeps the client's own `Stream`."""
 
-    def __init__(self, call: Call, stream: Any, *, is_async: bool) -> None:
+    def __init__(self, call: LiveCall, stream: Any, *, is_async: bool) -> None:
         self._call, self._response = call, stream.response
         self._close = "aclose" if is_async else "close"
         call.event_counter = counter = itertools.count()

@@ -6,13 +6,13 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Mapp
 from typing import Any
 
 from sgl_otel.spans import contexts
-from sgl_otel.spans.base import OFF, Span, is_failure
+from sgl_otel.spans.base import OFF, LiveSpan, is_failure
 
 
 class Steps:
     """A block for each step of a generator, in which the generator's context is current."""
 
-    def __init__(self, span: Span) -> None:
+    def __init__(self, span: LiveSpan) -> None:
         self.span = span
         self._context = span.context
 
@@ -96,7 +96,7 @@ def wrap_async(function: Any, start: Start) -> Callable[..., AsyncGenerator[Any,
     return wrapper
 
 
-def end_when_freed(owner: object, span: Span) -> "weakref.finalize[..., object]":
+def end_when_freed(owner: object, span: LiveSpan) -> "weakref.finalize[..., object]":
     finalizer = weakref.finalize(owner, span.end)
     finalizer.atexit = False
     return finalizer

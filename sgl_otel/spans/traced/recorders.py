@@ -8,7 +8,7 @@ from sgl_otel._core import names
 from sgl_otel._core.guard import contained, ignoring
 from sgl_otel._core.names import genai, tools
 from sgl_otel.spans import runtime
-from sgl_otel.spans.base import OFF, Span
+from sgl_otel.spans.base import OFF, LiveSpan
 from sgl_otel.spans.regions import region, start_in_region
 from sgl_otel.spans.span import RecordingSpan
 from sgl_otel.spans.text import media, secrets, values
@@ -27,13 +27,13 @@ class RegionRecorder:
         self._name = name
         self._attributes = attributes
 
-    def start(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Span:
+    def start(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> LiveSpan:
         return region(self._name, self._attributes)
 
     def start_steps(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Steps:
         return Steps(self.start(args, kwargs))
 
-    def returned(self, span: Span, result: object) -> None:
+    def returned(self, span: LiveSpan, result: object) -> None:
         if span is not OFF:
             cover_body(result, span)
 
@@ -56,19 +56,19 @@ class ToolRecorder(RegionRecorder):
             tools.TYPE: tool_type,
         }
 
-    def start(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Span:
+    def start(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> LiveSpan:
         return OFF if runtime.current is None else self._start(args, kwargs) or OFF
 
     def start_steps(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Steps:
         span = self.start(args, kwargs)
         return _ToolSteps(span) if span.wants_content else Steps(span)
 
-    def returned(self, span: Span, result: object) -> None:
+    def returned(self, span: LiveSpan, result: object) -> None:
         if span.wants_content and result is not None:
             _set_value(span, tools.RESULT, result)
 
     @contained
-    def _start(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Span:
+    def _start(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> LiveSpan:
         span = start_in_region(self._name, self._marks, force=True)
         if self._attributes:
             span.set_attributes(self._attributes)
@@ -86,18 +86,18 @@ class ToolRecorder(RegionRecorder):
         return {name: v for name, v in (named | {**kwargs}).items() if name not in ("self", "cls")}
 
 
-def _copier(span: Span) -> values.Copier:
+def _copier(span: LiveSpan) -> values.Copier:
     redact = span.body.redact if isinstance(span, RecordingSpan) else values.safe_str
     return values.Copier(room=MAX_VALUE_SIZE, before_cut=lambda text: redact(secrets.strike(text)))
 
 
 @contained
-def _set_value(span: Span, key: str, value: object) -> None:
+def _set_value(span: LiveSpan, key: str, value: object) -> None:
     _set_copy(span, key, _copier(span).copy(value))
 
 
 @contained
-def _set_copy(span: Span, key: str, copy: object) -> None:
+def _set_copy(span: LiveSpan, key: str, copy: object) -> None:
     """Text stays as it is, and any structure becomes JSON."""
     copy = media.without_media(copy)
     span.set_text(key, copy if isinstance(copy, str) else values.to_json(copy))
@@ -111,7 +111,7 @@ def _positional_names(function: Callable[..., Any]) -> list[str]:
 
 
 class _ToolSteps(Steps):
-    def __init__(self, span: Span) -> None:
+    def __init__(self, span: LiveSpan) -> None:
         super().__init__(span)
         self._items: list[object] = []
         self._copier = _copier(span)

@@ -5,12 +5,12 @@ from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator
 from typing import Any
 
 from sgl_otel._core.guard import contained
-from sgl_otel.spans.base import Span
+from sgl_otel.spans.base import LiveSpan
 from sgl_otel.spans.traced import generators
 
 
 @contained
-def cover_body(response: Any, span: Span) -> None:
+def cover_body(response: Any, span: LiveSpan) -> None:
     if type(response) is tuple and response:  # Flask's `return response, status`.
         response = response[0]
     if _is_response(response, "starlette.responses") and hasattr(response, "body_iterator"):
@@ -34,7 +34,7 @@ def _streams(response: Any) -> bool:
     return bool(response.is_streamed and not response.direct_passthrough)
 
 
-def _start(span: Span) -> generators.Start:
+def _start(span: LiveSpan) -> generators.Start:
     return lambda *_: generators.Steps(span)
 
 

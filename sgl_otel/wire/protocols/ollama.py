@@ -14,7 +14,7 @@ _OPENAI_NAMES = {"num_predict": "max_tokens", "repeat_penalty": "repetition_pena
 _GROWING = ("message", "response", "thinking", "logprobs")
 
 
-class _Chat(Protocol):
+class _OllamaChat(Protocol):
     name = clients.OLLAMA_CHAT
     route = "/api/chat"
     provider = "ollama"
@@ -60,7 +60,7 @@ class _Chat(Protocol):
             yield {"error": body["error"]}
 
 
-class _Generate(_Chat):
+class _OllamaGenerate(_OllamaChat):
     name = clients.OLLAMA_GENERATE
     route = "/api/generate"
     operation = genai.TEXT_COMPLETION
@@ -85,5 +85,5 @@ def _pieces(fields: Fields, text_key: str) -> Iterator[Fields]:
         yield from ({key: word} for word in deltas.words(fields.get(key) or ""))
 
 
-CHAT = _Chat()
-GENERATE = _Generate()
+CHAT = _OllamaChat()
+GENERATE = _OllamaGenerate()
