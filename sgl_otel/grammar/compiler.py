@@ -28,7 +28,7 @@ from sgl_otel.schema.errors import GrammarError
 from sgl_otel.schema.parse import Schema, place, read_schema
 from sgl_otel.spans import runtime
 from sgl_otel.spans.regions import start_in_region
-from sgl_otel.spans.span import Span
+from sgl_otel.spans.span import LiveSpan
 from sgl_otel.spans.validity import record_schema
 
 ENGINES = ("auto", "outlines", "llguidance")
@@ -76,7 +76,7 @@ def checked_limits(timeout: float, max_memory: int = DEFAULT_MAX_MEMORY) -> Limi
 
 
 def compile_under(
-    span: Span, schema: object, tokenizer: Any, engine: str, compact: bool, limits: Limits
+    span: LiveSpan, schema: object, tokenizer: Any, engine: str, compact: bool, limits: Limits
 ) -> tuple[Grammar, str]:
     """The grammar and the cache outcome, recorded on the caller's `grammar.compile` span."""
     deadline = time.monotonic() + limits.seconds

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from sgl_otel._core.names import grammar as names
 from sgl_otel.grammar.compiled import Compiled, Unenforced
-from sgl_otel.spans.span import OFF, Span, start_span
+from sgl_otel.spans.span import OFF, LiveSpan, start_span
 from sgl_otel.spans.validity import redact_steps
 
 _MOST_LISTED = 200
@@ -16,7 +16,7 @@ _FROM_SCHEMA = (names.ENGINE_REASON, names.HOTSPOTS, names.NARROWED)
 
 
 class CompileTrace:
-    def __init__(self, span: Span) -> None:
+    def __init__(self, span: LiveSpan) -> None:
         self.span = span
         self.phase = ""
         self.hotspots: Sequence[str] = ()
@@ -70,7 +70,7 @@ class CompileTrace:
         self.span.set({names.WAIT_MS: self.waited * 1e3, names.COMPILE_MS: working * 1e3})
 
 
-def record_unenforced(span: Span, unenforced: Sequence[Unenforced]) -> None:
+def record_unenforced(span: LiveSpan, unenforced: Sequence[Unenforced]) -> None:
     listed = unenforced[:_MOST_LISTED]
     span.set({names.UNENFORCED_COUNT: len(unenforced)})
     if span.wants_content:
@@ -79,7 +79,7 @@ def record_unenforced(span: Span, unenforced: Sequence[Unenforced]) -> None:
         span.set({names.UNENFORCED: [each.keyword for each in listed]})
 
 
-def record_pointers(span: Span, key: str, said: object) -> None:
+def record_pointers(span: LiveSpan, key: str, said: object) -> None:
     """Set a text, or several, that holds JSON pointers into a schema."""
     if not span.wants_content:
         return

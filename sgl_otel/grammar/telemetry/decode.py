@@ -9,7 +9,7 @@ from typing import Protocol
 from sgl_otel._core.names import grammar as names
 from sgl_otel.journal.records import STATUS_ERROR
 from sgl_otel.schema.parse import Schema
-from sgl_otel.spans.generations import Generation, current_generations
+from sgl_otel.spans.generations import LiveGeneration, current_generations
 from sgl_otel.spans.validity import record_validity
 
 
@@ -45,7 +45,7 @@ class _Report:
         self.sources: dict[MaskStats, DecodedText | None] = {}
         self._with_totals = with_totals
 
-    def __call__(self, generation: Generation) -> None:
+    def __call__(self, generation: LiveGeneration) -> None:
         span = generation.span
         if self._with_totals:
             span.set(
@@ -70,7 +70,7 @@ class _Report:
 
 
 def _outputs(
-    generation: Generation, stats: MaskStats, matchers: list[DecodedText]
+    generation: LiveGeneration, stats: MaskStats, matchers: list[DecodedText]
 ) -> list[tuple[str, str | None]]:
     """Token ids come first, since a recorded completion may be withheld, or be a list of ids."""
     stated = sorted(generation.outputs.items())

@@ -19,7 +19,7 @@ from sgl_otel.schema.errors import GrammarError
 from sgl_otel.schema.nodes import reachable
 from sgl_otel.schema.parse import Schema, read_schema
 from sgl_otel.spans.regions import start_in_region
-from sgl_otel.spans.span import OFF, Span
+from sgl_otel.spans.span import OFF, LiveSpan
 from sgl_otel.spans.validity import record_schema
 
 # The analysis runs in the traced program here, so it is kept short.
@@ -33,15 +33,15 @@ class _Findings:
     hotspots: tuple[str, ...]
 
 
-def current_compile() -> Span:
+def current_compile() -> LiveSpan:
     """The open `grammar.*` span, if that is the current span."""
     span = get_current_span()
     is_compile = getattr(span, "name", "").startswith("grammar.")
-    return span if isinstance(span, Span) and is_compile and span.recording else OFF
+    return span if isinstance(span, LiveSpan) and is_compile and span.recording else OFF
 
 
 @contextmanager
-def direct_compile(engine: str, schema: object, start_ns: int | None = None) -> Iterator[Span]:
+def direct_compile(engine: str, schema: object, start_ns: int | None = None) -> Iterator[LiveSpan]:
     """A span around an engine's own compile, unless one is open already."""
     if current_compile().recording:
         yield OFF
@@ -61,14 +61,14 @@ def direct_compile(engine: str, schema: object, start_ns: int | None = None) -> 
 
 
 @contained
-def record_ignored(span: Span, engine: str, schema: object) -> None:
+def record_ignored(span: LiveSpan, engine: str, schema: object) -> None:
     """List the keywords that `engine` is known to ignore, if it is one that we know."""
     if span.recording and (findings := _findings(engine, schema)) is not None:
         record_unenforced(span, findings.unenforced)
 
 
 @contained
-def _explain(span: Span, engine: str, schema: object) -> None:
+def _explain(span: LiveSpan, engine: str, schema: object) -> None:
     if (findings := _findings(engine, schema)) is not None:
         record_unenforced(span, findings.unenforced)
         record_pointers(span, names.HOTSPOTS, findings.hotspots)

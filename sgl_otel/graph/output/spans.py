@@ -10,7 +10,7 @@ from sgl_otel.dumps.records import BadRow, Skipped, StepInfo
 from sgl_otel.graph.base.record import Step
 from sgl_otel.graph.options import FLIGHT
 from sgl_otel.graph.output.withholding import select_rows, with_requests
-from sgl_otel.spans.base import Span
+from sgl_otel.spans.base import LiveSpan
 from sgl_otel.spans.regions import region_name, start_in_region
 from sgl_otel.spans.span import start_span
 
@@ -40,11 +40,11 @@ class StepSpans:
         """A new fault must show on some span, whichever request it hit."""
         self._step, self._info = step, info
         self._end_ns: int | None = step.end_ns
-        self._spans: list[tuple[Span, str | None]] = []
-        self._ended: list[tuple[Span, str | None]] = []
+        self._spans: list[tuple[LiveSpan, str | None]] = []
+        self._ended: list[tuple[LiveSpan, str | None]] = []
         self._ids: dict[int, tuple[str | None, str | None]] = {}
         self._has_own = False
-        self._has_failed: set[Span] = set()
+        self._has_failed: set[LiveSpan] = set()
         self._attributes = {
             **step.attributes,
             names.MODE: info.mode,
@@ -165,7 +165,7 @@ class StepSpans:
         ]
 
 
-def report_skipped(span: Span, skipped: Sequence[Skipped]) -> None:
+def report_skipped(span: LiveSpan, skipped: Sequence[Skipped]) -> None:
     if skipped:
         span.set({names.TAPS_SKIPPED: len(skipped)})
         span.fail(describe_skipped(skipped), names.TAPS_LOST)
@@ -184,5 +184,5 @@ def describe_bad(bad: BadRow, info: StepInfo) -> str:
     return f"NaN or Inf first at {where}"
 
 
-def _ids(span: Span) -> tuple[str | None, str | None]:
+def _ids(span: LiveSpan) -> tuple[str | None, str | None]:
     return (span.trace_id, span.span_id) if span.get_span_context().is_valid else (None, None)

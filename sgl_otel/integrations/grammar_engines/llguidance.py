@@ -18,7 +18,7 @@ from sgl_otel._core.names import grammar as names
 from sgl_otel._core.patcher import Add, Integration
 from sgl_otel.grammar.telemetry.direct import direct_compile
 from sgl_otel.spans import runtime
-from sgl_otel.spans.span import Span
+from sgl_otel.spans.span import LiveSpan
 
 _NAME = "LLMatcher"
 
@@ -62,7 +62,7 @@ def _schema_in(grammar: object) -> Any:
 
 
 @contained
-def _describe(span: Span, matcher: Any) -> None:
+def _describe(span: LiveSpan, matcher: Any) -> None:
     span.set({names.CACHE: "miss"})
     if matcher.is_error():
         span.fail(matcher.get_error().partition("\n")[0], "llguidance.refused")

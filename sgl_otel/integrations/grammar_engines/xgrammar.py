@@ -9,7 +9,7 @@ from sgl_otel._core.guard import contained
 from sgl_otel._core.names import grammar as names
 from sgl_otel._core.patcher import Integration, Wrap
 from sgl_otel.grammar.telemetry.direct import direct_compile
-from sgl_otel.spans.span import Span
+from sgl_otel.spans.span import LiveSpan
 
 
 def _compile(original: Callable[..., Any], compiler: Any, *args: Any, **kwargs: Any) -> Any:
@@ -27,7 +27,7 @@ def _cache_size(compiler: Any) -> int:
 
 
 @contained
-def _describe(span: Span, compiler: Any, compiled: Any, cache_before: int | None) -> None:
+def _describe(span: LiveSpan, compiler: Any, compiled: Any, cache_before: int | None) -> None:
     # xgrammar does not say whether it had the grammar, but a new one makes its cache grow.
     hit = bool(cache_before) and _cache_size(compiler) == cache_before
     span.set(

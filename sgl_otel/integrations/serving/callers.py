@@ -14,7 +14,7 @@ from sgl_otel.spans import contexts, runtime
 from sgl_otel.spans.base import span_in
 from sgl_otel.spans.propagation import HEADERS, extract
 from sgl_otel.spans.regions import region_name, start_region
-from sgl_otel.spans.span import Span, start_span
+from sgl_otel.spans.span import LiveSpan, start_span
 
 AsgiScope = dict[str, Any]
 
@@ -46,7 +46,7 @@ def open_request(
     *,
     start_ns: int | None = None,
     needs_context: bool = False,
-) -> list[Span]:
+) -> list[LiveSpan]:
     """The request's span, then the region opened for it, if any. Empty if it is not traced.
 
     Args:

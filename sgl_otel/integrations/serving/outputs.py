@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from sgl_otel.diagnose.record import Record
-from sgl_otel.spans.generations import Generation
-from sgl_otel.spans.span import Span
+from sgl_otel.spans.generations import LiveGeneration
+from sgl_otel.spans.span import LiveSpan
 
 
 @dataclass(slots=True)
@@ -44,7 +44,7 @@ class Constraint:
     """A JSON schema that a prompt's output is to meet. Both functions may be slow."""
 
     schema: object
-    list_ignored: Callable[[Span], None]
+    list_ignored: Callable[[LiveSpan], None]
     """Puts the keywords that the grammar engine does not enforce on a span."""
     answer: Callable[[Sample], str]
     """The text that the schema applies to: what follows any reasoning."""
@@ -77,7 +77,7 @@ class EnginePrompt:
         """As the model got them."""
         self.input_tokens: int | None = None
         self.cached_tokens: int | None = None
-        self.generation: Generation | None = None
+        self.generation: LiveGeneration | None = None
 
     def in_order(self) -> Sequence[Sample]:
         return [self.samples[index] for index in sorted(self.samples)]

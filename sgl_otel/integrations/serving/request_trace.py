@@ -17,7 +17,7 @@ from sgl_otel.integrations.serving.callers import AsgiScope, Engine, open_reques
 from sgl_otel.integrations.serving.outputs import EnginePrompt
 from sgl_otel.integrations.serving.routes import exchange_of
 from sgl_otel.spans.generations import start_generation
-from sgl_otel.spans.span import RecordingSpan, Span
+from sgl_otel.spans.span import LiveSpan, RecordingSpan
 from sgl_otel.spans.text import secrets
 from sgl_otel.wire import Failure
 
@@ -58,7 +58,7 @@ class RequestTrace:
     It ends when its last holder lets go: each call of the engine, and the HTTP route.
     """
 
-    def __init__(self, engine: Engine, spans: list[Span], model: records.LoadedModel) -> None:
+    def __init__(self, engine: Engine, spans: list[LiveSpan], model: records.LoadedModel) -> None:
         self.span = spans[0]
         self.prompts: list[EnginePrompt] = []
         self.ids: list[str] = []

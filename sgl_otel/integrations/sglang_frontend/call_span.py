@@ -7,7 +7,7 @@ from opentelemetry.context import Context
 
 from sgl_otel._core.guard import contained, warn_once
 from sgl_otel._core.names import clients, genai
-from sgl_otel.integrations.clients.calls import HOST_KEY, Call
+from sgl_otel.integrations.clients.calls import HOST_KEY, LiveCall
 from sgl_otel.integrations.clients.listeners import Ending
 from sgl_otel.integrations.clients.outcomes import record_reply
 from sgl_otel.integrations.clients.request import record_body, record_request
@@ -37,7 +37,7 @@ class CallSpan:
         self._keeps_prompt = backends.kind_of(backend) is not backends.OPENAI
         self._api_key = getattr(backend, "api_key", None)
         self._schema: object = None
-        self._calls: list[Call] = []
+        self._calls: list[LiveCall] = []
         self._texts: list[Any] | None = None
         self._pieces: list[str] = []
         self._meta_info: Any = None
@@ -79,7 +79,7 @@ class CallSpan:
             self.span.set({clients.SELECT_METHOD: type(method).__name__})
         self._record_prompt(executor)
 
-    def adopt(self, call: Call) -> None:
+    def adopt(self, call: LiveCall) -> None:
         self._calls.append(call)
         # A select sends token ids, one by one, and RuntimeEndpoint's body comes through `sending`.
         if self._is_select or len(self._calls) > 1 or call.request.protocol is GENERATE:
@@ -155,7 +155,7 @@ class CallSpan:
             warn_once(
                 "json_schema dropped",
                 f"SGLang dropped gen(json_schema=...): its {backend.__class__.__name__} backend "
-                "does not send it. Call sgl_otel.forward_json_schema() to have it sent",
+                "does not send it. LiveCall sgl_otel.forward_json_schema() to have it sent",
             )
         elif dropped:
             forwarding.warn_of_speculation()

@@ -14,7 +14,7 @@ from opentelemetry.context import Context
 
 from sgl_otel.spans import contexts
 from sgl_otel.spans.regions import start_region
-from sgl_otel.spans.span import RecordingSpan, Span
+from sgl_otel.spans.span import LiveSpan, RecordingSpan
 
 _DEBUG_REGION_KEY = contexts.create_key("sgl_otel.sglang.debug_region")
 
@@ -40,7 +40,7 @@ class DebugRegion:
         self._parent = hold(outer)
         above = self._parent.span if self._parent else None
         had_children = getattr(above, "has_children", True)
-        self.span: Span = start_region(name, attributes, parent=outer)
+        self.span: LiveSpan = start_region(name, attributes, parent=outer)
         if is_queued and isinstance(above, RecordingSpan):
             above.has_children = had_children  # `begin_work` may still move both start times.
         self.context = contexts.set_value(_DEBUG_REGION_KEY, self, self.span.context)

@@ -16,7 +16,7 @@ from sgl_otel.integrations.serving import process
 from sgl_otel.integrations.serving.grammars import PooledCompile
 from sgl_otel.integrations.serving.outputs import Constraint, Sample
 from sgl_otel.integrations.sglang_server import grammar_backend, handoff
-from sgl_otel.spans.span import Span
+from sgl_otel.spans.span import LiveSpan
 
 SCHEDULER = "sglang.srt.managers.scheduler"
 _MANAGER = "sglang.srt.constrained.grammar_manager"
@@ -64,7 +64,7 @@ class TimedPool:
 def constraint_of(schema: str, tokenizer: Any) -> Constraint:
     """In the API process."""
 
-    def list_ignored(span: Span) -> None:
+    def list_ignored(span: LiveSpan) -> None:
         from sglang.srt.runtime_context import get_exec
 
         engine = get_exec().kernel.grammar_backend

@@ -12,7 +12,7 @@ from sgl_otel.integrations.parameters import record_parameters, token_ids_as_tex
 from sgl_otel.integrations.transformers.generate_record import RECORD_KEY, GenerateRecord
 from sgl_otel.integrations.transformers.tokenizers import find_tokenizer
 from sgl_otel.spans import contexts
-from sgl_otel.spans.generations import BATCH_KEY, Generation, start_generation
+from sgl_otel.spans.generations import BATCH_KEY, LiveGeneration, start_generation
 from sgl_otel.spans.regions import region_name, start_region
 from sgl_otel.spans.span import OFF
 
@@ -110,7 +110,7 @@ class GenerateCall:
             if (text := self._text(generation, ids, special=True)) is not None:
                 generation.prompt(text)
 
-    def _text(self, generation: Generation, ids: list[int], *, special: bool) -> str | None:
+    def _text(self, generation: LiveGeneration, ids: list[int], *, special: bool) -> str | None:
         span = generation.span
         if not span.wants_content:
             return None

@@ -20,7 +20,7 @@ from sgl_otel.diagnose.record import (
     Source,
 )
 from sgl_otel.spans import contexts
-from sgl_otel.spans.generations import Generation
+from sgl_otel.spans.generations import LiveGeneration
 from sgl_otel.spans.span import RecordingSpan
 
 if TYPE_CHECKING:
@@ -78,7 +78,7 @@ class GenerateRecord:
     @contained
     def write(
         self,
-        generations: Sequence[Generation],
+        generations: Sequence[LiveGeneration],
         prompts: Sequence[list[int]],
         sequences: Any,
         tokenizer: Any,

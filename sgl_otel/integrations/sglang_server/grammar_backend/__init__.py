@@ -9,7 +9,7 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from sgl_otel.spans.span import Span
+    from sgl_otel.spans.span import LiveSpan
 
 NAME = "sgl_otel"
 
@@ -27,7 +27,7 @@ def register() -> None:
         backends.register_grammar_backend(NAME, _create)
 
 
-def record_unenforced(span: Span, schema: str, tokenizer: Any) -> None:
+def record_unenforced(span: LiveSpan, schema: str, tokenizer: Any) -> None:
     """In the API process, list on a request's span what the scheduler's grammar left out."""
     from sgl_otel.integrations.sglang_server.grammar_backend import schemas
 

@@ -29,7 +29,7 @@ from sgl_otel.grammar.telemetry.compile import CompileTrace
 from sgl_otel.grammar.telemetry.direct import current_compile
 from sgl_otel.grammar.vocabulary import vocabulary_of
 from sgl_otel.integrations.sglang_server.grammar_backend.schemas import compile_for_request
-from sgl_otel.spans.span import Span
+from sgl_otel.spans.span import LiveSpan
 
 # These threads mostly wait for a worker. With few, slow schemas would hold up hits on disk.
 _THREADS = 256
@@ -96,7 +96,7 @@ class SglOtelGrammarBackend(XGrammarGrammarBackend):  # type: ignore[misc]
         return super().compile_framed_grammar(grammar, frame)
 
     @contained
-    def describe(self, span: Span, grammar: Any) -> None:
+    def describe(self, span: LiveSpan, grammar: Any) -> None:
         """Complete a request's `grammar.compile` span, also on a hit in SGLang's own cache."""
         grammar = getattr(grammar, "grammar", grammar)  # inside a reasoner's
         if isinstance(grammar, SchemaGrammar):

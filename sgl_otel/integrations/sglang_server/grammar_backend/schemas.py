@@ -9,7 +9,7 @@ from sgl_otel._core.guard import contained
 from sgl_otel.grammar import Grammar, GrammarError
 from sgl_otel.grammar.compiler import DEFAULT_TIMEOUT, checked_limits, compile_under
 from sgl_otel.grammar.telemetry import compile as telemetry
-from sgl_otel.spans.span import OFF, Span
+from sgl_otel.spans.span import OFF, LiveSpan
 
 # Not `auto`: a server's customers get the undeclared keys that their schemas allow.
 ENGINE = "llguidance"
@@ -20,7 +20,7 @@ _LOOK_UP_SECONDS = 1
 
 
 def compile_for_request(
-    span: Span, schema: str, tokenizer: Any, seconds: float = DEFAULT_TIMEOUT
+    span: LiveSpan, schema: str, tokenizer: Any, seconds: float = DEFAULT_TIMEOUT
 ) -> tuple[Grammar, str]:
     """The grammar, and where it came from."""
     compact = bool(get_serving().constrained_json_disable_any_whitespace)
@@ -30,7 +30,7 @@ def compile_for_request(
 
 
 @contained
-def record_unenforced(span: Span, schema: str, tokenizer: Any) -> None:
+def record_unenforced(span: LiveSpan, schema: str, tokenizer: Any) -> None:
     try:
         grammar, _ = compile_for_request(OFF, schema, tokenizer, _LOOK_UP_SECONDS)
     except GrammarError:
