@@ -1,7 +1,9 @@
 import json
 import os
+import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from email.utils import formatdate
 
 import pytest
@@ -458,3 +460,27 @@ def test_push_says_what_it_lacks(tmp_path):
     assert "give --endpoint" in cli("push", "--source", tmp_path, check=False).stderr
     done = cli("push", "--source", tmp_path, "--endpoint", Receiver().url, check=False)
     assert (done.returncode, "has no journal" in done.stderr) == (2, True)
+
+
+def test_threads_that_start_the_journal_together_lose_no_later_span(tmp_path):
+    """Each may start a segment. The one that stays in use must be a running writer's newest."""
+
+    def first_span(barrier):
+        barrier.wait()
+        record("first")
+
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        for attempt in range(100):
+            folder, barrier = tmp_path / str(attempt), threading.Barrier(3)
+            sgl_otel.configure(directory=folder)
+            with ThreadPoolExecutor(3) as pool:
+                list(pool.map(first_span, [barrier] * 3))
+            record("second", "last")
+            (lock,) = folder.glob("journal/*.open")
+            files = sorted(folder.glob("journal/*.jsonl"))
+            assert {file.name.partition(".")[0] for file in files} == {lock.stem}
+            assert b'"last"' in files[-1].read_bytes()
+    finally:
+        sys.setswitchinterval(interval)

@@ -12,6 +12,7 @@ from sgl_otel._core.guard import warn_once
 from sgl_otel.journal import cursors, segments
 from sgl_otel.journal.cursors import Cursor
 from sgl_otel.journal.segments import SegmentHeader
+from sgl_otel.journal.unfinished import is_running
 
 
 class Backlog:
@@ -40,6 +41,8 @@ class Backlog:
             if is_final and time.monotonic() > deadline and (sizes or settled):
                 continue
             path = self.directory / segments.FOLDER / name
+            # A long listing can show a new writer's segment and miss its lock.
+            is_final = is_final and not is_running(self.directory, segments.writer_of(path))
             with suppress(FileNotFoundError):
                 if size := self._size_if_unsent(path, is_final):
                     sizes[path] = size

@@ -10,7 +10,6 @@ budget) is done by whichever caller finds nobody else doing it.
 import itertools
 import math
 import os
-import time
 import weakref
 from collections.abc import Callable
 from pathlib import Path
@@ -51,7 +50,6 @@ class Journal:
         self._liveness = LivenessLock()
         self._syncer = Syncer()
         self._open: dict[str, SpanRecord] = {}
-        self._writer = _new_writer_name()
         self._numbers = itertools.count(1)
         self._segment: OpenSegment | None = None
         self._unsent = UnsentSpans(self._endpoint, len(self._header))
@@ -151,20 +149,19 @@ class Journal:
 
     def _renew_files(self) -> None:
         segment, is_held = self._segment, self._liveness.is_held()
-        if rotates := not (is_held and segment and segment.room > 0 and segment.is_writable()):
+        if not (is_held and segment and segment.room > 0 and segment.is_writable()):
             self._budget.start_sweep()
-        if not is_held:  # Without that lock, other processes take this writer for dead.
-            self._liveness.release()
-            self._writer = _new_writer_name()
-            folder = private_directory(private_directory(self.directory) / segments.FOLDER)
-            self._liveness.acquire(folder / f"{self._writer}{segments.LOCK_SUFFIX}", self._header)
-        if rotates:
             self._start_segment()
             self._check_folder()
 
     def _start_segment(self) -> OpenSegment:
-        path = segments.segment_path(self.directory, self._writer, next(self._numbers))
-        private_directory(private_directory(self.directory) / segments.FOLDER)
+        """Several threads or signal handlers may be in here at once."""
+        folder = private_directory(private_directory(self.directory) / segments.FOLDER)
+        liveness = self._liveness
+        if not liveness.is_held():  # A shipper reads a segment only once if its writer has no lock.
+            liveness = self._liveness = liveness.successor(folder, self._header)
+        number = next(self._numbers)
+        path = segments.segment_path(self.directory, liveness.writer, number)
         segment = OpenSegment(path, self._budget.segment_bytes)
         try:
             segment.append(self._header, [])
@@ -180,6 +177,8 @@ class Journal:
         share = self._budget.segment_bytes
         segment.room = max(share, share - segment.room)  # Or copying them could fill each segment.
         segment.carried_texts = len(segment.encoder.known)
+        if os.access(segments.segment_path(self.directory, liveness.writer, number + 1), os.F_OK):
+            segment.room = 0  # Recovery and the budget expect the newest to be the one in use.
         return segment
 
     def _check_folder(self) -> None:
@@ -221,7 +220,3 @@ def _reset_in_child() -> None:
 
 
 os.register_at_fork(after_in_child=_reset_in_child)
-
-
-def _new_writer_name() -> str:
-    return f"{time.time_ns() // 10**6}-{os.getpid()}-{os.urandom(3).hex()}"

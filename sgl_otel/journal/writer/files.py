@@ -5,7 +5,7 @@ import fcntl
 import os
 from contextlib import suppress
 from pathlib import Path
-from time import monotonic
+from time import monotonic, time_ns
 
 from sgl_otel._core.owned import OwnedFile
 from sgl_otel.journal import segments
@@ -56,13 +56,25 @@ class LivenessLock:
     """A lock on a file, which the kernel drops however the process ends: see `unfinished`."""
 
     def __init__(self) -> None:
+        self.writer = f"{time_ns() // 10**6}-{os.getpid()}-{os.urandom(3).hex()}"
         self._file: OwnedFile | None = None
+        self._successors: list[LivenessLock] = []
 
     def is_held(self) -> bool:
         file = self._file
         return file is not None and file.is_ours() and file.is_in_place()
 
-    def acquire(self, path: Path, header: bytes) -> None:
+    def successor(self, folder: Path, header: bytes) -> "LivenessLock":
+        """A held lock under a new name. Callers that ask at the same time all get the same one."""
+        self.release()
+        new = LivenessLock()
+        new._acquire(folder / f"{new.writer}{segments.LOCK_SUFFIX}", header)
+        self._successors.append(new)
+        if self._successors[0] is not new:
+            new.release()
+        return self._successors[0]
+
+    def _acquire(self, path: Path, header: bytes) -> None:
         """The file is locked before it is visible. Its header keeps older releases from it."""
         temporary = path.with_name(f".{path.name}.tmp")
         file = OwnedFile(temporary, os.O_TRUNC)
