@@ -29,13 +29,13 @@ HOOKS = (
         "_fail",
         "listen",
     ),
-    *("Proxy.", "AsyncListen.", "_RawBody.", "Attempt.__e", "_StreamListener._closing"),
+    *("Proxy.", "AsyncListen.", "_RawStream.", "Attempt.__e", "_StreamListener._closing"),
     *("Attempt.take", "_StreamListener.take"),
     *("ending_of", "attached.", "attach", "detach"),
     *("_Body.__call__", "_View.", "_within", "_streamed"),
     *("_Recorder.generate", "_Recorder.s", "_Recorder.role_end", "state_of", "dry_run"),
     *("execute", "end_turn", "fork", "run_program", "run_batch", "send", "submit", "run_worker"),
-    *("Span.__enter__", "Span.__exit__", "Span.leave", "RecordingSpan.end"),
+    *("LiveSpan.__enter__", "LiveSpan.__exit__", "LiveSpan.leave", "RecordingSpan.end"),
 )
 
 
