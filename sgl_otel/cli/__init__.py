@@ -33,7 +33,10 @@ COMMANDS = {
     "dump": "read and compare tensor dumps",
     "grammar": "check JSON schemas against the grammar engines",
 }
-_IN_EXPLAIN = ("diff", "prefix", "stats", "replay")
+_IN_QUERY = (
+    *("search", "show", "tail", "calls", "diff"),
+    *("prefix", "stats", "replay", "annotate", "export"),
+)
 
 
 class _StoreOnce(argparse.Action):
@@ -89,7 +92,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     for name, summary in COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary)
         if argv[:1] == [name]:  # Some commands load torch, so only the chosen one is imported.
-            package = f"{__name__}.explain" if name in _IN_EXPLAIN else __name__
+            package = f"{__name__}.query" if name in _IN_QUERY else __name__
             module = importlib.import_module(f"{package}.{name}")
             module.add_arguments(command)
             command.set_defaults(run_command=module.run)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -40,7 +41,7 @@ class Selection:
         return [span for _, span in self.walk()]
 
     def calls(self) -> list[Call]:
-        whole = self.trace.whole
+        whole = self.trace.with_content
         return list_calls((depth, whole(span, brief=True)) for depth, span in self.walk())
 
     def call(self, number: int | None = None) -> Call:
@@ -67,6 +68,11 @@ class Selection:
 def is_id(text: str) -> bool:
     text = text.strip().lower()
     return text == LAST or bool(_HEX.fullmatch(text) or _JAEGER_URL.fullmatch(text))
+
+
+def is_own_source(source: str | None, identifier: str | None) -> bool:
+    """Whether traces come from a data folder. An export or a backend can hold anyone's."""
+    return os.path.isdir(source) if source else "://" not in (identifier or "")
 
 
 def resolve(identifier: str, source: Location = None) -> Selection:
@@ -97,7 +103,7 @@ def last_runs(wanted: Filter, source: Location = None) -> tuple[Selection, Selec
     with open_source(source) as opened:
         heads = [each.head for each in islice(Search(opened, wanted), 2)]
         runs = [
-            Selection(trace, trace.sent.get(head.span_id), opened.notes)
+            Selection(trace, trace.spans.get(head.span_id), opened.notes)
             for head in heads
             if (trace := opened.trace(head.trace_id))
         ]
@@ -120,7 +126,7 @@ def _in_url(source: Source, url: re.Match[str]) -> tuple[Trace, Span | None] | N
     """Jaeger's link to one span has the span's id in `uiFind`."""
     trace = source.trace(url[1].zfill(32))
     span_id = parse_qs(urlsplit(url[0]).query).get("uifind", [""])[0]
-    return (trace, trace.sent.get(span_id)) if trace else None
+    return (trace, trace.spans.get(span_id)) if trace else None
 
 
 def _with_prefix(source: Source, prefix: str) -> tuple[Trace, Span | None] | None:
@@ -130,6 +136,6 @@ def _with_prefix(source: Source, prefix: str) -> tuple[Trace, Span | None] | Non
     # Tempo shows trace ids without their leading zeros.
     trace_id, span_id = matches.pop() if matches else (prefix.zfill(32), None)
     trace = source.trace(trace_id)
-    if trace is None or (span_id is not None and span_id not in trace.sent):
+    if trace is None or (span_id is not None and span_id not in trace.spans):
         return None
-    return trace, None if span_id is None else trace.sent[span_id]
+    return trace, None if span_id is None else trace.spans[span_id]

@@ -107,10 +107,10 @@ class Candidate(StoredRegion):
             yield nodes[place]
 
     def read(self, node: SpanNode, *, brief: bool = False) -> Span:
-        return self.trace.whole(self.trace.outline[0][node.place], brief=brief)
+        return self.trace.with_content(self.trace.outline[0][node.place], brief=brief)
 
     def ancestors(self, *, with_strays: bool = False) -> Iterator[Span]:
         span = self.head
-        while above := self.trace.sent.get(self.trace.parent_id(span) or ""):
+        while above := self.trace.spans.get(self.trace.parent_id(span) or ""):
             if is_region(span := above):
                 yield span

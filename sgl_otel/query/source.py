@@ -72,5 +72,5 @@ def ids_among(traces: Iterable[Trace], prefix: str) -> set[tuple[str, str | None
     for trace in traces:
         if trace.trace_id.startswith(prefix):
             whole.add((trace.trace_id, None))
-        spans.update((trace.trace_id, each) for each in trace.sent if each.startswith(prefix))
+        spans.update((trace.trace_id, each) for each in trace.spans if each.startswith(prefix))
     return whole or spans

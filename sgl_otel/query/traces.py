@@ -62,16 +62,16 @@ class Trace:
         )
         self.records = {record.span_id: record for record in ordered}
         self.trace_id = ordered[0].trace_id
-        self.sent = {span_id: to_span(record) for span_id, record in self.records.items()}
-        """Each span without the attributes that restate its text, which `whole` adds."""
+        self.spans = {span_id: to_span(record) for span_id, record in self.records.items()}
+        """Each span without the attributes that restate its text, which `with_content` adds."""
         self._link()
-        special = [span for span in self.sent.values() if amends(span.attributes)]
+        special = [span for span in self.spans.values() if amends(span.attributes)]
         self.amendments = Amendments(special, lambda: self.walk(None))
         if special:
-            self.sent = {key: self.amendments.apply(span) for key, span in self.sent.items()}
+            self.spans = {key: self.amendments.apply(span) for key, span in self.spans.items()}
             self._link()
 
-    def whole(self, span: Span, *, brief: bool = False) -> Span:
+    def with_content(self, span: Span, *, brief: bool = False) -> Span:
         return with_derived(span, self.records[span.span_id], brief=brief)
 
     def children(self, span_id: str | None) -> list[Span]:
@@ -99,15 +99,15 @@ class Trace:
         return [span for span, _ in pairs], [node for _, node in pairs], places
 
     def _link(self) -> None:
-        self.heads = [span for span in self.sent.values() if is_region(span)]
+        self.heads = [span for span in self.spans.values() if is_region(span)]
         self._root_id = next((head.span_id for head in self.heads if not head.parent_id), None)
         self._heads_by_name: dict[str, list[Span]] = defaultdict(list)
         for head in self.heads:
             self._heads_by_name[head.name].append(head)
         self._children: dict[str | None, list[Span]] = defaultdict(list)
-        self._parents = {span_id: self._parent_id(span) for span_id, span in self.sent.items()}
+        self._parents = {span_id: self._parent_id(span) for span_id, span in self.spans.items()}
         self._break_cycles()
-        for span_id, span in self.sent.items():
+        for span_id, span in self.spans.items():
             self._children[self._parents[span_id]].append(span)
 
     def _break_cycles(self) -> None:
@@ -122,7 +122,7 @@ class Trace:
 
     def _parent_id(self, span: Span) -> str | None:
         """A span whose parent is missing, as after a crash, is put under its region."""
-        if span.parent_id is None or span.parent_id in self.sent:
+        if span.parent_id is None or span.parent_id in self.spans:
             return span.parent_id
         name = None if is_region(span) else span.attributes.get(names.REGION_NAME)
         named = self._heads_by_name.get(name, []) if isinstance(name, str) else []

@@ -82,7 +82,7 @@ def test_a_request_that_the_server_also_recorded_counts_once(tracing, cli, is_cl
 
 def test_a_long_scan_shows_progress(traffic, cli, monkeypatch):
     assert "Reading" not in cli("stats").err
-    monkeypatch.setattr("sgl_otel.cli.explain.scanning._QUIET_SECONDS", 0)
+    monkeypatch.setattr("sgl_otel.cli.scanning._QUIET_SECONDS", 0)
     assert cli("stats").err.startswith("Reading…")
 
 
@@ -90,8 +90,8 @@ def test_a_long_scan_shows_progress(traffic, cli, monkeypatch):
 @pytest.mark.parametrize("command", ["stats", "prefix"])
 def test_memory_does_not_grow_with_one_large_region(tmp_path, cli, monkeypatch, command):
     # The window and the caches are bounded. At these sizes, the smaller region fills them too.
-    monkeypatch.setattr("sgl_otel.query.explain.prefix._WINDOW_CALLS", 100)
-    monkeypatch.setattr("sgl_otel.query.explain.prompts._MOST_COUNTS", 200)
+    monkeypatch.setattr("sgl_otel.query.prefix._WINDOW_CALLS", 100)
+    monkeypatch.setattr("sgl_otel.query.prefix.prompts._MOST_COUNTS", 200)
     monkeypatch.setattr("sgl_otel.journal.texts._CACHE_BYTES", 100_000)
 
     def peak(count):

@@ -17,7 +17,7 @@ from sgl_otel.cli.render.terminal import (
     print_lines,
     safe,
 )
-from sgl_otel.query.explain.diff import CALL, OUTCOME, PARAMETER, CallPair, Difference, RunDiff
+from sgl_otel.query.diff import CALL, OUTCOME, PARAMETER, CallPair, Difference, RunDiff
 from sgl_otel.query.ids import Selection
 from sgl_otel.query.messages.align import align_words
 

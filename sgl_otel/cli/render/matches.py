@@ -12,8 +12,8 @@ from sgl_otel.cli.render.rows import MESSAGE, Row, View, row_lines
 from sgl_otel.cli.render.terminal import excerpt
 from sgl_otel.cli.render.tools import label_of
 from sgl_otel.cli.render.tree import heading
-from sgl_otel.query.explain.lines import readable
 from sgl_otel.query.ids import Selection
+from sgl_otel.query.messages.json_lines import readable
 from sgl_otel.query.text import Hit, TextQuery
 
 _LONGEST_LINE = 300
@@ -26,7 +26,7 @@ def matching_lines(selection: Selection, text: TextQuery, view: View) -> Iterato
     for span in sorted(selection.spans(), key=lambda each: each.start_ns):
         if span.attributes.get(names.KIND) == names.KIND_ANNOTATION:
             continue
-        hits = text.hits(selection.trace.whole(span, brief=True))
+        hits = text.hits(selection.trace.with_content(span, brief=True))
         rows = dict.fromkeys(row for hit in hits for row in _rows(hit, text, view))
         if new := [row for row in rows if row not in seen]:
             number = numbers.get(span.span_id, "")

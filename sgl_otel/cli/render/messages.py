@@ -14,7 +14,7 @@ from sgl_otel.query.messages import (
     PLAIN_PROMPT,
     TEXT,
     TOOL_RESULT,
-    Part,
+    FlatPart,
     parsed,
     reply_parts,
 )
@@ -39,7 +39,7 @@ def generation_rows(generation: Generation, turn: Turn, view: View) -> Iterator[
     yield from (Row(label, part.text, MESSAGE) for label, part in labelled_replies(generation))
 
 
-def labelled_replies(generation: Generation) -> Iterator[tuple[str, Part]]:
+def labelled_replies(generation: Generation) -> Iterator[tuple[str, FlatPart]]:
     choices = reply_parts(generation)
     for number, parts in enumerate(choices, 1):
         label = "completion" if len(choices) == 1 else f"choice {number}"
@@ -64,7 +64,7 @@ def _tool_rows(turn: Turn, view: View) -> Iterator[Row]:
         yield Row("tools", f"in another order than in {turn.base}: {', '.join(names)}", "yellow")
 
 
-def _signature(tool: Part) -> str:
+def _signature(tool: FlatPart) -> str:
     fields = parsed(tool.text)
     schema = fields.get("parameters") or fields.get("input_schema")
     names = schema.get("properties") if isinstance(schema, dict) else None
@@ -95,7 +95,9 @@ def _messages(pairs: list[Pair], side: int) -> str:
     return counted(len({part.message for pair in pairs if (part := pair[side])}), "message")
 
 
-def _part_rows(old: Part | None, new: Part, base: str | None, is_history: bool) -> Iterator[Row]:
+def _part_rows(
+    old: FlatPart | None, new: FlatPart, base: str | None, is_history: bool
+) -> Iterator[Row]:
     is_long = old is not None and min(len(old.text), len(new.text)) >= _SHORTEST_FOLD
     rows = _edited_rows(align_words(old.text, new.text), base) if old and is_long else []
     is_edit = bool(rows) and new.role != PLAIN_PROMPT

@@ -11,7 +11,7 @@ from rich.cells import cell_len, chop_cells
 from rich.text import Text
 
 from sgl_otel.cli.render.terminal import console, mark_whitespace, one_line, safe
-from sgl_otel.query.explain.lines import readable
+from sgl_otel.query.messages.json_lines import readable
 
 MESSAGE, DATA, LINK = "message", "data", "link"
 """DATA is a tool's text, in which long JSON is laid out unless whitespace is asked for."""

@@ -72,7 +72,7 @@ def print_tree(selection: Selection, view: View) -> None:
             print_lines([Text.assemble((first + _summary(entry), "dim"))])
             continue
         span, turn, number = (
-            trace.whole(entry, brief=not view.full),
+            trace.with_content(entry, brief=not view.full),
             None,
             numbers.get(entry.span_id),
         )

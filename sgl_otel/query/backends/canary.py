@@ -60,5 +60,5 @@ def likely_sources(endpoint: Endpoint) -> list[str]:
 
 def _generation(source: Source, trace_id: str) -> Generation | None:
     trace = source.trace(trace_id)
-    spans = [trace.whole(span) for span in trace.sent.values()] if trace else []
+    spans = [trace.with_content(span) for span in trace.spans.values()] if trace else []
     return next((span for span in spans if isinstance(span, Generation)), None)

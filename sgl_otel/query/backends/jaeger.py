@@ -137,7 +137,7 @@ class Jaeger(RemoteSource):
 
 
 def _newest_start(trace: Trace, until_ns: int, operation: str | None) -> int:
-    spans = (span for span in trace.sent.values() if operation in (None, span.name))
+    spans = (span for span in trace.spans.values() if operation in (None, span.name))
     return max((span.start_ns for span in spans if span.start_ns <= until_ns), default=0)
 
 

@@ -59,7 +59,7 @@ def write_export(trace: Trace, path: str | os.PathLike[str], *, with_dumps: bool
     ):
         manifest = source.Manifest(source.FORMAT, __version__, trace.trace_id)
         archive.writestr(source.MANIFEST, msgspec.json.encode(manifest))
-        uris = dump_uris(trace.sent.values()) if with_dumps else []
+        uris = dump_uris(trace.spans.values()) if with_dumps else []
         members = {uri: _add_dump(archive, uri, trace, contents) for uri in uris}
         spans = (
             _with_own_dump(span, members) for span in limits.within_limits(trace.records.values())

@@ -14,8 +14,8 @@ from sgl_otel._core import names
 from sgl_otel._core.names import genai, tools
 from sgl_otel.query import messages
 from sgl_otel.query.calls import Call, stream_calls
-from sgl_otel.query.explain.lines import json_lines
-from sgl_otel.query.messages import Part, parsed, prompt_parts, tool_parts
+from sgl_otel.query.messages import FlatPart, parsed, prompt_parts, tool_parts
+from sgl_otel.query.messages.json_lines import json_lines
 from sgl_otel.query.outline import REGION
 from sgl_otel.query.records import Span
 from sgl_otel.query.regions import StoredRegion
@@ -60,7 +60,7 @@ def describe(region: StoredRegion, grouped_by: str) -> RunProfile:
                     run.attributes[key] = str(region.value(node, key))[:_LONGEST_VALUE]
         if names.KIND in span.attributes or tools.NAME in span.attributes:
             _add_span(run, span, grouped_by)
-    seen: set[Part] = set()
+    seen: set[FlatPart] = set()
     calls = list(stream_calls(walk))
     for call in calls:
         _add_call(run, call, seen)
@@ -93,7 +93,7 @@ def _add_span(run: RunProfile, span: Span, grouped_by: str) -> None:
         run.attributes = {key: str(v)[:_LONGEST_VALUE] for key, v in own.items()} | run.attributes
 
 
-def _add_call(run: RunProfile, call: Call, seen: set[Part]) -> None:
+def _add_call(run: RunProfile, call: Call, seen: set[FlatPart]) -> None:
     span = call.span
     for model in filter(None, map(call.label, (genai.REQUEST_MODEL, genai.RESPONSE_MODEL))):
         run.traits.add(RunTrait(MODEL, "model", model))

@@ -43,7 +43,7 @@ class RecordedCall(Protocol):
 
 
 @dataclass(unsafe_hash=True, slots=True)
-class Part:
+class FlatPart:
     """Parts compare by what the model reads, so the random ids of tool calls do not count."""
 
     role: str
@@ -62,12 +62,12 @@ class Part:
         return self.role if self.kind == TEXT else self.kind
 
 
-def prompt_parts(generation: RecordedCall) -> list[Part]:
+def prompt_parts(generation: RecordedCall) -> list[FlatPart]:
     system = _instructions(generation)
     parts = message_parts(messages.Message(INSTRUCTIONS, tuple(system))) if system else []
     prompt = generation.prompt
     if not isinstance(prompt, list):
-        return parts if prompt is None else [*parts, Part(PLAIN_PROMPT, TEXT, _text(prompt))]
+        return parts if prompt is None else [*parts, FlatPart(PLAIN_PROMPT, TEXT, _text(prompt))]
     called: dict[str | None, str | None] = {}
     for number, message in enumerate(prompt, 1):
         for part in message_parts(messages.read_message(message, "message"), number):
@@ -79,21 +79,21 @@ def prompt_parts(generation: RecordedCall) -> list[Part]:
     return parts
 
 
-def reply_parts(generation: RecordedCall) -> list[list[Part]]:
+def reply_parts(generation: RecordedCall) -> list[list[FlatPart]]:
     """For each choice: its reasoning, its text, then its tool calls."""
     replies, choices = _replies(generation), []
     for index, completion in enumerate(generation.completions):
         found = message_parts(replies[index]) if index < len(replies) else []
         others = [part for part in found if part.kind not in (TEXT, FIELDS)]
-        text = [Part(ASSISTANT, TEXT, completion)] if completion or not others else []
+        text = [FlatPart(ASSISTANT, TEXT, completion)] if completion or not others else []
         choices.append(sorted(text + others, key=lambda part: part.kind != REASONING))
     return choices
 
 
-def tool_parts(generation: RecordedCall) -> list[Part]:
+def tool_parts(generation: RecordedCall) -> list[FlatPart]:
     """The tools on offer, in the order in which they were sent."""
     return [
-        Part(
+        FlatPart(
             TOOL,
             TOOL,
             _text(tool),
@@ -138,12 +138,12 @@ def _replies(generation: RecordedCall) -> list[messages.Message]:
     return [messages.read_message({"role": ASSISTANT, **each}) for each in listed]
 
 
-def message_parts(message: messages.Message, number: int | None = None) -> list[Part]:
+def message_parts(message: messages.Message, number: int | None = None) -> list[FlatPart]:
     if len(message.parts) == 1 and not (message.name or message.fields):
         block = message.parts[0]
         if block.kind == messages.TEXT and block.source is None:  # The most common by far.
-            return [Part(message.role, TEXT, block.text, message=number)]
-    parts: list[Part] = []
+            return [FlatPart(message.role, TEXT, block.text, message=number)]
+    parts: list[FlatPart] = []
     for block in message.parts:
         if block.name != _CACHE_POINT or block.kind != messages.OTHER:
             parts += _parts(message.role, block, number)
@@ -154,37 +154,39 @@ def message_parts(message: messages.Message, number: int | None = None) -> list[
         parts = _with_one_text(parts)
     named = {"name": message.name} if message.name and message.role != TOOL else {}
     if named or message.fields:
-        parts.append(Part(message.role, FIELDS, _text(named | message.fields), message=number))
+        parts.append(FlatPart(message.role, FIELDS, _text(named | message.fields), message=number))
     return parts
 
 
-def _parts(role: str, block: messages.Part, number: int | None) -> Iterator[Part]:
+def _parts(role: str, block: messages.Part, number: int | None) -> Iterator[FlatPart]:
     if block.kind == messages.TOOL_CALL:
         text = _text({"name": block.name, "arguments": block.value})
-        yield Part(ASSISTANT, TOOL_CALL, text, block.name, block.call_id, number)
+        yield FlatPart(ASSISTANT, TOOL_CALL, text, block.name, block.call_id, number)
     elif block.kind == messages.TOOL_RESULT:
-        yield Part(TOOL, TOOL_RESULT, block.text, block.name, block.call_id, number)
+        yield FlatPart(TOOL, TOOL_RESULT, block.text, block.name, block.call_id, number)
         if block.is_error:
-            yield Part(TOOL, FIELDS, _text({"is_error": True}), message=number)
+            yield FlatPart(TOOL, FIELDS, _text({"is_error": True}), message=number)
     elif block.kind in (messages.MEDIA, messages.OTHER):
         fields = {key: value for key, value in block.source.items() if key not in _NOT_READ}
         text = _text(fields) if block.kind == messages.MEDIA else block.text
-        yield Part(role, str(block.name).replace("_", " "), text, message=number)
+        yield FlatPart(role, str(block.name).replace("_", " "), text, message=number)
     elif block.text or block.kind != REASONING:  # Encrypted reasoning has no text.
-        yield Part(role, block.kind, block.text, message=number)
+        yield FlatPart(role, block.kind, block.text, message=number)
 
 
-def _with_one_text(parts: list[Part]) -> list[Part]:
+def _with_one_text(parts: list[FlatPart]) -> list[FlatPart]:
     """A reply's text blocks are recorded as one completion, so they are joined in a prompt too."""
     texts = [part for part in parts if part.kind == TEXT]
     others = [part for part in parts if part.kind != TEXT]
     if text := _joined(texts):
-        whole = Part(ASSISTANT, TEXT, text, None, None, texts[0].message, texts[-1].is_breakpoint)
+        whole = FlatPart(
+            ASSISTANT, TEXT, text, None, None, texts[0].message, texts[-1].is_breakpoint
+        )
         others.insert([part.kind for part in parts].index(TEXT), whole)
     return others or texts[:1]
 
 
-def _joined(parts: Iterable[Part]) -> str:
+def _joined(parts: Iterable[FlatPart]) -> str:
     return "".join(part.text for part in parts)
 
 

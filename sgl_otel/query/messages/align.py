@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 from difflib import SequenceMatcher
 from typing import Any, NamedTuple
 
-from sgl_otel.query.messages import Part
+from sgl_otel.query.messages import FlatPart
 
-Pair = tuple[Part | None, Part | None]
+Pair = tuple[FlatPart | None, FlatPart | None]
 """Two equal parts, a part and its edited form, or a part that only one side has."""
 
 # Chinese and Japanese have no spaces, so there each character is a word.
@@ -38,7 +38,7 @@ def common_prefix(a: Sequence[Any], b: Sequence[Any]) -> int:
     return low
 
 
-def align_parts(old: Sequence[Part], new: Sequence[Part]) -> list[Pair]:
+def align_parts(old: Sequence[FlatPart], new: Sequence[FlatPart]) -> list[Pair]:
     same = common_prefix(old, new)
     pairs: list[Pair] = list(zip(old[:same], new[:same], strict=True))
     old, new = old[same:], new[same:]
@@ -47,7 +47,7 @@ def align_parts(old: Sequence[Part], new: Sequence[Part]) -> list[Pair]:
     return pairs
 
 
-def _by_label(old: Sequence[Part], new: Sequence[Part]) -> Iterator[Pair]:
+def _by_label(old: Sequence[FlatPart], new: Sequence[FlatPart]) -> Iterator[Pair]:
     labels = [part.label for part in old], [part.label for part in new]
     for tag, i, i_end, j, j_end in SequenceMatcher(None, *labels, autojunk=False).get_opcodes():
         if tag == "equal":

@@ -10,7 +10,7 @@ from sgl_otel.query.messages import (
     PLAIN_PROMPT,
     REASONING,
     TEXT,
-    Part,
+    FlatPart,
     RecordedCall,
     prompt_parts,
     reply_parts,
@@ -25,17 +25,17 @@ class Turn:
     """The label of the earlier call that has the most in common with this one."""
     pairs: list[Pair]
     """The base's prompt and reply, lined up with this call's prompt."""
-    tools: list[Part]
-    base_tools: list[Part]
+    tools: list[FlatPart]
+    base_tools: list[FlatPart]
 
 
 @dataclass(frozen=True, eq=False)
 class _Transcript:
     number: int
     label: str
-    prompt: list[Part]
-    reply: list[Part]
-    tools: list[Part]
+    prompt: list[FlatPart]
+    reply: list[FlatPart]
+    tools: list[FlatPart]
     keys: frozenset[Hashable]
 
 
@@ -82,15 +82,15 @@ class Conversation:
 
 
 def _transcript(
-    number: int, label: str, prompt: list[Part], reply: list[Part], tools: list[Part]
+    number: int, label: str, prompt: list[FlatPart], reply: list[FlatPart], tools: list[FlatPart]
 ) -> _Transcript:
     if [part.role for part in prompt] == [PLAIN_PROMPT]:  # The completion continues the text.
         text = "".join(part.text for part in (*prompt, *reply))
-        prompt, reply = [Part(PLAIN_PROMPT, TEXT, text)], []
+        prompt, reply = [FlatPart(PLAIN_PROMPT, TEXT, text)], []
     return _Transcript(number, label, prompt, reply, tools, _keys([*prompt, *reply]))
 
 
-def _keys(parts: list[Part]) -> frozenset[Hashable]:
+def _keys(parts: list[FlatPart]) -> frozenset[Hashable]:
     """Messages are matched whole, and a prompt that is one string line by line."""
     texts = (part.text for part in parts if part.role == PLAIN_PROMPT)
     return frozenset([*parts, *(hash(line) for text in texts for line in text.splitlines())])

@@ -7,7 +7,7 @@ from datetime import datetime
 from html import escape
 from typing import Protocol
 
-from sgl_otel.query.messages import Part, RecordedCall, prompt_parts, reply_parts
+from sgl_otel.query.messages import FlatPart, RecordedCall, prompt_parts, reply_parts
 from sgl_otel.query.messages.conversation import Conversation
 
 _MOST_ROWS = 200
@@ -68,7 +68,7 @@ def generation_html(generation: _Call) -> str:
     return _table(title, _rows(generation, prompt_parts(generation)))
 
 
-def _rows(generation: _Call, prompt: Iterable[Part]) -> list[Sequence[str]]:
+def _rows(generation: _Call, prompt: Iterable[FlatPart]) -> list[Sequence[str]]:
     replies = (part for choice in reply_parts(generation) for part in choice)
     return [(part.label, part.text) for part in (*prompt, *replies)]
 

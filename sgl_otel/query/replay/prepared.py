@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import json
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -147,8 +146,3 @@ def _change(body: dict[str, Any], name: str, value: Any) -> None:
         raise SettingError(
             f"the request has no place {name!r}: see --dry-run for its body"
         ) from None
-
-
-def is_own_source(source: str | None, identifier: str | None) -> bool:
-    """Whether traces come from a data folder. An export or a backend can hold anyone's."""
-    return os.path.isdir(source) if source else "://" not in (identifier or "")

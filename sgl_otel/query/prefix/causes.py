@@ -8,7 +8,6 @@ from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
-from sgl_otel.query.explain.prompts import FlatPrompt
 from sgl_otel.query.messages import (
     ASSISTANT,
     PLAIN_PROMPT,
@@ -17,10 +16,11 @@ from sgl_otel.query.messages import (
     TOOL,
     TOOL_CALL,
     TOOL_RESULT,
-    Part,
+    FlatPart,
     parsed,
 )
 from sgl_otel.query.messages.align import common_prefix
+from sgl_otel.query.prefix.prompts import FlatPrompt
 
 EDIT, TEMPLATE, MISSED = "edit", "template", "missed"
 REORDERED_TOOLS, REWRITTEN_HISTORY = "reordered_tools", "rewritten_history"
@@ -172,7 +172,7 @@ def _parts_before_messages_do(prompt: FlatPrompt, parted_at: int, at: int) -> bo
     return is_later or at == len(prompt.messages)
 
 
-def _of_tools(old: Sequence[Part], new: Sequence[Part], first: Part) -> Cause:
+def _of_tools(old: Sequence[FlatPart], new: Sequence[FlatPart], first: FlatPart) -> Cause:
     tools = [[part for part in parts if part.kind == TOOL] for parts in (old, new)]
     was, now = (", ".join(str(tool.name) for tool in each) for each in tools)
     before, after = (

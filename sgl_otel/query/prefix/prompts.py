@@ -17,7 +17,7 @@ from sgl_otel.query.messages import (
     PLAIN_PROMPT,
     SYSTEM_ROLES,
     TEXT,
-    Part,
+    FlatPart,
     parsed,
     prompt_parts,
     tool_parts,
@@ -38,7 +38,7 @@ _MARKING_PROTOCOLS = (clients.ANTHROPIC_MESSAGES, clients.BEDROCK_CONVERSE)
 
 @dataclass(slots=True)
 class FlatPrompt:
-    parts: list[Part]
+    parts: list[FlatPart]
     is_batch: bool
     """Each part is a prompt of its own: see `prompts`."""
     starts: list[int]
@@ -123,7 +123,7 @@ class TokenCounts:
     def __init__(self) -> None:
         self._by_hash: dict[int, tuple[int, int]] = {}
 
-    def total(self, parts: list[Part]) -> tuple[int, int]:
+    def total(self, parts: list[FlatPart]) -> tuple[int, int]:
         if len(self._by_hash) > _MOST_COUNTS:
             self._by_hash.clear()
         plain, non_ascii = _LABEL_TOKENS * len(parts), 0
@@ -139,7 +139,7 @@ def flatten(call: Call, counts: TokenCounts) -> FlatPrompt | None:
     span, attributes = call.span, call.span.attributes
     is_ids = attributes.get(clients.PROMPT_FORMAT) == clients.PROMPT_TOKEN_IDS
     batch = _batch(span, is_ids)
-    parts = [Part(PLAIN_PROMPT, TEXT, text) for text in batch] or prompt_parts(span)
+    parts = [FlatPart(PLAIN_PROMPT, TEXT, text) for text in batch] or prompt_parts(span)
     is_embedding = attributes.get(genai.OPERATION_NAME) == genai.EMBEDDINGS
     is_cut = genai.PROMPT in (span.incomplete or "")
     if not parts or span.status != "ok" or is_cut or is_embedding:
@@ -188,7 +188,7 @@ def flatten(call: Call, counts: TokenCounts) -> FlatPrompt | None:
     )
 
 
-def _breakpoints(span: Generation, parts: list[Part], ends: list[int]) -> list[int] | None:
+def _breakpoints(span: Generation, parts: list[FlatPart], ends: list[int]) -> list[int] | None:
     marked = [end for part, end in zip(parts, ends, strict=True) if part.is_breakpoint]
     body = str(span.attributes.get(clients.REQUEST_BODY, ""))
     fields = parsed(body) if '"cache_control"' in body else None
@@ -220,6 +220,6 @@ def _count(text: str) -> tuple[int, int]:
     return letters.count(b" a") + letters.count(_LONG_WORD) + symbols, non_ascii
 
 
-def _label(part: Part) -> str:
+def _label(part: FlatPart) -> str:
     """Stands for the few tokens that a chat template puts between two messages."""
     return f"\x1e\x1e{part.label}\x1f\x1f"

@@ -11,10 +11,10 @@ from typing import Any
 from rich.text import Text
 
 from sgl_otel.cli.arguments import add_filter_arguments
-from sgl_otel.cli.explain.scanning import Scan
 from sgl_otel.cli.render.terminal import counted, one_line, print_json, print_lines, print_notes
-from sgl_otel.query.explain.causes import MISSED
-from sgl_otel.query.explain.prefix import Place, PrefixAnalysis
+from sgl_otel.cli.scanning import Scan
+from sgl_otel.query.prefix import Place, PrefixAnalysis
+from sgl_otel.query.prefix.causes import MISSED
 
 _MOST_SHOWN = 5
 _NO_COUNTS = (

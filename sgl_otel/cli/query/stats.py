@@ -11,7 +11,6 @@ from rich.cells import cell_len
 from rich.text import Text
 
 from sgl_otel.cli.arguments import add_filter_arguments, add_price_argument
-from sgl_otel.cli.explain.scanning import Scan
 from sgl_otel.cli.render.terminal import (
     counted,
     dollars,
@@ -23,8 +22,9 @@ from sgl_otel.cli.render.terminal import (
     print_lines,
     print_notes,
 )
-from sgl_otel.query.explain.prices import HAS_TABLE, Prices
-from sgl_otel.query.explain.stats import MOST_GROUPS, OTHERS, RegionStatistics, Totals
+from sgl_otel.cli.scanning import Scan
+from sgl_otel.query.usage.prices import HAS_TABLE, Prices
+from sgl_otel.query.usage.stats import MOST_GROUPS, OTHERS, RegionStatistics, Totals
 
 _Row = dict[str, Any]
 _NAME_WIDTH = 40

@@ -9,13 +9,13 @@ from typing import Any
 
 from sgl_otel._core import names
 from sgl_otel._core.names import clients, diagnose, genai
-from sgl_otel.query.explain.prices import Prices
 from sgl_otel.query.filters import Filter
 from sgl_otel.query.outline import NOT_INHERITED, REGION, CallUsage, SpanNode
 from sgl_otel.query.records import Generation, Span
 from sgl_otel.query.regions import StoredRegion
 from sgl_otel.query.source import Source
 from sgl_otel.query.text import BULK, DOCUMENTS, TextQuery
+from sgl_otel.query.usage.prices import Prices
 
 _LONGEST_VALUE = 1000
 _LEFT_OUT = {*DOCUMENTS, *BULK, diagnose.RECORD, clients.REQUEST_SCHEMA, names.MESSAGES_CUT}

@@ -10,8 +10,8 @@ from typing import Any
 
 from sgl_otel._core.names import clients, genai
 from sgl_otel.query.calls import Call
-from sgl_otel.query.explain.pairing import pair_calls
-from sgl_otel.query.messages import TEXT, Part, prompt_parts, reply_parts, tool_parts
+from sgl_otel.query.diff.pairing import pair_calls
+from sgl_otel.query.messages import TEXT, FlatPart, prompt_parts, reply_parts, tool_parts
 from sgl_otel.query.messages.align import Piece, align_parts, align_words
 
 PARAMETER, TOOLS, MESSAGE, RENDERED = "parameter", "tools", "message", "rendered"
@@ -141,7 +141,7 @@ def _fields(kind: str, a: Mapping[str, Any], b: Mapping[str, Any]) -> Iterator[D
             yield Difference(kind, key, _json(old), _json(new))
 
 
-def _tools(a: list[Part], b: list[Part]) -> Iterator[Difference]:
+def _tools(a: list[FlatPart], b: list[FlatPart]) -> Iterator[Difference]:
     old, new = ({tool.name: tool.text for tool in tools} for tools in (a, b))
     for name in {**old, **new}:
         if old.get(name) != new.get(name):
@@ -170,7 +170,7 @@ def _outcome(call: Call) -> dict[str, Any]:
     }
 
 
-def _text(part: Part | None) -> str | None:
+def _text(part: FlatPart | None) -> str | None:
     return None if part is None else part.text
 
 

@@ -15,7 +15,7 @@ from itertools import pairwise
 
 from sgl_otel._core.names import genai
 from sgl_otel.query.calls import Call
-from sgl_otel.query.messages import PLAIN_PROMPT, SYSTEM_ROLES, Part, prompt_parts
+from sgl_otel.query.messages import PLAIN_PROMPT, SYSTEM_ROLES, FlatPart, prompt_parts
 from sgl_otel.query.messages.align import common_prefix
 
 _WORD = re.compile(r"[\u3040-\u9fff]|[^\W\u3040-\u9fff]+|[-+*/<>=]")
@@ -30,7 +30,7 @@ _OPEN_TEXTS = 32
 
 @dataclass(frozen=True)
 class _Prompt:
-    parts: tuple[Part, ...]
+    parts: tuple[FlatPart, ...]
     operation: object
     has_failed: bool
 

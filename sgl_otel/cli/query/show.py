@@ -29,18 +29,20 @@ def run(args: Namespace) -> int:
     selection = resolve(args.id, args.source)
     trace = selection.trace
     if args.call is not None:
-        selection = replace(selection, span=trace.sent[selection.call(args.call).span.span_id])
+        selection = replace(selection, span=trace.spans[selection.call(args.call).span.span_id])
     text = TextQuery(args.text) if args.text else None
     if args.json:
-        whole = map(trace.whole, selection.spans())
+        whole = map(trace.with_content, selection.spans())
         spans = (span_json(span) for span in whole if text is None or any(text.hits(span)))
         print_json({"trace_id": trace.trace_id, "spans": spans, "notes": selection.notes})
     else:
-        spans_sent = list(trace.sent.values())
+        spans_sent = list(trace.spans.values())
         services = ", ".join(dict.fromkeys(span.service for span in spans_sent if span.service))
         title = f"trace {trace.trace_id}  {local_time(spans_sent[0].start)}  {one_line(services)}"
         print_lines([Text(title, "dim")])
-        is_one_call = bool(selection.span and isinstance(trace.whole(selection.span), Generation))
+        is_one_call = bool(
+            selection.span and isinstance(trace.with_content(selection.span), Generation)
+        )
         view = View(args.whitespace, args.full, is_one_call)
         if text is None:
             print_tree(selection, view)

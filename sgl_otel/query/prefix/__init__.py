@@ -14,9 +14,9 @@ from dataclasses import dataclass, replace
 from operator import attrgetter
 
 from sgl_otel.query.calls import Call
-from sgl_otel.query.explain.causes import Cause, of_miss, of_parting, reach
-from sgl_otel.query.explain.prompts import FlatPrompt, TokenCounts, flatten
 from sgl_otel.query.messages.align import common_prefix
+from sgl_otel.query.prefix.causes import Cause, of_miss, of_parting, reach
+from sgl_otel.query.prefix.prompts import FlatPrompt, TokenCounts, flatten
 
 _WINDOW_CALLS = 4000
 _WINDOW_CHARACTERS = 16 << 20

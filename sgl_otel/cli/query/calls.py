@@ -19,9 +19,9 @@ from sgl_otel.cli.render.terminal import (
     print_json,
     print_notes,
 )
-from sgl_otel.query.explain.prices import Prices
-from sgl_otel.query.explain.table import CallTable
 from sgl_otel.query.find import explain_miss, open_source
+from sgl_otel.query.usage.call_table import CallTable
+from sgl_otel.query.usage.prices import Prices
 
 _COLUMNS = {
     "start": 19,

@@ -12,18 +12,18 @@ import sgl_otel
 from sgl_otel._core.errors import SettingError
 from sgl_otel._core.names.replay import REGION, REPLAY_OF
 from sgl_otel.cli.arguments import ID_HELP, add_filter_arguments, key_and_value, read_filter
-from sgl_otel.cli.explain.scanning import Scan
 from sgl_otel.cli.render import replays as render
 from sgl_otel.cli.render.differences import diff_json, print_diff
 from sgl_otel.cli.render.terminal import counted, print_json, print_lines, print_notes
+from sgl_otel.cli.scanning import Scan
 from sgl_otel.query.calls import Call, list_calls
-from sgl_otel.query.explain.diff import COMPLETION, OUTCOME, diff_runs
+from sgl_otel.query.diff import COMPLETION, OUTCOME, diff_runs
 from sgl_otel.query.filters import Filter
 from sgl_otel.query.find import own_folder
-from sgl_otel.query.ids import Selection, resolve
+from sgl_otel.query.ids import Selection, is_own_source, resolve
 from sgl_otel.query.messages import parsed
 from sgl_otel.query.replay.checks import AnswerRules, send_all
-from sgl_otel.query.replay.prepared import Replay, is_own_source, prepare
+from sgl_otel.query.replay.prepared import Replay, prepare
 from sgl_otel.query.replay.server import DEFAULT_TIMEOUT, ModelServer
 
 _LIMIT = 100
@@ -118,7 +118,7 @@ def _compare(
             sgl_otel.shutdown()
         again = resolve(span.trace_id, folder)
         found = diff_runs([replay.call], again.calls()[:1])
-        original = replace(original, span=original.trace.sent[replay.call.span.span_id])
+        original = replace(original, span=original.trace.spans[replay.call.span.span_id])
         differs = any(each.kind in (COMPLETION, OUTCOME) for each in found.pairs[0].differences)
         notes += found.notes + [_NOT_RECORDED] * replay.was_redacted
         if args.json:

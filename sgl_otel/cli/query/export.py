@@ -34,7 +34,7 @@ def run(args: Namespace) -> int:
     trace = selection.trace
     contents = write_export(trace, path, with_dumps=not args.no_dumps)
 
-    spans = [trace.whole(span) for span in trace.sent.values()]
+    spans = [trace.with_content(span) for span in trace.spans.values()]
     prompts = sum(isinstance(span, Generation) and span.prompt is not None for span in spans)
     notes = [*selection.notes, *dict.fromkeys(span.incomplete for span in spans if span.incomplete)]
     reasons = contents.left_out.most_common(_MOST_REASONS)

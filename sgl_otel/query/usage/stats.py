@@ -9,9 +9,9 @@ from itertools import accumulate
 from typing import Any
 
 from sgl_otel.query import calls
-from sgl_otel.query.explain.prices import Prices
 from sgl_otel.query.outline import CALL, COMPILE, REGION, CallUsage, SpanNode
 from sgl_otel.query.regions import StoredRegion
+from sgl_otel.query.usage.prices import Prices
 
 MOST_GROUPS = 2000
 OTHERS = "(others)"

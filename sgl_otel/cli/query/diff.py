@@ -6,11 +6,11 @@ from argparse import ArgumentParser, Namespace
 
 from sgl_otel._core.errors import Error, SettingError
 from sgl_otel.cli.arguments import ID_HELP, add_filter_arguments, read_filter
-from sgl_otel.cli.explain.scanning import Scan
 from sgl_otel.cli.render.differences import diff_json, print_diff
 from sgl_otel.cli.render.groups import groups_json, groups_lines
 from sgl_otel.cli.render.terminal import print_json, print_lines, print_notes
-from sgl_otel.query.explain.diff import diff_runs
+from sgl_otel.cli.scanning import Scan
+from sgl_otel.query.diff import diff_runs
 from sgl_otel.query.filters import Filter
 from sgl_otel.query.groups import GroupComparison
 from sgl_otel.query.ids import last_runs, resolve

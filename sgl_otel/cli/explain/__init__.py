@@ -1,1 +1,0 @@
-"""The commands that explain: `diff`, `prefix`, `stats` and `replay`."""

@@ -1,0 +1,1 @@
+"""The commands over `sgl_otel.query`, which read recorded traces."""

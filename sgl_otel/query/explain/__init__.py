@@ -1,1 +1,0 @@
-"""What the commands work out from records: history, differences, cache misses and totals."""
