@@ -9,9 +9,9 @@ from functools import partial
 from sgl_otel._core.errors import SettingError
 from sgl_otel._core.names import genai
 from sgl_otel.cli.arguments import ID_HELP, add_filter_arguments, read_filter
-from sgl_otel.cli.explain.scanning import Scan
 from sgl_otel.cli.render import diagnosis as render
 from sgl_otel.cli.render.terminal import counted, one_line, print_json, print_lines, print_notes
+from sgl_otel.cli.scanning import Scan
 from sgl_otel.diagnose.case import Inquiry
 from sgl_otel.diagnose.groups import by_cause
 from sgl_otel.diagnose.prompt.quotes import Quote, first_call_with
@@ -21,7 +21,7 @@ from sgl_otel.diagnose.storage import RecordError
 from sgl_otel.diagnose.why import diagnose
 from sgl_otel.query.calls import Call, stream_calls
 from sgl_otel.query.filters import Filter
-from sgl_otel.query.ids import resolve
+from sgl_otel.query.ids import is_own_source, resolve
 
 _LIMIT = 200
 
@@ -52,7 +52,7 @@ def run(args: Namespace) -> int:
         args.quote,
         budget=args.budget,
         force=args.force,
-        is_own_source=args.quote is not None and _is_own_source(args),
+        is_own_source=args.quote is not None and is_own_source(args.source, args.id),
         siblings=partial(sibling_runs, source=args.source),
         progress=_progress,
     )
@@ -120,12 +120,6 @@ def _many(args: Namespace, inquiry: Inquiry) -> int:
         print_lines(render.many_lines(found, groups))
         print_notes(notes)
     return int(bool(groups))
-
-
-def _is_own_source(args: Namespace) -> bool:
-    from sgl_otel.query.replay.prepared import is_own_source  # It imports an HTTP library.
-
-    return is_own_source(args.source, args.id)
 
 
 def _generates(call: Call) -> bool:

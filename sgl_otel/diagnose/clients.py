@@ -134,7 +134,7 @@ def _replies(call: Call) -> list[tuple[ParsedReply, bool]]:
     return replies
 
 
-def _from_parts(parts: list[messages.Part]) -> ParsedReply:
+def _from_parts(parts: list[messages.FlatPart]) -> ParsedReply:
     reply = ParsedReply()
     for part in parts:
         if part.kind == messages.TOOL_CALL:

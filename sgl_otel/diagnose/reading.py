@@ -41,10 +41,10 @@ class Evidence:
 def read_call(call: Call, trace: Trace, inquiry: Inquiry) -> Evidence:
     """Raises RecordError or WrongReference."""
     index = call.span.attributes.get(server.PROMPT_INDEX)
-    request = None if index is None else trace.sent.get(call.span.parent_id or "")
+    request = None if index is None else trace.spans.get(call.span.parent_id or "")
     spans = [call.span, *call.served] if request is None else [request]
     holders = [each for each in spans if diagnose.RECORD in each.attributes]
-    stored = storage.read(trace.whole(trace.sent[holders[-1].span_id])) if holders else None
+    stored = storage.read(trace.with_content(trace.spans[holders[-1].span_id])) if holders else None
     if stored is None:
         return _without_record(call, trace, inquiry)
     records = stored.records
@@ -95,7 +95,7 @@ def _add_worker_spans(record: Record, request: Span, trace: Trace) -> list[str]:
             continue
         choice.batch_size = span.attributes.get(server.BATCH_SIZE, choice.batch_size)
         choice.retractions = span.attributes.get(server.RETRACTIONS, choice.retractions)
-        span = trace.whole(span)
+        span = trace.with_content(span)
         text = next((e.attributes.get(server.LOGPROBS) for e in span.events if e.attributes), None)
         if choice.tokens is None or not isinstance(text, str):
             continue

@@ -35,7 +35,7 @@ def fingerprint_texts(case: Case) -> list[str]:
         if span.name == names.FINGERPRINT
         and span.attributes.get(names.REQUEST_ID, case.choice.id) == case.choice.id
     }
-    events = (event for span in spans.values() for event in case.trace.whole(span).events)
+    events = (event for span in spans.values() for event in case.trace.with_content(span).events)
     texts = (event.attributes.get(names.FINGERPRINT_DATA) for event in events)
     return [text for text in texts if isinstance(text, str)]
 
