@@ -6,6 +6,7 @@ import importlib
 import importlib.metadata
 import logging
 import os
+import re
 import sys
 import tempfile
 from argparse import ArgumentParser, Namespace
@@ -22,8 +23,9 @@ from rich.text import Text
 from sgl_otel import _setup
 from sgl_otel._core import guard, patcher
 from sgl_otel._core.endpoint import Endpoint
+from sgl_otel._core.environment import env_flag
 from sgl_otel._core.errors import SettingError
-from sgl_otel._core.settings import Settings, env_flag
+from sgl_otel._core.settings import Settings
 from sgl_otel._core.version import __version__
 from sgl_otel.cli.render.terminal import one_line, print_json, print_lines
 from sgl_otel.exporters.otlp import backlog
@@ -35,6 +37,9 @@ from sgl_otel.query.source import SourceError
 from sgl_otel.spans import runtime
 
 _VARIABLES = ("OTEL_", "SGL_OTEL", "SGLANG_GRAPH_DEBUG")
+_SECRET_NAME = re.compile("(HEADERS|KEY|TOKEN|SECRET|PASSWORD)$")
+_SECRET_VALUE = re.compile("[@?=]")
+"""A URL's password or query, or a list of pairs. People paste this report into bug trackers."""
 _UNSEEN_CLIENTS = {
     **dict.fromkeys(("google-generativeai", "google-cloud-aiplatform"), "uses gRPC by default"),
     "cohere": "uses Cohere's own API",
@@ -146,7 +151,7 @@ def _settings(settings: Settings) -> Iterator[Check]:
         yield Check("settings", "tracing", "off, because OTEL_SDK_DISABLED is set", False)
     for name, value in sorted(os.environ.items()):
         if name.startswith(_VARIABLES):
-            is_secret = name.endswith("HEADERS") or any(mark in value for mark in "@?")
+            is_secret = _SECRET_NAME.search(name) or _SECRET_VALUE.search(value)
             yield Check("environment", name, "(set, not shown)" if is_secret else value)
 
 

@@ -140,6 +140,9 @@ def test_secrets_in_the_environment_are_not_shown(doctor, jaeger):
     _, checks = doctor(
         OTEL_EXPORTER_OTLP_HEADERS="authorization=hunter2",
         OTEL_EXPORTER_OTLP_ENDPOINT=jaeger.otlp_http.replace("//", "//me:hunter2@"),
+        SGL_OTEL_REPLAY_API_KEY="hunter2",
+        OTEL_VENDOR_TOKEN="hunter2",
+        OTEL_RESOURCE_ATTRIBUTES="team=a,db.password=hunter2",
         SGLANG_GRAPH_DEBUG_LAYERS="0,1",
     )
     assert "hunter2" not in str(checks)
