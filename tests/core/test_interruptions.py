@@ -214,7 +214,8 @@ def test_a_closing_loop_cleans_up_a_traced_async_generator_once(in_cycle, tracin
         if in_cycle:
             kept.clear()
             gc.collect()
-            await asyncio.sleep(0.01)
+            await asyncio.sleep(0)  # The loop starts a task to close each one.
+            await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()})
 
     asyncio.run(main())
     assert [found.status for found in sgl_otel.search("stream", limit=None)] == ["ok"] * 10

@@ -15,6 +15,7 @@ import sgl_otel
 from sgl_otel.cli import main
 from tests.support.programs import cli, script
 from tests.support.receiver import Answer, Receiver
+from tests.support.waiting import eventually
 
 both_protocols = pytest.mark.parametrize("protocol", ["http", "grpc"])
 
@@ -151,6 +152,7 @@ def test_a_receiver_that_refuses_everything_costs_no_span(protocol, status, send
     with Receiver(protocol, lambda spans, size: Answer(status)) as receiver:
         send_to(receiver)
         record(*numbered(40))
+        eventually(lambda: receiver.sizes, "nothing was sent")
         assert counts(timeout=0.5) == (0, 40, 0)
         receiver.script = lambda spans, size: None
         assert counts() == (40, 0, 0)
@@ -185,9 +187,9 @@ def test_a_web_page_is_not_taken_for_an_acknowledgement(send_to, caplog):
     with Receiver("http", lambda spans, size: page) as receiver:
         send_to(receiver)
         record("R")
-        assert counts(timeout=1) == (0, 1, 0)
+        eventually(lambda: "answered with a web page" in caplog.text, "there was no warning")
+        assert counts(timeout=0) == (0, 1, 0)
         receiver.script = lambda spans, size: None
-    assert "answered with a web page" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -228,6 +230,7 @@ def test_a_request_to_retry_later_is_obeyed(form, send_to):
     with Receiver(protocol, lambda spans, size: answer) as receiver:
         send_to(receiver)
         record("R")
+        eventually(lambda: receiver.sizes, "nothing was sent")
         assert counts(timeout=1.5) == (0, 1, 0)
     assert len(receiver.sizes) == 1
 
@@ -362,7 +365,8 @@ def test_a_header_that_cannot_be_sent_is_not_quoted(protocol, send_to, caplog, c
     with Receiver(protocol) as receiver:
         send_to(receiver, OTEL_EXPORTER_OTLP_HEADERS="authorization=s3cret%0Amore")
         record("R")
-        assert counts(timeout=0.6) == (0, 1, 0)
+        eventually(lambda: caplog.text, "there was no warning")
+        assert counts(timeout=0) == (0, 1, 0)
         sgl_otel.shutdown()
     assert "check OTEL_EXPORTER_OTLP_HEADERS" in caplog.text
     assert "s3cret" not in caplog.text + capfd.readouterr().err
