@@ -59,7 +59,8 @@ def run(args: argparse.Namespace) -> int:
 
     journal = Pruning(directory, doomed, before_ns)
     journal.survey()
-    while replays := _replays_of(journal.span_ids, directory) - doomed:
+    originals = _replayed_calls(directory)
+    while replays := {t for t, call in originals.items() if call in journal.span_ids} - doomed:
         doomed |= replays
         journal = Pruning(directory, doomed, before_ns)
         journal.survey()
@@ -117,12 +118,11 @@ def _matching(wanted: Filter, directory: Path) -> tuple[set[str], list[str]]:
     return found, notes
 
 
-def _replays_of(span_ids: Container[bytes], directory: Path) -> set[str]:
-    """The traces in which `replay` has sent these calls, and so recorded their text again."""
+def _replayed_calls(directory: Path) -> dict[str, bytes]:
+    """By trace, the id of the call that `replay` sent again there, and so recorded again."""
     with open_source(directory) as source:
         regions = [each.region() for each in Search(source, Filter.parse(replay.REGION))]
-    originals = {each.trace_id: str(each.attributes.get(replay.REPLAY_OF)) for each in regions}
-    return {trace_id for trace_id, span_id in originals.items() if span_id.encode() in span_ids}
+    return {each.trace_id: str(each.attributes.get(replay.REPLAY_OF)).encode() for each in regions}
 
 
 def _report(
