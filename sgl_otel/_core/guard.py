@@ -1,6 +1,6 @@
 """Keeps our own faults out of the traced program, and counts whatever is lost.
 
-Nothing here takes a lock, since it can run inside a finalizer or a signal handler.
+Nothing here waits for a lock, since it can run inside a finalizer or a signal handler.
 """
 
 import functools
@@ -136,3 +136,24 @@ class ignoring:
         self, kind: object, error: BaseException | None, stack: TracebackType | None
     ) -> bool:
         return isinstance(error, self._kinds) and not is_interruption(error)
+
+
+class TryLock:
+    """Runs a function unless another caller is running one. It never blocks.
+
+    Waiting could deadlock, since the holder may be the very code that a signal handler has
+    interrupted. `threading.Lock.acquire(blocking=False)` will not do either: it stays locked for
+    good if a handler raises just as it returns.
+    """
+
+    def __init__(self) -> None:
+        self._callers: list[object] = []
+
+    def run(self, function: Callable[[], None]) -> None:
+        caller = object()
+        try:
+            self._callers.append(caller)
+            if self._callers[0] is caller:
+                function()
+        finally:
+            self._callers.remove(caller)

@@ -11,9 +11,8 @@ from pathlib import Path
 import msgspec
 
 from sgl_otel._core.files import private_directory
-from sgl_otel._core.guard import reraise_interruption
+from sgl_otel._core.guard import TryLock, reraise_interruption
 from sgl_otel._core.owned import OwnedFile
-from sgl_otel._core.trylock import TryLock
 
 FILE = "losses.json"
 FORMAT = 1

@@ -15,7 +15,15 @@ from sgl_otel._core import names
 from sgl_otel._core.names import genai
 from sgl_otel._core.sizes import MAX_VALUE_BYTES, clip, fits
 from sgl_otel.journal import derived
-from sgl_otel.journal.records import Attributes, Choice, Content, Event, SpanRecord, loads, to_json
+from sgl_otel.journal.records import (
+    Attributes,
+    Completion,
+    Content,
+    Event,
+    SpanRecord,
+    loads,
+    to_json,
+)
 
 MAX_INLINE_BYTES = 1 << 20
 MAX_SPAN_BYTES = 3 << 20
@@ -148,7 +156,7 @@ def join(span: SpanRecord, fetch: Callable[[str], bytes | None]) -> SpanRecord:
         if is_generation and name == genai.PROMPT_EVENT:
             prompt = value
         elif is_generation and name == genai.COMPLETION_EVENT:
-            choices.append(Choice(index, value))
+            choices.append(Completion(index, value))
         elif name != names.ATTRIBUTE_EVENT:
             contents.append(Content(name, key, parts[min(parts)][1], value, index))
         elif key in owners.get(index, ()):

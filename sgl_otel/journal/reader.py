@@ -15,7 +15,7 @@ from sgl_otel._core.guard import ignoring
 from sgl_otel._core.names import genai
 from sgl_otel.journal import codec, format1, otlp_form, segments
 from sgl_otel.journal.codec import Reference, StoredHead, StoredSpan
-from sgl_otel.journal.records import UNREAD, Attributes, Choice, Content, Origin, SpanRecord
+from sgl_otel.journal.records import UNREAD, Attributes, Completion, Content, Origin, SpanRecord
 from sgl_otel.journal.texts import TextOffsets, Texts, blocks
 
 _decode_head = msgspec.json.Decoder(StoredHead).decode
@@ -183,7 +183,7 @@ class SegmentReader:
             return str(follow(key, reference, texts.attribute))
 
         choices = [
-            Choice(
+            Completion(
                 index,
                 text(genai.COMPLETION, said),
                 reason,

@@ -30,7 +30,7 @@ class Origin(msgspec.Struct, frozen=True, dict=True):
     version: str = ""
 
 
-class Choice(msgspec.Struct, frozen=True):
+class Completion(msgspec.Struct, frozen=True):
     index: int
     text: str
     finish_reason: str | None = None
@@ -65,7 +65,7 @@ class SpanRecord(msgspec.Struct, frozen=True):
     origin: Origin = Origin()
     prompt: Any = None
     """Text, or a list of messages."""
-    choices: Sequence[Choice] = ()
+    choices: Sequence[Completion] = ()
     contents: Sequence[Content] = ()
     cut: Sequence[str] = ()
     """The keys of the texts that are not whole: too long, damaged, or cut by a backend."""

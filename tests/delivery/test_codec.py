@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from sgl_otel.exporters.otlp import protobuf
 from sgl_otel.journal.codec import Encoder
 from sgl_otel.journal.reader import SegmentReader
-from sgl_otel.journal.records import Choice, Content, Origin, SpanRecord
+from sgl_otel.journal.records import Completion, Content, Origin, SpanRecord
 
 MARKS = ['":"', '"', "\t1\t", '\n["S"', "\\", '\\"', "é", "x" * 79, "y" * 300, "]\n", "\r"]
 texts = st.lists(st.sampled_from(MARKS), max_size=3).map("".join)
@@ -27,7 +27,7 @@ spans = st.builds(
     st.lists(st.tuples(st.just("ef" * 16), st.just("01" * 8), attributes), max_size=1),
     origin=st.builds(Origin, attributes, texts, texts),
     prompt=st.none() | any_texts | st.lists(messages, max_size=3),
-    choices=st.lists(st.builds(Choice, st.just(0), any_texts), max_size=1),
+    choices=st.lists(st.builds(Completion, st.just(0), any_texts), max_size=1),
     contents=st.lists(st.builds(Content, texts, texts, st.just(4), any_texts), max_size=1),
     cut=st.just([]),
 )

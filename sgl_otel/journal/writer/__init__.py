@@ -16,9 +16,8 @@ from pathlib import Path
 
 from sgl_otel._core.endpoint import Endpoint
 from sgl_otel._core.files import private_directory
-from sgl_otel._core.guard import ignoring, lose, reraise_interruption, warn_once
+from sgl_otel._core.guard import TryLock, ignoring, lose, reraise_interruption, warn_once
 from sgl_otel._core.owned import close_unused
-from sgl_otel._core.trylock import TryLock
 from sgl_otel.journal import codec, segments
 from sgl_otel.journal.codec import Lines
 from sgl_otel.journal.records import SpanRecord

@@ -5,7 +5,7 @@ from typing import Any
 
 from sgl_otel._core.guard import lose
 from sgl_otel._core.names import genai
-from sgl_otel.journal.records import Attributes, Choice, Content, Event, Json
+from sgl_otel.journal.records import Attributes, Completion, Content, Event, Json
 from sgl_otel.spans.text import values
 from sgl_otel.spans.text.cleaning import Cleaner
 
@@ -30,7 +30,7 @@ class Body:
         self.events: list[Event] = []
         self.contents: dict[tuple[str, str], Content] = {}
         self.prompt: str | Json | None = None
-        self.choices: list[Choice] = []
+        self.choices: list[Completion] = []
         self.cut: tuple[str, ...] = ()
 
     def set(self, attributes: Mapping[str, Any]) -> None:
@@ -96,7 +96,7 @@ class Body:
         cleaner, text = self.cleaner, self._bounded(genai.COMPLETION, self.cleaner.text(text))
         if message is not None:
             message = Json([cleaner.redacted(cleaner.encode(values.plain(message)))])
-        self.choices.append(Choice(index, text, reason, message))
+        self.choices.append(Completion(index, text, reason, message))
 
     def _bounded(self, key: str, value: Any) -> Any:
         size = sum(map(len, value.members)) if type(value) is Json else 0
