@@ -141,6 +141,39 @@ def test_an_encoder_decoders_start_token_is_not_its_output():
     assert json.loads(generation().completion) == output[0, 1:].tolist()
 
 
+def test_a_model_that_only_pads_is_shown_to_run_to_its_limit():
+    model = tiny_llama()
+    model.lm_head.weight.data.zero_()
+    with sgl_otel.region("R"):
+        model.generate(torch.tensor([[5, 6]]), max_new_tokens=3, pad_token_id=0)
+
+    assert json.loads(generation().completion) == [0, 0, 0]
+    assert has(generation(), {"gen_ai.response.finish_reasons": ["length"]})
+
+
+def test_a_row_that_a_criterion_stopped_is_shown_without_its_padding():
+    def stop_the_first(ids, scores, **_):
+        return torch.tensor([True, False])
+
+    options = {"max_new_tokens": 3, "pad_token_id": 0, "suppress_tokens": [0, 2]}
+    with sgl_otel.region("R"):
+        prompts = torch.tensor([[5], [6]])
+        tiny_llama().generate(prompts, stopping_criteria=[stop_the_first], **options)
+
+    rows = sorted(region().generations, key=lambda row: row.attributes["sgl.batch.index"])
+    assert [len(json.loads(row.completion)) for row in rows] == [1, 3]
+
+
+def test_an_end_token_that_the_caller_turned_off_does_not_cut_the_completion():
+    model = tiny_llama()
+    model.lm_head.weight.data.zero_()
+    model.generation_config.eos_token_id = 0
+    with sgl_otel.region("R"):
+        output = model.generate(torch.tensor([[5]]), max_new_tokens=3, eos_token_id=None)
+
+    assert json.loads(generation().completion) == output[0, 1:].tolist() == [0, 0, 0]
+
+
 def test_a_failure_is_the_callers_and_the_spans():
     with sgl_otel.region("R"), pytest.raises(IndexError):
         tiny_llama().generate(torch.tensor([[99]]), max_new_tokens=1)

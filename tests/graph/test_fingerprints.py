@@ -112,6 +112,7 @@ def test_a_fingerprint_is_content(recorded, privacy):
 def test_the_ranks_of_one_machine_send_one_fingerprint(recorded, monkeypatch):
     gdebug.enable(mode="flight")
     batch.describe_model({"ranks": 2})
+    monkeypatch.setattr("sgl_otel.graph.output.ranks._PATIENCE", 60)
     context, static = begin().context, torch.zeros(8, 32)
     for rank, share in enumerate((0.25, 0.75)):
         monkeypatch.setenv("RANK", str(rank))
@@ -161,12 +162,29 @@ def test_generate_gives_each_row_a_fingerprint_with_no_module_named(recorded, ki
             np.testing.assert_allclose(values, wanted[tap.layer, tap.role], rtol=0.01, atol=1e-6)
 
 
-def test_a_prompt_with_a_credential_gets_no_fingerprint(recorded, monkeypatch):
+@pytest.mark.parametrize("is_in_prompt", [True, False])
+def test_a_credential_leaves_no_fingerprint(recorded, monkeypatch, is_in_prompt):
+    def decode(_call, _generation, ids, special):
+        return text if special == is_in_prompt else "Go"
+
     gdebug.enable(mode="flight")
-    texts = {5: "Open https://ann:hunter2-hunter2@example.invalid/", 6: "Hello"}
-    monkeypatch.setattr(GenerateCall, "_text", lambda _, __, ids, special: texts.get(ids[0], ""))
-    for token, text in texts.items():
+    monkeypatch.setattr(GenerateCall, "_text", decode)
+    for text in ("Open https://ann:hunter2-hunter2@example.invalid/", "Hello"):
         with sgl_otel.region(text[:4]):
-            tiny("gpt2").generate(torch.tensor([[token]]), max_new_tokens=1)
+            tiny("gpt2").generate(torch.tensor([[5]]), max_new_tokens=2)
     (span,) = recorded.spans("graph.fingerprint")
     assert span.attributes["sgl.region.name"] == "Hell"
+
+
+def test_a_crash_ends_the_open_fingerprints_but_not_one_that_cannot_be_cleared(recorded):
+    gdebug.enable(mode="flight")
+    context, ids = begin().context, torch.arange(3)
+    answers = {"a": lambda: 1 / 0, "b": lambda: True, "c": lambda: False}
+    requests = [
+        BatchRequest(name, 1, context, fingerprint=OpenFingerprint(name, context, is_secret=ask))
+        for name, ask in answers.items()
+    ]
+    with batch_step(requests, token_ids=ids, positions=ids):
+        tap_layers(TABLE[:3])
+    batch.save_before_crash()
+    assert recorded.fingerprints().keys() == {"c"}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 from opentelemetry.context import Context
@@ -28,14 +28,22 @@ class OpenFingerprint:
     """The model's thread calls `pick`. The other methods belong to the checker's."""
 
     def __init__(
-        self, request: str, context: Context, padding: int = 0, end_ids: Collection[int] = ()
+        self,
+        request: str,
+        context: Context,
+        *,
+        padding: int = 0,
+        end_ids: Collection[int] = (),
+        is_secret: Callable[[], bool] = lambda: False,
     ) -> None:
         """
         Args:
             padding: How many rows of its first step come before its prompt.
             end_ids: Tokens after which its rows are filler, while the rest of its batch goes on.
+            is_secret: Whether its prompt or its output holds a credential, which its ids would
+                spell out. It is asked once, at the end. If it says so or raises, nothing is kept.
         """
-        self.request, self.context = request, context
+        self.request, self.context, self.is_secret = request, context, is_secret
         self.start_ns = time.time_ns()
         self.has_begun = False
         self.has_ended = False

@@ -9,6 +9,7 @@ from functools import partial
 
 import numpy as np
 
+from sgl_otel._core.guard import contained
 from sgl_otel._core.names import graph as names
 from sgl_otel.dumps.dtypes import Array
 from sgl_otel.dumps.fingerprint import ATTENTION, COLUMNS, NORM, Fingerprint, ProjectedTap, encode
@@ -52,9 +53,11 @@ class Fingerprints:
             token = Token(int(positions[row]), int(token_ids[row]), is_decoded, taps, own.copy())
             fingerprint.add(token, capacity)
 
+    @contained
     def end(self, fingerprint: OpenFingerprint) -> None:
         fingerprint.has_ended = True
-        if (entry := self._open.pop(fingerprint, None)) is None or not fingerprint.tokens():
+        entry = self._open.pop(fingerprint, None)
+        if entry is None or not fingerprint.tokens() or fingerprint.is_secret():
             return
         own, emit = _finished(fingerprint, *entry), partial(_emit, fingerprint, time.time_ns())
         if own.model.attention_ranks > 1:

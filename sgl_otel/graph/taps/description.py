@@ -16,7 +16,7 @@ _UNQUANTIZED = ("auto", "bf16", "bfloat16", "float16", "float32")
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 
 
-def describe_transformers(model: Any) -> ModelInfo:
+def transformers_info(model: Any) -> ModelInfo:
     config = model.config.get_text_config()
     plain = _model_info(config, "transformers", model.name_or_path, None, model.dtype)
     method = getattr(model, "quantization_method", None)

@@ -18,7 +18,7 @@ from sgl_otel._core import patcher
 from sgl_otel._core.guard import contained
 from sgl_otel.graph import batch
 from sgl_otel.graph.step import recorder
-from sgl_otel.graph.taps.description import describe_transformers
+from sgl_otel.graph.taps.description import transformers_info
 
 
 class _Forward(threading.local):
@@ -50,7 +50,7 @@ def follow_tokens(watched: Any) -> list[Callable[[], None]]:
         return []
     if model.config.is_encoder_decoder:  # one step has two sequences
         return []
-    description = vars(describe_transformers(model))
+    description = vars(transformers_info(model))
     batch.describe_model(description)
     options: dict[str, Any] = {"with_kwargs": True, "prepend": True}
     hooks = [
@@ -113,7 +113,7 @@ def _supply(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     token_ids = args[0] if args else kwargs.get("input_ids")
     grid = kwargs.get("inputs_embeds") if token_ids is None else token_ids
     if isinstance(grid, torch.Tensor) and grid.ndim > 1:
-        batch.describe_model(vars(describe_transformers(model)))  # its dtype may have changed
+        batch.describe_model(vars(transformers_info(model)))  # its dtype may have changed
         batch.supply_tokens(token_ids, _positions(grid, kwargs), _forward.fingerprints)
 
 

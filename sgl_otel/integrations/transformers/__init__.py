@@ -10,9 +10,8 @@ from opentelemetry.context import Context
 
 from sgl_otel._core.guard import contained, containing
 from sgl_otel._core.patcher import Integration, Wrap
-from sgl_otel.integrations.transformers.fingerprints import fingerprinting
-from sgl_otel.integrations.transformers.generate_call import GenerateCall
-from sgl_otel.integrations.transformers.generate_record import observe_logits
+from sgl_otel.integrations.transformers.arguments import GenerateArguments
+from sgl_otel.integrations.transformers.generate_call import RECORD_KEY, GenerateCall
 from sgl_otel.integrations.transformers.tokenizers import note_encoding
 from sgl_otel.spans import contexts
 from sgl_otel.spans.generations import BATCH_KEY
@@ -28,14 +27,13 @@ def _generate(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any
     if kwargs.get("streamer") is not None:
         kwargs["streamer"] = _TimedStreamer(kwargs["streamer"], call)
     try:
-        with contexts.attached(call.context), fingerprinting(args[0], kwargs):
+        with contexts.attached(call.context), call.tapping():
             output = original(*args, **kwargs)
+            call.complete(output)
+            return output
     except BaseException as error:
         call.fail(error)
         raise
-    else:
-        call.complete(output)
-        return output
     finally:
         call.end()
 
@@ -49,7 +47,17 @@ def _start(original: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> G
     given = {**dict(zip(inspect.signature(original).parameters, args, strict=False)), **kwargs}
     if region_name(context) is None:
         context = _streamers_context(given.get("streamer")) or context
-    return GenerateCall(args[0], given, context) if should_record(context) else None
+    if not should_record(context):
+        return None
+    return GenerateCall(GenerateArguments(args[0], given), context)
+
+
+def _processors(original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    processors = original(model, *args, **kwargs)
+    record: Any = contexts.get_current().get(RECORD_KEY)
+    if record is not None:
+        record.attach(model, args[0] if args else kwargs.get("generation_config"), processors)
+    return processors
 
 
 def _new_streamer(
@@ -89,15 +97,14 @@ def _encode(original: Callable[..., Any], tokenizer: Any, /, *args: Any, **kwarg
 
 
 _streamers: "weakref.WeakKeyDictionary[Any, Context]" = weakref.WeakKeyDictionary()
+_GENERATION = "transformers.generation.utils"
 _TOKENIZERS = "transformers.tokenization_utils_base"
 
 INTEGRATION = Integration(
     "transformers",
     [
-        Wrap("transformers.generation.utils", "GenerationMixin.generate", _generate),
-        Wrap(
-            "transformers.generation.utils", "GenerationMixin._get_logits_processor", observe_logits
-        ),
+        Wrap(_GENERATION, "GenerationMixin.generate", _generate),
+        Wrap(_GENERATION, "GenerationMixin._get_logits_processor", _processors),
         Wrap("transformers.generation.streamers", "TextStreamer.__init__", _new_streamer),
         Wrap(_TOKENIZERS, "PreTrainedTokenizerBase.__call__", _encode),
         Wrap(_TOKENIZERS, "PreTrainedTokenizerBase.encode", _encode),

@@ -1,14 +1,13 @@
-"""In flight mode, `generate` leaves a server's record: ids, parameters and logprobs."""
-
-from __future__ import annotations
+"""In flight mode, `generate` leaves what a server does: a record, logprobs and fingerprints."""
 
 import json
 import sys
-from collections.abc import Callable, Sequence
-from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import lru_cache, partial
+from typing import Any
 
-from opentelemetry.context import create_key
+import torch
 
 from sgl_otel._core.guard import contained
 from sgl_otel.diagnose.record import (
@@ -19,14 +18,15 @@ from sgl_otel.diagnose.record import (
     Server,
     Source,
 )
-from sgl_otel.spans import contexts
+from sgl_otel.diagnose.served import ServedModel
+from sgl_otel.graph.batch import OpenFingerprint
+from sgl_otel.graph.taps.description import transformers_info
+from sgl_otel.graph.taps.generate import generating
+from sgl_otel.integrations.token_scores import score
+from sgl_otel.integrations.transformers.arguments import GenerateArguments, GeneratedRow
 from sgl_otel.spans.generations import LiveGeneration
 from sgl_otel.spans.span import RecordingSpan
-
-if TYPE_CHECKING:
-    from sgl_otel.diagnose.served import ServedModel
-
-RECORD_KEY = create_key("sgl_otel.generate_record")
+from sgl_otel.spans.text.secrets import strike
 
 _UNDERSTOOD = {
     *("TemperatureLogitsWarper", "TopKLogitsWarper", "TopPLogitsWarper", "MinPLogitsWarper"),
@@ -41,123 +41,122 @@ _SET_BY = {
 }
 
 
-def observe_logits(original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """The first logits processor is the one place that sees the logits before any other does."""
-    processors = original(model, *args, **kwargs)
-    record = contexts.get_current().get(RECORD_KEY)
-    if isinstance(record, GenerateRecord) and record.model is model:
-        record.attach(args[0] if args else kwargs.get("generation_config"), processors)
-    return processors
-
-
 class GenerateRecord:
-    def __init__(self, model: Any, given: Any) -> None:
-        self.model, self._given = model, given
+    def __init__(self, arguments: GenerateArguments, generations: Sequence[LiveGeneration]) -> None:
+        self._arguments, self._generations = arguments, generations
         self._config: Any = None
         self._parameters: dict[str, Any] = {}
-        self._logits: Any = None
+        self._logits: torch.Tensor | None = None
         """Those of the last step, whose token is not known yet."""
         self._length = 0
-        self._entries: list[Any] = []
+        self._entries: list[torch.Tensor] = []
 
     @contained
-    def attach(self, config: Any, processors: list[Any]) -> None:
-        if not _is_in_flight_mode() or self.model.config.is_encoder_decoder:
+    def tapping(self) -> AbstractContextManager[None]:
+        """The block must record the completions before it ends, which ends the fingerprints."""
+        arguments, model, count = self._arguments, self._arguments.model, len(self._generations)
+        if model.main_input_name != "input_ids":
+            return nullcontext()
+        # Beams change rows, and drafts share them with the prompt. Their steps are still checked.
+        has_drafts = arguments.setting("assistant_model") is not None
+        has_beams = (arguments.setting("num_beams") or 1) > 1
+        if has_beams or has_drafts or arguments.setting("prompt_lookup_num_tokens"):
+            return generating(model, ())
+        mask, paddings = arguments.given.get("attention_mask"), [0] * count
+        if mask is not None and mask.ndim == 2 and len(mask) == count:
+            paddings = (mask.cumsum(1) == 0).sum(1).tolist()
+        fingerprints = [
+            OpenFingerprint(
+                str(choice),
+                generation.span.context,
+                padding=padding,
+                end_ids=arguments.end_ids,
+                is_secret=partial(_may_hold_credential, generation),
+            )
+            for generation, padding in zip(self._generations, paddings, strict=True)
+            for choice in range(arguments.setting("num_return_sequences") or 1)
+        ]
+        return generating(model, fingerprints)
+
+    @contained
+    def attach(self, model: Any, config: Any, processors: list[Any]) -> None:
+        """The first logits processor is the one place that sees the logits before any other."""
+        if model is not self._arguments.model or self._config is not None:
             return
-        mode = config.get_generation_mode(self._given.get("assistant_model"))
+        mode = config.get_generation_mode(self._arguments.given.get("assistant_model"))
         # Beams and drafts reorder or drop the rows that a processor sees.
-        if self._config is None and mode in ("greedy_search", "sample"):
+        if mode in ("greedy_search", "sample"):
             self._config, self._parameters = config, _parameters(config, processors)
             processors.insert(0, self)
 
-    def __call__(self, input_ids: Any, scores: Any) -> Any:
+    def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         self._score(input_ids)
         self._logits, self._length = scores.detach().clone(), input_ids.shape[1]
         return scores
 
     @contained
-    def write(
-        self,
-        generations: Sequence[LiveGeneration],
-        prompts: Sequence[list[int]],
-        sequences: Any,
-        tokenizer: Any,
-    ) -> None:
+    def write(self, prompts: Sequence[list[int]], sequences: torch.Tensor, tokenizer: Any) -> None:
         if self._config is None or not prompts:
             return
-        import torch
-
         self._score(sequences)
-        start, choices = self._length + 1 - len(self._entries), len(sequences) // len(prompts)
+        arguments, parameters = self._arguments, self._parameters
+        start, count = self._length + 1 - len(self._entries), len(sequences) // len(prompts)
         entries = torch.stack(self._entries, 1).cpu().numpy()
-        self._parameters.setdefault("max_tokens", self._config.max_length - start)
-        outputs, ends = sequences[:, start : self._length + 1].tolist(), _end_ids(self._config)
-        sources = {name: source for name in self._parameters if (source := self._source(name))}
-        for row, (generation, prompt) in enumerate(zip(generations, prompts, strict=True)):
+        limit = parameters.setdefault("max_tokens", self._config.max_length - start)
+        outputs = arguments.trim(sequences[:, start : self._length + 1].tolist(), limit)
+        choices = [
+            _choice(str(at % count), output, entries[at], len(sequences))
+            for at, output in enumerate(outputs)
+        ]
+        sources = {name: source for name in parameters if (source := self._source(name))}
+        served = _served(arguments.model, tokenizer)
+        for row, (generation, prompt) in enumerate(zip(self._generations, prompts, strict=True)):
             record = Record(
-                parameters=self._parameters,
+                parameters=parameters,
                 sources=sources,
-                requested={
-                    k: v for k, v in self._parameters.items() if sources.get(k) == "request"
-                },
-                end_ids=ends,
-                adapter=", ".join(getattr(self.model, "peft_config", None) or ()) or None,
+                requested={k: v for k, v in parameters.items() if sources.get(k) == "request"},
+                end_ids=arguments.end_ids,
+                adapter=", ".join(getattr(arguments.model, "peft_config", None) or ()) or None,
                 media=sum(
                     name.startswith(("pixel_values", "input_features")) and value is not None
-                    for name, value in self._given.items()
+                    for name, value in arguments.given.items()
                 ),
                 prompt_tokens=len(prompt),
                 tokens=RequestTokens(prompt),
+                choices=choices[row * count : (row + 1) * count],
             )
-            for index, at in enumerate(range(row * choices, (row + 1) * choices)):
-                choice = self._choice(outputs[at], entries[at], ends)
-                choice.id, choice.batch_size = str(index), len(sequences)
-                record.choices.append(choice)
             if isinstance(generation.span, RecordingSpan):
-                served = _describe(self.model, tokenizer)
                 served.finish(generation.span, [record], None, with_content=True)
 
     @contained
-    def _score(self, sequences: Any) -> None:
-        from sgl_otel.integrations.token_scores import score
-
+    def _score(self, sequences: torch.Tensor) -> None:
         if (logits := self._logits) is not None:
             temperatures = logits.new_full((len(logits),), self._parameters["temperature"])
             self._entries.append(score(logits, temperatures, sequences[:, self._length]))
         self._logits = None
 
     def _source(self, parameter: str) -> Source | None:
-        """As `generate` resolves it: the argument, the given configuration, then the model's."""
-        names = _SET_BY.get(parameter, (parameter,))
         if parameter == "temperature" and not self._config.do_sample:
-            names = ("do_sample",)
-        for name in names:
-            given = self._given.get(name), getattr(self._given.get("generation_config"), name, None)
-            if any(value is not None for value in given):
-                return "request"
-        is_set = any(
-            getattr(self.model.generation_config, name, None) is not None for name in names
-        )
-        return "model" if is_set else None
-
-    def _choice(self, ids: list[int], entries: Any, ends: list[int]) -> ChoiceRecord:
-        if (end := next((at for at, token in enumerate(ids) if token in ends), None)) is not None:
-            ids = ids[: end + 1]
-            choice = ChoiceRecord(finish_reason="stop", stopped_by="token", stop_id=ids[-1])
-        else:
-            # A row that a criterion has stopped is padded while the others go on.
-            while len(ids) > 1 and ids[-1] == self._config.pad_token_id:
-                ids = ids[:-1]
-            is_cut = len(ids) >= self._parameters["max_tokens"]
-            choice = ChoiceRecord(finish_reason="length" if is_cut else "stop")
-        choice.output_tokens = len(ids)
-        choice.tokens = ChoiceTokens(ids, entries[: len(ids)].tobytes())
-        return choice
+            return self._arguments.source("do_sample")
+        return self._arguments.source(*_SET_BY.get(parameter, (parameter,)))
 
 
-def _is_in_flight_mode() -> bool:
-    batch = sys.modules.get("sgl_otel.graph.batch")  # loaded only once dumps are on
-    return batch is not None and bool(batch.is_flight_mode())
+def _may_hold_credential(generation: LiveGeneration) -> bool:
+    """A fingerprint's ids would spell out what was struck. A failed call's output is unknown."""
+    texts = [generation.given_prompt, *(text for text, _ in generation.outputs.values())]
+    return not generation.outputs or any(isinstance(t, str) and strike(t) != t for t in texts)
+
+
+def _choice(id_: str, output: GeneratedRow, entries: Any, batch_size: int) -> ChoiceRecord:
+    return ChoiceRecord(
+        id=id_,
+        finish_reason=output.finish_reason,
+        stopped_by="token" if output.has_end_token else None,
+        stop_id=output.ids[-1] if output.has_end_token else None,
+        output_tokens=len(output.ids),
+        batch_size=batch_size,
+        tokens=ChoiceTokens(output.ids, entries[: len(output.ids)].tobytes()),
+    )
 
 
 def _parameters(config: Any, processors: list[Any]) -> dict[str, Any]:
@@ -174,16 +173,8 @@ def _parameters(config: Any, processors: list[Any]) -> dict[str, Any]:
     return {name: value for name, value in found.items() if value or name == "temperature"}
 
 
-def _end_ids(config: Any) -> list[int]:
-    ends = config.eos_token_id
-    ends = ends.tolist() if hasattr(ends, "tolist") else ends
-    return [] if ends is None else list(ends) if isinstance(ends, list | tuple) else [ends]
-
-
-def _describe(model: Any, tokenizer: Any) -> ServedModel:
-    from sgl_otel.graph.taps.description import describe_transformers
-
-    info = describe_transformers(model)
+def _served(model: Any, tokenizer: Any) -> ServedModel:
+    info = transformers_info(model)
     server = Server(
         "transformers",
         sys.modules["transformers"].__version__,
@@ -193,11 +184,9 @@ def _describe(model: Any, tokenizer: Any) -> ServedModel:
     )
     config = model.config.to_dict() | {"_attn_implementation": model.config._attn_implementation}
     configs = json.dumps([config, model.generation_config.to_diff_dict()], default=str)
-    return _served_model(server, tokenizer, configs)
+    return _cached(server, tokenizer, configs)
 
 
 @lru_cache(maxsize=4)
-def _served_model(server: Server, tokenizer: Any, configs: str) -> ServedModel:
-    from sgl_otel.diagnose.served import ServedModel
-
+def _cached(server: Server, tokenizer: Any, configs: str) -> ServedModel:
     return ServedModel(server, tokenizer, *json.loads(configs))
