@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from sgl_otel._core.logprobs import TokenScores, unpack
 from sgl_otel.diagnose.checkpoint import Checkpoint
-from sgl_otel.diagnose.record import ChoiceRecord, Record
+from sgl_otel.diagnose.record import ChoiceRecord, Record, RequestText
 from sgl_otel.diagnose.templates import sandbox
 from sgl_otel.diagnose.templates.template import Template
 
@@ -64,6 +64,30 @@ class Case:
         return choices[self.index] if self.index < len(choices) else ChoiceRecord()
 
     @property
+    def request(self) -> RequestText:
+        """Empty if no text was recorded."""
+        return self.record.text or RequestText()
+
+    @property
+    def special(self) -> dict[int, str]:
+        """The text of each added token that the request has. Empty if no ids were recorded."""
+        return self.record.tokens.special if self.record.tokens else {}
+
+    @property
+    def end_text(self) -> str:
+        """Of the control token that ended the answer, if one did."""
+        return "" if self.choice.stop_id is None else self.special.get(self.choice.stop_id, "")
+
+    @property
+    def error_text(self) -> str:
+        return (self.call and self.call.span.error) or ""
+
+    @property
+    def is_byte_level(self) -> bool:
+        """Such a tokenizer spells every blank, where SentencePiece adds and drops some."""
+        return "ByteLevel" in str(self.record.files and self.record.files.tokenizer.get("decoder"))
+
+    @property
     def named_reference(self) -> Checkpoint | None:
         """The reference, if it is one that can show a fault in the served files."""
         return self.reference if self.reference and not self.reference.is_served else None
@@ -78,7 +102,7 @@ class Case:
 
     @property
     def reference_template(self) -> Template | None:
-        has_tools = bool(self.record.text and self.record.text.tools)
+        has_tools = bool(self.request.tools)
         if self.reference is None or not (source := self.reference.template(has_tools)):
             return None
         return self.inquiry.template(source, self.reference.template_tokens)
@@ -109,7 +133,7 @@ class Case:
 
     def token(self, token_id: int) -> str:
         """The token as findings name it: its text, if that is known, and its id."""
-        text = self.record.tokens.special.get(token_id) if self.record.tokens else None
+        text = self.special.get(token_id)
         if text is None and self.reference and self.reference.tokenizer:
             text = self.reference.tokenizer.decode([token_id], skip_special_tokens=False)
         return f"{text!r} ({token_id})" if text else f"id {token_id}"

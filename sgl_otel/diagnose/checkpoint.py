@@ -1,6 +1,7 @@
 """The reference's small files: its configs, chat template and tokenizer. It needs no torch."""
 
 import json
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from importlib.util import find_spec
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any
 from sgl_otel._core.errors import SettingError, require
 
 _SMALL_FILES = ["*.json", "*.jinja"]
+_NEEDED_FILES = ("config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json")
 
 
 class Checkpoint:
@@ -90,6 +92,40 @@ class Checkpoint:
         tokenizer.no_padding()
         return tokenizer
 
+    def encodings(self, text: str, add_special_tokens: bool) -> Iterator[list[int]]:
+        """The ids that a sound server may give the text, beginning with `tokenizer.json`'s own."""
+        yield from self._encodings(self.tokenizer, text, add_special_tokens)
+        if self._as_transformers_builds is not None:
+            yield from self._encodings(self._as_transformers_builds, text, add_special_tokens)
+
+    def _encodings(self, tokenizer: Any, text: str, adds: bool) -> Iterator[list[int]]:
+        yield tokenizer.encode(text, add_special_tokens=adds).ids
+        bare = tokenizer.encode(text, add_special_tokens=False).ids
+        bos = tokenizer.token_to_id(self.template_tokens.get("bos_token", ""))
+        adds_bos = self.tokenizer_config.get("add_bos_token")
+        if adds and (bare[:1] == [bos] or adds_bos is False):
+            yield bare
+        elif adds and adds_bos:
+            yield [bos, *bare]
+
+    @cached_property
+    def _as_transformers_builds(self) -> Any:
+        """For these two classes, transformers 5 keeps only the vocabulary of `tokenizer.json`."""
+        from tokenizers import Tokenizer, pre_tokenizers
+
+        kind = str(self.tokenizer_config.get("tokenizer_class")).removesuffix("Fast")
+        splitter: Any
+        if kind == "GPT2Tokenizer":
+            prefix = bool(self.tokenizer_config.get("add_prefix_space"))
+            splitter = pre_tokenizers.ByteLevel(add_prefix_space=prefix)
+        elif kind == "LlamaTokenizer" and getattr(self.tokenizer.model, "byte_fallback", False):
+            splitter = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+        else:
+            return None
+        rebuilt = Tokenizer.from_str(self.tokenizer.to_str())
+        rebuilt.normalizer, rebuilt.pre_tokenizer = None, splitter
+        return rebuilt
+
     def _json(self, name: str) -> dict[str, Any]:
         if not (path := self.folder / name).is_file():
             return {}
@@ -101,7 +137,7 @@ class Checkpoint:
 
 def named(name: str) -> Checkpoint:
     """`--model`. Only a name that is not on this machine is downloaded, without its weights."""
-    folder = _on_this_machine(name, None)
+    folder = _on_this_machine(name, None, _NEEDED_FILES)
     if folder is None:
         if name.startswith(("/", ".", "~")) or name.count("/") > 1:
             raise SettingError(f"--model {name}: there is no such folder")
@@ -118,18 +154,20 @@ def named(name: str) -> Checkpoint:
 
 def served(name: str, revision: str | None) -> Checkpoint | None:
     """The checkpoint that a record names, if it is on this machine. Nothing is downloaded."""
-    folder = _on_this_machine(name, revision)
+    folder = _on_this_machine(name, revision, ["tokenizer_config.json"])
     if folder is None or not (folder / "config.json").is_file():
         return None
     return Checkpoint(name, folder, is_served=True)
 
 
-def _on_this_machine(name: str, revision: str | None) -> Path | None:
+def _on_this_machine(name: str, revision: str | None, files: Sequence[str]) -> Path | None:
+    """The Hub's cache may have only some of a model's files, as after loading its tokenizer."""
     if (folder := Path(name).expanduser()).is_dir():
         return folder
     try:
         hub = require("huggingface_hub", "why")
-        found = hub.try_to_load_from_cache(name, "tokenizer_config.json", revision=revision)
+        found = [hub.try_to_load_from_cache(name, each, revision=revision) for each in files]
     except (ImportError, ValueError):  # No name on the Hub has this form.
         return None
-    return Path(found).parent if isinstance(found, str) else None
+    # A file that is known not to exist is neither a path nor None.
+    return Path(found[0]).parent if isinstance(found[0], str) and None not in found else None

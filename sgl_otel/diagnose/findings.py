@@ -44,5 +44,6 @@ def unknown(summary: str, **more: Any) -> Finding:
     return Finding("unknown", summary, **more)
 
 
-def fault(kind: str, summary: str, *details: str, **more: Any) -> Finding:
-    return Finding("fault", summary, kind, details, **more)
+def fault(kind: str, summary: str, *details: str | None, **more: Any) -> Finding:
+    """Empty details are left out."""
+    return Finding("fault", summary, kind, tuple(filter(None, details)), **more)

@@ -22,6 +22,7 @@ CALL_START = re.compile(
     r"|<function=|<function_calls?>|<[^<>\s]*invoke name=|\bto=functions\."
 )
 _JSON_CALL = re.compile(r'\{\s*"name"\s*:\s*"([^"\n]+)"\s*,\s*"(?:arguments|parameters)"\s*:')
+_DECODER = json.JSONDecoder(strict=False)
 _ESCAPES = re.compile(r'(?:\\u[0-9a-fA-F]{4})+|\\["\\/bfnrt]')
 
 
@@ -51,6 +52,18 @@ def count_calls(text: str) -> int:
     """At least so many. Some formats have several openers to a call, and some one for all."""
     openers = CALL_START.findall(text)
     return max([len(_JSON_CALL.findall(text)), *map(openers.count, set(openers))])
+
+
+def json_calls(text: str) -> list[tuple[str, Any]]:
+    """The name and the arguments of each call that is written as whole JSON."""
+    calls, at = [], 0
+    while found := _JSON_CALL.search(text, at):
+        try:
+            call, at = _DECODER.raw_decode(text, found.start())
+        except (ValueError, RecursionError):
+            break
+        calls.append((call["name"], parsed(call.get("arguments", call.get("parameters")))))
+    return calls
 
 
 def unescaped(text: str) -> str:

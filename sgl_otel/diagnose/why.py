@@ -9,6 +9,7 @@ from sgl_otel.diagnose import stages
 from sgl_otel.diagnose.case import Case
 from sgl_otel.diagnose.findings import Finding, fault, first_fault, unknown
 from sgl_otel.diagnose.reading import Evidence
+from sgl_otel.diagnose.stages.parameters import SURPRISING_DEFAULT
 
 _WORST_FIRST = ("fault", "unknown", "ok")
 
@@ -58,9 +59,7 @@ def _check(stage: str, module: ModuleType, evidence: Evidence) -> Finding | None
         return unknown(cases[0].missing) if cases[0].record.chat or stage != "template" else None
     findings = []
     for number, case in enumerate(cases):
-        finding: Finding | None = module.check(case)
-        if finding is None or finding.verdict == "unknown" or finding.by_caller:
-            finding = _as_the_server_found(stage, case, finding)
+        finding = _with_servers_finding(stage, case, module.check(case))
         if finding and finding.verdict == "fault" and len(cases) > 1:
             label = f"Prompt {number}" if once else f"Choice {number}"
             finding = replace(finding, summary=f"{label}: {finding.summary}")
@@ -72,21 +71,24 @@ def _check(stage: str, module: ModuleType, evidence: Evidence) -> Finding | None
     return worst
 
 
-def _as_the_server_found(stage: str, case: Case, finding: Finding | None) -> Finding | None:
+def _with_servers_finding(stage: str, case: Case, own: Finding | None) -> Finding | None:
     """The server ran the cheap checks while it had the text, even if it did not keep it."""
     record, found = case.record, case.record.finding
-    is_own = finding is not None and finding.verdict == "fault"
+    has_text = record.text is not None and record.tokens is not None
     if found and (found.stage, found.choice) == (stage, case.index) and not record.error:
-        if is_own and finding and finding.kind == found.kind:
-            return finding
+        if own and own.verdict == "fault" and (own.kind == found.kind or not own.by_caller):
+            return own
+        # With the same evidence and a reference too, an `ok` knows better than the server did.
+        if own and own.verdict == "ok" and (has_text or found.kind == SURPRISING_DEFAULT):
+            return own
         where = "" if found.message is None else f", at message {found.message}"
         where += "" if found.token is None else f", at output token {found.token}"
         summary = f"The server's own check found: {found.kind}{where}."
-        hint = f"to see the text, {case.missing}" if record.text is None else ""
-        places = {"message": found.message, "token": found.token}
-        return fault(found.kind, summary, *[hint] * bool(hint), **places)
-    was_checked = record.checked and stage in stages.NEED_NO_MODEL
-    if finding and not is_own and was_checked and record.text is None:
+        hint = None if has_text else f"to see the text, {case.missing}"
+        return fault(found.kind, summary, hint, message=found.message, token=found.token)
+    # The server keeps only its first finding.
+    was_cleared = record.checked and stage in stages.NEED_NO_MODEL and found is None
+    if own and own.verdict == "unknown" and was_cleared and record.text is None:
         summary = f"the server's own check found nothing; to see more, {case.missing}"
-        return replace(finding, summary=summary)
-    return finding
+        return replace(own, summary=summary)
+    return own

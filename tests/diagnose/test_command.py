@@ -59,6 +59,17 @@ def test_with_prompts_off_the_servers_finding_stands_and_no_text_is_kept(engine,
 
 
 @slow
+def test_with_prompts_off_a_fault_that_only_the_text_shows_is_not_cleared(engine, why):
+    cut, unstopped = (engine.record(HEALTHY["several turns"]) for _ in range(2))
+    cut.tokens.prompt = cut.tokens.prompt[12:]
+    unstopped.text.requested_stop = ["Lyon"]
+    for record, kind in ((cut, "prompt cut"), (unstopped, "parameter overridden")):
+        report = why(engine.finish(record, prompts=False))
+        assert report["cause"]["kind"] == kind
+        assert "found nothing" not in str(report["stages"])  # It keeps only its first finding.
+
+
+@slow
 def test_a_credential_in_a_prompt_keeps_its_ids_out_and_raises_no_alarm(engine, why):
     said = "Fetch https://ann:hunter2hunter2@example.com/ for me"
     report = why(engine.finish(engine.record(Chat([user(said)]))))

@@ -69,6 +69,21 @@ def test_healthy_requests_pass_every_stage(engine, command):
         ({"ignored": ["user", "metadata", "prompt_cache_key"]}, None),
         ({"requested": {"presence_penalty": 1}}, "parameter overridden"),
         ({"requested": {"n": 2}}, "parameter overridden"),
+        ({"requested": {"max_tokens": 2}}, "parameter overridden"),
+        ({"requested": {"max_tokens": 32}}, None),
+        ({"requested": {"stop_token_ids": [9]}}, "parameter overridden"),
+        ({"requested": {"stop_token_ids": [2]}}, None),
+        (
+            {"requested": {"top_k": 40}, "parameters": {"temperature": 1, "top_k": 1}},
+            "parameter overridden",
+        ),
+        (
+            {
+                "requested": {"skip_special_tokens": False},
+                "parameters": {"temperature": 0, "skip_special_tokens": True},
+            },
+            "parameter overridden",
+        ),
         ({"requested": {"temperature": 0, "top_p": 0.5, "top_k": 5, "seed": 1}}, None),
         ({"template_arguments": ["reasoning_effort"]}, "template argument ignored"),
         ({"template_arguments": ["thinking", "enable_thinking", "chat_template"]}, None),
@@ -223,8 +238,43 @@ def test_running_past_the_end_of_the_turn_is_found_from_the_template(engine, edi
     record = served.record(Chat([QUESTION], "Paris.<|im_end|>\nAnd more."))
     assert cause(record, served) == ("stop", "ran past the end")
     record.finding, record.parameters["ignore_eos"] = None, True
-    served.finish(record)
+    served.finish(cut(record, "reached"))
     assert record.finding is None
+
+
+def test_an_end_token_that_was_passed_over_once_is_found(engine, cause):
+    record = engine.record(Chat([QUESTION], "Paris.<|im_end|>\nAnd more."))
+    assert cause(record) == ("stop", "ran past the end")
+
+
+@pytest.mark.parametrize(
+    ("sent", "kind"),
+    [
+        ({"max_tokens": 2}, "ran past the limit"),
+        ({"min_tokens": 20}, "cut early"),
+        ({"ignore_eos": True}, "cut early"),
+        ({"min_tokens": 4}, None),
+    ],
+)
+def test_a_bound_that_the_engine_took_but_did_not_keep(engine, cause, sent, kind):
+    record = engine.record(HEALTHY["one turn"])
+    record.parameters |= sent
+    record.requested |= sent
+    assert cause(record) == (kind and ("stop", kind))
+
+
+@pytest.mark.parametrize(
+    ("chat", "told", "found"),
+    [
+        ("one turn", "length", ("stop", "wrong finish reason")),
+        ("a call", "stop", ("parser", "wrong finish reason")),
+        ("a call", "tool_calls", None),
+    ],
+)
+def test_the_finish_reason_that_the_client_got(engine, cause, chat, told, found):
+    record = engine.record(HEALTHY[chat])
+    record.choices[0].delivered_reason = told
+    assert cause(record) == found
 
 
 def test_a_stop_string_that_did_not_stop_it(engine, cause):
@@ -284,7 +334,7 @@ def test_a_forced_value_is_a_fault_and_a_forced_key_is_not(engine, before, verdi
 
 
 ROME, OSLO = (ToolCall("get_weather", f'{{"city": "{city}"}}') for city in ("Rome", "Oslo"))
-NO_CITY = ToolCall("get_weather", "{}")
+NO_CITY, TWO_DAYS = ToolCall("get_weather", "{}"), ToolCall("get_weather", '{"days": 2}')
 TWO = call("get_weather", city="Rome") + "\n" + call("get_weather", city="Oslo")
 XML = (
     "<tool_call>\n<function=get_weather>\n<parameter=city>\nRome\n</parameter>\n</function>\n"
@@ -354,6 +404,15 @@ def test_a_call_in_any_familys_format_must_reach_the_reply(engine, raw):
         ("Paris.", ParsedReply("", "Paris."), "answer taken for reasoning"),
         ("It is Paris.", ParsedReply("It is is Paris."), "text changed"),
         ("It is Paris.", ParsedReply("It isParis."), "text changed"),
+        ("Use <b>bold</b>.", ParsedReply("Use bold."), "text lost"),
+        (THOUGHT + "a\n  b", ParsedReply("a b", "On the Seine."), "text changed"),
+        (THOUGHT + "Paris.", ParsedReply("Paris.", "On theSeine."), "text changed"),
+        (THOUGHT + "<answer>Paris.</answer>", ParsedReply("Paris.", "On the Seine."), None),
+        ("<reason>Well.</reason>Paris.", ParsedReply("Paris.", "Well."), None),
+        (TWO, ParsedReply(tool_calls=[OSLO, ROME]), "tool call changed"),
+        (call("get_weather", city="rome"), ParsedReply(tool_calls=[ROME]), "tool call changed"),
+        (call("get_weather", days=-2), ParsedReply(tool_calls=[TWO_DAYS]), "tool call changed"),
+        (call("get_weather", days="2"), ParsedReply(tool_calls=[TWO_DAYS]), None),
         ("Write <tool_call> first.", ParsedReply("Write <tool_call> first."), None),
         (f"<think>{XML}</think>No.", ParsedReply("No.", XML), None),
         ('{"name": "Zoë", "arguments": 2}', ParsedReply('{"name": "Zoë", "arguments": 2}'), None),

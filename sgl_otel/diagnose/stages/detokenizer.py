@@ -17,12 +17,11 @@ def check(case: Case) -> Finding | None:
     spelled, by = text.spelled, "the served vocabulary"
     if (reference := case.named_reference) and reference.tokenizer:
         spelled, by = reference.tokenizer.decode(tokens.ids, False), "the reference"
-    special = record.tokens.special if record.tokens else {}
-    end = special.get(case.choice.stop_id if case.choice.stop_id is not None else -1)
-    if spelled != text.raw + (end or "") and not _agrees(case, text, spelled):
+    end = case.end_text
+    if spelled != text.raw + end and not _agrees(case, text, spelled):
         shown = contrast(("text", _bare(case, text.raw)), ("ids spell", _bare(case, spelled)))
         summary = f"The output's text is not what its ids spell in {by}."
-        return fault("text differs from the ids", summary, *shown, *_differing_decoder(case))
+        return fault("text differs from the ids", summary, *shown, _differing_decoder(case))
     keeps = record.parameters.get("include_stop_str_in_output") or (
         record.parameters.get("skip_special_tokens") is False
     )
@@ -54,10 +53,8 @@ def _agrees(case: Case, text: ChoiceText, spelled: str) -> bool:
 
 def _lost_indentation(case: Case, raw: str, spelled: str) -> bool:
     """SentencePiece drops one first space, and a byte-level decoder none."""
-    decoder = case.record.files and case.record.files.tokenizer.get("decoder")
-    droppable = not (isinstance(decoder, dict) and decoder.get("type") == "ByteLevel")
     kept, written = (len(each) - len(each.lstrip(" ")) for each in (raw, spelled))
-    return bool(raw.strip()) and written - kept > droppable
+    return bool(raw.strip()) and written - kept > (0 if case.is_byte_level else 1)
 
 
 def _was_cut_short(case: Case) -> bool:
@@ -69,17 +66,17 @@ def _was_cut_short(case: Case) -> bool:
 
 def _bare(case: Case, text: str) -> str:
     """Engines skip control tokens or not by the request, and may put spaces around them."""
-    record, tokens = case.record, case.choice.tokens
-    for token, added in record.tokens.special.items() if record.tokens else ():
+    tokens = case.choice.tokens
+    for token, added in case.special.items():
         if added.strip() and tokens and token in tokens.ids:
             text = "".join(part.strip(" ") for part in text.split(added))
     return text.rstrip(" ") if case.choice.stop_id is not None else text
 
 
-def _differing_decoder(case: Case) -> list[str]:
+def _differing_decoder(case: Case) -> str | None:
     files, reference = case.record.files, case.named_reference
     if files is None or reference is None or "decoder" not in files.tokenizer:
-        return []
+        return None
     ours, theirs = files.tokenizer["decoder"], reference.tokenizer_json.get("decoder")
     shown = f"the served tokenizer has decoder {as_json(ours)}; the reference has {as_json(theirs)}"
-    return [shown] * (ours != theirs)
+    return None if ours == theirs else shown

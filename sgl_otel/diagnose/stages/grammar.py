@@ -23,7 +23,7 @@ _SECONDS = 1.0
 
 def check(case: Case) -> Finding | None:
     record, choice = case.record, case.choice
-    request, text = record.text or RequestText(), choice.text
+    request, text = case.request, choice.text
     schema = markup.parsed(request.requested_schema)
     if schema is None and record.grammar == "json_schema":
         schema = markup.parsed(request.grammar)
@@ -31,10 +31,9 @@ def check(case: Case) -> Finding | None:
         schema = {"type": "object"}
     if record.server is None:
         return _as_the_client_found(case) if record.grammar else None
-    said = (case.call and case.call.span.error) or ""
-    if record.grammar and (choice.finish_reason == "error" or "grammar" in said.lower()):
+    if record.grammar and (choice.finish_reason == "error" or "grammar" in case.error_text.lower()):
         summary = "The engine ended the request on an error of its grammar."
-        return fault("grammar failed", summary, *said.splitlines()[:1])
+        return fault("grammar failed", summary, case.error_text.partition("\n")[0])
     if not record.choices or (record.grammar is None and schema is None):
         return _masked_without_grammar(case)
     if text is None:
@@ -83,16 +82,10 @@ def _answers(case: Case, text: ChoiceText) -> Iterator[str]:
     """The output at each later stage. If one is right, the grammar was, and a later stage erred."""
     if text.reply and text.reply.content:
         yield text.reply.content
-    for whole in (text.raw, _without_end(case, text.spelled)):
+    for whole in (text.raw, text.spelled and text.spelled.removesuffix(case.end_text)):
         if whole is not None:
             yield markup.after_reasoning(whole)
             yield whole
-
-
-def _without_end(case: Case, spelled: str | None) -> str | None:
-    special = case.record.tokens.special if case.record.tokens else {}
-    end = special.get(case.choice.stop_id) if case.choice.stop_id is not None else None
-    return spelled and spelled.removesuffix(end or "")
 
 
 def _against_schema(case: Case, schema: Any, request: RequestText, text: ChoiceText) -> Finding:
@@ -104,12 +97,12 @@ def _against_schema(case: Case, schema: Any, request: RequestText, text: ChoiceT
         if first.unchecked:
             return unknown(f"the schema could not be checked: {first.unchecked}")
         others = (check_outputs(schema, [(each, "stop")]) for each in answers[1:])
-        if (violation := first.violation) and all(each.violation for each in others):
+        if (violation := first.violation) and all(e.violation or e.unchecked for e in others):
             where = f" at {violation.pointer}" if violation.pointer else ""
             summary = f"The output breaks its schema{where}: {violation.message[-200:]}"
             if violation.cause == "not_json":
                 summary = f"The output is not JSON ({violation.message}): {quote(answers[0])}."
-            return fault("schema broken", summary, *_not_enforced(case, violation.keyword))
+            return fault("schema broken", summary, _not_enforced(case, violation.keyword))
     return (
         _reordered(schema, markup.parsed(request.grammar))
         or _forced(case, schema)
@@ -129,15 +122,14 @@ def _against_tools(case: Case, request: RequestText, text: ChoiceText) -> Findin
             found = check_outputs(tool["parameters"], [(call.arguments, "stop")]).violation
             if found:
                 summary = f"The call of {call.name} breaks its schema: {found.message[-200:]}"
-                return fault("schema broken", summary, *_not_enforced(case, found.keyword))
+                return fault("schema broken", summary, _not_enforced(case, found.keyword))
     return None
 
 
-def _not_enforced(case: Case, keyword: str | None) -> list[str]:
+def _not_enforced(case: Case, keyword: str | None) -> str | None:
     if case.record.grammar is None:
-        return ["the engine applied no grammar to it"]
-    hint = f"`sgl-otel grammar check` tells whether the engine enforces {keyword}"
-    return [hint] if keyword else []
+        return "the engine applied no grammar to it"
+    return keyword and f"`sgl-otel grammar check` tells whether the engine enforces {keyword}"
 
 
 def _against_pattern(case: Case, pattern: Any, text: ChoiceText) -> Finding:

@@ -10,6 +10,8 @@ from sgl_otel.diagnose.findings import Finding, fault, ok, unknown
 from sgl_otel.diagnose.record import Record
 from sgl_otel.diagnose.wording import as_json, counted, listed, quote
 
+SURPRISING_DEFAULT = "surprising default"
+
 _BOOKKEEPING = {
     *("user", "metadata", "store", "service_tier", "safety_identifier", "stream_options"),
     *("prompt_cache_key", "prompt_cache_retention", "cache_control", "cache_prompt", "model"),
@@ -20,6 +22,8 @@ _PENALTIES = {"repetition_penalty": 1, "frequency_penalty": 0, "presence_penalty
 _SAMPLING = {"temperature": 1, "top_p": 1, "top_k": 0, "min_p": 0}
 _SWITCHES = {"min_tokens": 0, "ignore_eos": False, "logit_bias": 0, "bad_words": 0}
 _NEUTRAL: dict[str, float] = {**_PENALTIES, **_SAMPLING, **_SWITCHES}
+_KEEPS_TEXT = {"skip_special_tokens": False, "include_stop_str_in_output": True}
+"""Engines set these values themselves for their parsers, so only to undo one is a fault."""
 _USUAL = {
     "temperature": (0, 1),
     "top_p": (0.5, 1),
@@ -37,21 +41,19 @@ _THINKING = re.compile("think|reason|effort")
 def check(case: Case) -> Finding:
     record = case.record
     if case.was_refused:
-        said = case.call and case.call.span.error
-        if record.grammar and "grammar" in (said or "").lower():
+        if record.grammar and "grammar" in case.error_text.lower():
             return unknown("the request was refused for its grammar")
         summary = f"The server refused the request ({record.error})."
-        return fault("refused", summary, *[said or ""] * bool(said))
+        return fault("refused", summary, case.error_text)
     if record.server is None:
         return unknown(case.missing)
-    found = _ignored(record) or _changed(record) or _unread_argument(case) or _default_limit(case)
-    defaults = {
-        name: value
+    found = _ignored(record) or _changed(case) or _unread_argument(case) or _default_limit(case)
+    sources = {
+        name: source
         for name, source in record.sources.items()
-        if source != "request"
-        and name in _NEUTRAL
-        and not _same(name, value := record.parameters.get(name), _NEUTRAL[name])
+        if name in _NEUTRAL and not _same(name, record.parameters.get(name), _NEUTRAL[name])
     }
+    defaults = {name: record.parameters[name] for name in sources if sources[name] != "request"}
     for name, value in defaults.items():
         found = found or _harmful_default(case, name, value)
     if found:
@@ -64,14 +66,9 @@ def check(case: Case) -> Finding:
         for name, value in defaults.items()
         if name not in _SAMPLING or not _is_greedy(record) or name == "temperature"
     )
-    if own := [name for name in (*_PENALTIES, *_SWITCHES) if _is_callers_own(record, name)]:
+    if own := [name for name in (*_PENALTIES, *_SWITCHES) if sources.get(name) == "request"]:
         notes += (f"The caller's own {listed(own)} can steer the answer away from the model's.",)
     return ok("no field was ignored or overridden", notes=notes)
-
-
-def _is_callers_own(record: Record, name: str) -> bool:
-    is_sent = record.sources.get(name) == "request"
-    return is_sent and not _same(name, record.parameters.get(name), _NEUTRAL[name])
 
 
 def _ignored(record: Record) -> Finding | None:
@@ -93,31 +90,38 @@ def _meant(name: str) -> str | None:
     return next(by_start, None) or next(iter(get_close_matches(name, _KNOWN, 1, 0.7)), None)
 
 
-def _changed(record: Record) -> Finding | None:
+def _changed(case: Case) -> Finding | None:
+    record = case.record
     if "temperature" not in record.parameters:  # It samples nothing, or failed before that.
         return None
+    is_whole = record.choices and all(c.finish_reason in ("stop", "length") for c in record.choices)
     for name, asked in record.requested.items():
-        if asked is None or name not in (*_NEUTRAL, "seed", "n"):
-            continue
-        used = record.parameters.get(name, _NEUTRAL.get(name))
-        if name == "n":
-            is_whole = record.choices and all(c.finish_reason == "stop" for c in record.choices)
-            used = len(record.choices) if is_whole else asked
-        was_greedy = _is_greedy(record) and (
-            record.requested.get("temperature", 1) < 0.01 or record.requested.get("top_k") == 1
-        )
-        is_moot = name in (*_SAMPLING, "seed") and (
-            was_greedy or (name != "temperature" and _is_greedy(record))
-        )
-        if not is_moot and not _same(name, asked, used):
-            summary = (
-                f"The caller sent {name}={as_json(asked)}, and the engine used {as_json(used)}."
-            )
+        used = len(record.choices) if name == "n" and is_whole else record.parameters.get(name)
+        if asked is not None and (name != "n" or is_whole) and _matters(record, name, asked, used):
+            engine = "had none" if used is None else f"used {as_json(used)}"
+            summary = f"The caller sent {name}={as_json(asked)}, and the engine {engine}."
             return fault("parameter overridden", summary)
-    if record.text and (lost := set(record.text.requested_stop) - {*record.text.stop, ""}):
+    if lost := set(case.request.requested_stop) - {*case.request.stop, ""}:
         summary = f"The engine never got the caller's stop string {quote(min(lost))}."
         return fault("parameter overridden", summary)
     return None
+
+
+def _matters(record: Record, name: str, asked: Any, used: Any) -> bool:
+    """Whether the engine's value differs from the caller's in a way that can change the output."""
+    if name == "max_tokens":  # A lowered one is the truncation stage's.
+        is_passed = any((each.output_tokens or 0) > asked for each in record.choices)
+        return is_passed and (used is None or used > asked)
+    if name == "stop_token_ids":
+        return not set(asked) <= {*(used or ()), *record.end_ids}
+    if name in _KEEPS_TEXT:
+        return bool(asked == _KEEPS_TEXT[name] and used not in (None, asked))
+    if name in (*_SAMPLING, "seed") and _is_greedy(record):
+        requested = record.requested
+        asks_greedy = requested.get("temperature", 1) < 0.01 or requested.get("top_k") == 1
+        if asks_greedy or not _makes_greedy(record, name):
+            return False
+    return name in (*_NEUTRAL, "seed", "n", "allowed_token_ids") and not _same(name, asked, used)
 
 
 def _unread_argument(case: Case) -> Finding | None:
@@ -125,7 +129,7 @@ def _unread_argument(case: Case) -> Finding | None:
     if not record.template_arguments or not case.template or not case.template.variables:
         return None
     read = case.template.variables
-    given = {*record.template_arguments, *(record.text.template_arguments if record.text else ())}
+    given = {*record.template_arguments, *case.request.template_arguments}
     # Clients send the switch for thinking under several names, and engines translate it.
     thinks = any(_THINKING.search(name) for name in given & read)
     unread = [
@@ -133,11 +137,9 @@ def _unread_argument(case: Case) -> Finding | None:
         for name in record.template_arguments
         if name not in (*read, *_ENGINES_OWN) and not (thinks and _THINKING.search(name))
     ]
-    reference = case.reference_template
-    if reference and reference.variables and case.named_reference:
-        unread = [
-            name for name in unread if name not in reference.variables
-        ]  # The template's fault.
+    reference = case.reference_template if case.named_reference else None
+    if reference and reference.variables:  # If that reads it, the served template is at fault.
+        unread = [name for name in unread if name not in reference.variables]
     if not unread:
         return None
     hints = [f"it reads {each}" for each in get_close_matches(unread[0], read, 1)]
@@ -162,10 +164,8 @@ def _default_limit(case: Case) -> Finding | None:
 
 def _harmful_default(case: Case, name: str, value: Any) -> Finding | None:
     record, reference = case.record, case.named_reference
-    if name in _SAMPLING and _is_greedy(record):
-        imposes_greedy = name == "temperature" or (name == "top_k" and value == 1)
-        if not imposes_greedy or record.requested.get("temperature") == 0:
-            return None
+    if name in _SAMPLING and _is_greedy(record) and not _makes_greedy(record, name):
+        return None
     if reference and _same(name, value, reference.generation_config.get(name, _NEUTRAL[name])):
         return None
     low, high = _USUAL.get(name, (0, 0))
@@ -189,7 +189,7 @@ def _harmful_default(case: Case, name: str, value: Any) -> Finding | None:
     if is_usual:
         return None
     summary = f"The caller never set {name}={as_json(value)}: it is {_origin(record, name)}."
-    return fault("surprising default", summary, *shown, token=token)
+    return fault(SURPRISING_DEFAULT, summary, *shown, token=token)
 
 
 def _origin(record: Record, name: str) -> str:
@@ -207,6 +207,10 @@ def _in_reference(case: Case, key: str) -> tuple[str, ...]:
 
 def _is_greedy(record: Record) -> bool:
     return record.parameters.get("temperature") == 0 or record.parameters.get("top_k") == 1
+
+
+def _makes_greedy(record: Record, name: str) -> bool:
+    return name == ("temperature" if record.parameters.get("temperature") == 0 else "top_k")
 
 
 def _same(name: str, one: Any, other: Any) -> bool:

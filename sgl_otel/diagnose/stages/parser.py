@@ -1,5 +1,6 @@
 """Did the reasoning, the content and the tool calls that the model wrote all reach the reply?"""
 
+import json
 import re
 from collections import Counter
 from collections.abc import Mapping
@@ -24,6 +25,8 @@ _SYNTAX = re.compile(
 """The parts of call and channel formats that are more than a marker."""
 _SYNTAX_WORDS = {"name", "arguments", "parameters", "function", "type", "call", "tool", "null"}
 _MAY_OPEN_MARKUP = re.compile(r"[<\[{◁\ufffd]")
+_WRAPPER = re.compile(r"<[|｜][^<>\s]*>|<[^<>\s]*[|｜]>|</?(?:answer|response)>")
+"""Markers that parsers take out of an answer."""
 _PROMPT_END = 100
 _SPELLINGS = {"none": "null"}
 
@@ -38,7 +41,7 @@ def check(case: Case) -> Finding | None:
             or _from_counts(case)
             or unknown(f"the reply was not seen: {case.missing}")
         )
-    reply, tools = text.reply, markup.functions(record.text.tools if record.text else [])
+    reply, tools = text.reply, markup.functions(case.request.tools)
     if record.parameters.get("tool_choice") == "none":
         tools = {}
     raw = _written(case, text)
@@ -55,7 +58,7 @@ def check(case: Case) -> Finding | None:
     found = found or _bad_call(case, reply, tools) or _from_counts(case)
     if raw is None:
         return found or unknown("the reply is well formed, but the raw text was not seen")
-    found = found or _lost_text(case, raw, reply)
+    found = found or _lost_text(case, raw, reply) or _changed_call(case, raw, reply)
     if not record.chat:
         return found
     parts = ["the reasoning"] * bool(reply.reasoning) + ["the content"] * bool(reply.content)
@@ -66,7 +69,7 @@ def check(case: Case) -> Finding | None:
 
 def _in_cut_output(case: Case, raw: str, reply: ParsedReply) -> Finding | None:
     """Text with no markup gives a parser nothing to hold back."""
-    prompt = case.record.text and case.record.text.prompt
+    prompt = case.request.prompt
     if case.choice.finish_reason != "length" or _MAY_OPEN_MARKUP.search(raw) or not prompt:
         return None
     if markup.opens_reasoning(prompt[-_PROMPT_END:]) or case.record.grammar:
@@ -85,13 +88,12 @@ def _written(case: Case, text: ChoiceText) -> str | None:
     return raw
 
 
-def _parsers(case: Case, which: str) -> list[str]:
+def _parser(case: Case, which: str) -> str | None:
     if (server := case.record.server) is None:
-        return []
-    name = server.tool_parser if which == "tool" else server.reasoning_parser
-    return [
-        f"the server's {which} parser is {name}" if name else f"the server has no {which} parser"
-    ]
+        return None
+    if name := server.tool_parser if which == "tool" else server.reasoning_parser:
+        return f"the server's {which} parser is {name}"
+    return f"the server has no {which} parser"
 
 
 def _as_the_client_found(case: Case) -> Finding | None:
@@ -106,14 +108,26 @@ def _as_the_client_found(case: Case) -> Finding | None:
 
 def _from_counts(case: Case) -> Finding | None:
     choice, found = case.choice, case.choice.delivered
-    if found is None or found.tool_calls or choice.finish_reason != "stop":
+    if found is None or choice.finish_reason != "stop":
+        return None
+    if found.tool_calls:
+        is_free = case.record.parameters.get("tool_choice") in (None, "auto")
+        is_chat_api = (case.record.route or "").endswith("/chat/completions")
+        if (
+            is_free
+            and is_chat_api
+            and choice.stopped_by == "token"
+            and choice.delivered_reason == "stop"
+        ):
+            summary = "The reply has a tool call, but ends with 'stop', so a client may not run it."
+            return fault("wrong finish reason", summary, _parser(case, "tool"))
         return None
     if choice.delivered_reason in ("tool_calls", "tool_use"):
         summary = f"The reply ends with {choice.delivered_reason!r}, but has no tool call."
-        return fault("tool call lost", summary, *_parsers(case, "tool"))
+        return fault("tool call lost", summary, _parser(case, "tool"))
     if case.record.parameters.get("tool_choice") in ("required", "named"):
         summary = "tool_choice demands a call, and the reply has none."
-        return fault("tool call lost", summary, *_parsers(case, "tool"))
+        return fault("tool call lost", summary, _parser(case, "tool"))
     if case.record.server is None and not found.content and (choice.output_tokens or 0) > 3:
         where = "only reasoning" if found.reasoning else "nothing"
         summary = f"The model wrote {choice.output_tokens:,} tokens, and the reply has {where}."
@@ -128,7 +142,7 @@ def _left_in_text(case: Case, reply: ParsedReply, tools: Tools) -> Finding | Non
     if not any(name in content[at:] for name in tools) and "{" not in content[at:]:
         return None  # It only speaks of the marker.
     summary = f"A tool call was left in the reply's text: {quote(content[at:])}."
-    return fault("tool call left in the text", summary, *_parsers(case, "tool"))
+    return fault("tool call left in the text", summary, _parser(case, "tool"))
 
 
 def _lost_call(case: Case, raw: str, reply: ParsedReply, tools: Tools) -> Finding | None:
@@ -145,7 +159,7 @@ def _lost_call(case: Case, raw: str, reply: ParsedReply, tools: Tools) -> Findin
     summary = (
         f"The model wrote {counted(written, 'tool call')}, and the reply has {delivered or 'none'}."
     )
-    details = [f"raw text: {quote(answer[at:])}", *_parsers(case, "tool")]
+    details = [f"raw text: {quote(answer[at:])}", _parser(case, "tool")]
     if case.choice.text and raw != case.choice.text.raw:
         details.append("the call's marker was skipped as a special token, before the parser")
     return fault("tool call lost", summary, *details)
@@ -157,36 +171,36 @@ def _repeated_call(case: Case, raw: str, reply: ParsedReply) -> Finding | None:
         if name and 0 < (written := raw.count(name)) < delivered:
             calls = counted(written, "call")
             summary = f"The model wrote {calls} of {name}, and the reply has {delivered}."
-            return fault("tool call repeated", summary, *_parsers(case, "tool"))
+            return fault("tool call repeated", summary, _parser(case, "tool"))
     return None
 
 
 def _wrong_side(case: Case, raw: str, reply: ParsedReply) -> Finding | None:
     """Reasoning that was delivered as content, or the other way round."""
-    record, parsers = case.record, _parsers(case, "reasoning")
+    record, parser = case.record, _parser(case, "reasoning")
     has_parser = bool(record.server and record.server.reasoning_parser) and record.chat
     if not has_parser or record.parameters.get("separate_reasoning") is False:
         return None
     end = markup.REASONING_END.search(raw)
     if end is None and not reply.content.strip() and not reply.tool_calls and raw.strip():
-        prompt = record.text and (record.text.prompt or record.text.rendered)
-        is_open = markup.opens_reasoning((prompt or "")[-_PROMPT_END:] + raw)
+        prompt = case.request.prompt or case.request.rendered or ""
+        is_open = markup.opens_reasoning(prompt[-_PROMPT_END:] + raw)
         why = "the model never closed its reasoning" if is_open else "nothing had opened reasoning"
         summary = f"The whole answer was taken for reasoning, so the content is empty: {why}."
-        return fault("answer taken for reasoning", summary, f"raw text: {quote(raw)}", *parsers)
+        return fault("answer taken for reasoning", summary, f"raw text: {quote(raw)}", parser)
     if end is None:
         return None
     thought, answer = _squeezed(raw[: end.start()]), _squeezed(raw[end.end() :])
     content = _squeezed(reply.content)
     if answer and not content and not reply.tool_calls:
         summary = f"What follows the reasoning is not in the content: {quote(raw[end.end() :])}."
-        return fault("answer taken for reasoning", summary, *parsers)
+        return fault("answer taken for reasoning", summary, parser)
     is_marked = (
         markup.REASONING_START.match(raw.lstrip()) or reply.reasoning or end[0] in reply.content
     )
     if is_marked and len(content) > len(answer) and thought and content.startswith(thought):
         summary = f"The reasoning was left in the content: {quote(reply.content)}."
-        return fault("reasoning left in the content", summary, *parsers)
+        return fault("reasoning left in the content", summary, parser)
     return None
 
 
@@ -196,7 +210,7 @@ def _bad_call(case: Case, reply: ParsedReply, tools: Tools) -> Finding | None:
             if call.name in tools and "parameters" not in tools[call.name]:
                 continue  # A custom tool takes free text.
             summary = f"The arguments of {call.name} are no JSON object: {quote(call.arguments)}."
-            return fault("broken arguments", summary, *_parsers(case, "tool"))
+            return fault("broken arguments", summary, _parser(case, "tool"))
         if case.record.server is None and (problem := _misuse(call, tools)):
             return fault(*problem)
     return None
@@ -243,16 +257,10 @@ def _lost_text(case: Case, raw: str, reply: ParsedReply) -> Finding | None:
     ):
         raw = raw if markup.REASONING_END.search(reply.content) else markup.after_reasoning(raw)
     if not reply.tool_calls:
-        delivered = reply.reasoning + reply.content
-        has_inner_changes = reply.content.strip() not in raw and not markup.MARKER.search(raw)
-        if _squeezed(raw) == _squeezed(delivered) and not has_inner_changes:
-            return None
-        shown = contrast(("raw text", _unmarked(raw).strip()), ("reply", delivered.strip()))
-        kind = "text lost" if len(_squeezed(raw)) > len(_squeezed(delivered)) else "text changed"
-        return fault(kind, "The reply's text is not the raw text.", *shown)
+        return _changed_text(case, raw, reply)
     calls = [f"{each.name} {each.arguments}" for each in reply.tool_calls]
     written, got = _words(raw), _words(" ".join([reply.reasoning, reply.content, *calls]))
-    details = f"raw text: {quote(markup.after_reasoning(raw).strip())}", *_parsers(case, "tool")
+    details = f"raw text: {quote(markup.after_reasoning(raw).strip())}", _parser(case, "tool")
     if parameters.get("parallel_tool_calls") is not False and (lost := list(written - got)):
         summary = f"The reply lacks {listed(map(repr, lost[:4]))}, which the model wrote."
         return fault("part of a call lost", summary, f"reply: {quote(', '.join(calls))}", *details)
@@ -261,6 +269,62 @@ def _lost_text(case: Case, raw: str, reply: ParsedReply) -> Finding | None:
         summary = f"The reply has {listed(map(repr, added[:4]))} more often than the model wrote."
         return fault("text changed", summary, f"reply: {quote(', '.join(calls))}", *details)
     return None
+
+
+def _changed_text(case: Case, raw: str, reply: ParsedReply) -> Finding | None:
+    written, delivered = _unmarked(raw), reply.reasoning + reply.content
+    if _squeezed(raw) == _squeezed(delivered):
+        # Between a model's own markers, every character counts: blanks, and tags such as `<b>`.
+        for written, delivered in _sides(raw, reply):
+            if written.strip() != delivered.strip() and not _has_markup(case, written):
+                break
+        else:
+            return None
+    shown = contrast(("raw text", written.strip()), ("reply", delivered.strip()))
+    is_shorter = len("".join(written.split())) > len("".join(delivered.split()))
+    kind = "text lost" if is_shorter else "text changed"
+    return fault(kind, "The reply's text is not the raw text.", *shown)
+
+
+def _sides(raw: str, reply: ParsedReply) -> list[tuple[str, str]]:
+    """The answer and the reasoning as written and as delivered, if they can be told apart."""
+    if not reply.reasoning:
+        return [(raw, reply.content)]
+    if (end := markup.REASONING_END.search(raw)) is None:
+        return []
+    thought = markup.REASONING_START.sub("", raw[: end.start()], 1)
+    return [(raw[end.end() :], reply.content), (thought, reply.reasoning)]
+
+
+def _has_markup(case: Case, text: str) -> bool:
+    patterns = markup.REASONING_START, markup.REASONING_END, markup.CALL_START, _WRAPPER
+    tokens = filter(str.strip, case.special.values())
+    return any(each.search(text) for each in patterns) or any(each in text for each in tokens)
+
+
+def _changed_call(case: Case, raw: str, reply: ParsedReply) -> Finding | None:
+    """A call that was written as JSON is compared exactly: signs, case, blanks and order too."""
+    written = markup.json_calls(markup.after_reasoning(raw))
+    if sorted(name for name, _ in written) != sorted(each.name for each in reply.tool_calls):
+        return None  # They are in another format, and that JSON is only a value.
+    for (name, arguments), call in zip(written, reply.tool_calls, strict=True):
+        ours = _untyped(markup.parsed(call.arguments or "{}"))
+        if isinstance(arguments, dict) and (name, _untyped(arguments)) != (call.name, ours):
+            given = json.dumps(arguments, ensure_ascii=False)
+            shown = contrast(
+                ("raw text", f"{name} {given}"), ("reply", f"{call.name} {call.arguments}")
+            )
+            summary = f"The reply's call of {call.name} is not the one that the model wrote."
+            return fault("tool call changed", summary, *shown, _parser(case, "tool"))
+    return None
+
+
+def _untyped(value: Any) -> Any:
+    """Parsers may convert a value to the type that its tool declares, as `"2"` to `2`."""
+    value = markup.parsed(value)
+    if isinstance(value, dict):
+        return {key: _untyped(item) for key, item in value.items()}
+    return list(map(_untyped, value)) if isinstance(value, list) else value
 
 
 def _unmarked(text: str) -> str:

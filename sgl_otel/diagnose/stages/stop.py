@@ -23,15 +23,14 @@ def check(case: Case) -> Finding | None:
     if case.was_hung_up:
         return fault(HUNG_UP, "The client hung up before the answer came.", by_caller=True)
     if record.error:
-        said = case.call and case.call.span.error
-        return fault("failed", f"The request failed ({record.error}).", *[said or ""] * bool(said))
+        return fault("failed", f"The request failed ({record.error}).", case.error_text)
     if not record.choices:
         return None
     if reason in (None, "abort"):
         count = f" after {counted(choice.output_tokens, 'token')}" if choice.output_tokens else ""
         summary = f"The answer was abandoned{count}: the client hung up, or the server aborted it."
         return fault(HUNG_UP, summary, by_caller=True)
-    if found := _ran_past_turn(case) or _missed_stop_string(case):
+    if found := _ran_past_turn(case) or _ran_past_limit(case) or _missed_stop_string(case):
         return found
     if reason == "length":
         return _at_limit(case)
@@ -43,6 +42,9 @@ def check(case: Case) -> Finding | None:
         return fault("ended by the server", f"The server ended the answer, for {reason!r}.")
     if record.server is None and choice.stopped_by is None:
         return ok(f"the provider reports {choice.delivered_reason or reason!r}")
+    if choice.delivered_reason == "length":
+        summary = "The answer came to its end, but the client was told that it was cut ('length')."
+        return fault("wrong finish reason", summary)
     if choice.stopped_by in ("string", "regex"):
         return _at_string(case)
     if record.grammar and choice.stop_id not in record.end_ids:
@@ -76,31 +78,40 @@ def _ran_past_turn(case: Case) -> Finding | None:
     if ends.isdisjoint(body):
         return None
     at = next(at for at, token in enumerate(body) if token in ends)
-    if body[at] == case.choice.stop_id or at < (record.parameters.get("min_tokens") or 0):
-        return None  # A speculative step can hold tokens after the one that ended it.
+    if at < (record.parameters.get("min_tokens") or 0):
+        return None
+    # A speculative step can hold tokens after the one that ended it.
+    is_speculative = record.server and record.server.speculation
+    if body[at] == case.choice.stop_id and (is_speculative or tokens.ids[-1] != body[at]):
+        return None
     summary = (
         f"Output token {at}, {case.token(body[at])}, ended the model's turn, but the server went "
         f"on for {counted(len(body) - at, 'more token')}."
     )
-    served = f"the server stops only on {sorted(record.end_ids)}"
-    shown = [served] * (body[at] not in record.end_ids)
-    return fault("ran past the end", summary, *shown, *_end_tokens(case), token=at)
+    served = None if body[at] in record.end_ids else f"the server stops only on {record.end_ids}"
+    return fault("ran past the end", summary, served, *_end_tokens(case), token=at)
+
+
+def _ran_past_limit(case: Case) -> Finding | None:
+    server, count = case.record.server, case.choice.output_tokens or 0
+    limit = case.record.parameters.get("max_tokens")
+    if server is None or server.speculation or not limit or count <= limit:
+        return None
+    summary = f"The answer has {counted(count, 'token')}, though max_tokens is {limit:,}."
+    return fault("ran past the limit", summary)
 
 
 def _missed_stop_string(case: Case) -> Finding | None:
     record, text = case.record, case.choice.text
-    if record.text is None or text is None or record.parameters.get("min_tokens"):
+    if text is None or record.parameters.get("min_tokens") or record.parameters.get("echo"):
         return None
     delivered = text.reply.content if text.reply else text.raw or ""
-    for stop in filter(None, record.text.stop):
+    for stop in filter(None, case.request.stop):
         before, found, after = delivered.partition(stop)
         if found and (after or not record.parameters.get("include_stop_str_in_output")):
-            if record.parameters.get("echo"):
-                return None
             what = f"it went on: {quote(after)}" if after else "it was left in the text"
-            summary = (
-                f"The stop string {quote(stop)} came after {len(before)} characters, but {what}."
-            )
+            where = f"after {counted(len(before), 'character')}"
+            summary = f"The stop string {quote(stop)} came {where}, but {what}."
             return fault("stop string missed", summary)
     return None
 
@@ -173,29 +184,24 @@ def _is_structure(marker: str) -> bool:
 
 
 def _is_end_marker(case: Case, text: str) -> bool:
-    special = case.record.tokens.special if case.record.tokens else {}
-    return any(special.get(token) == text.strip() for token in _turn_ends(case))
+    return any(case.special.get(token) == text.strip() for token in _turn_ends(case))
 
 
 def _at_token(case: Case, token: int) -> Finding:
     record, choice, reference = case.record, case.choice, case.named_reference
     at = max((choice.output_tokens or 1) - 1, 0)
     ended = f"Output token {at}, {case.token(token)}, ended the answer"
-    text = record.tokens.special.get(token, "") if record.tokens else ""
-    is_end = token in _turn_ends(case)
-    if not is_end or (not reference and (choice.stop_is_word or _is_structure(text))):
-        if token in (record.requested.get("stop_token_ids") or ()):
+    is_text = choice.stop_is_word or _is_structure(case.end_text)
+    is_foreign = token not in _turn_ends(case) or (is_text and not reference)
+    if token in (record.requested.get("stop_token_ids") or ()):
+        if is_foreign:
             return _by_caller(f"{ended}, as the caller's stop_token_ids say.", token=at)
-        if reference and reference.end_ids and (record.tokens or choice.stop_is_word):
-            summary = f"{ended}, and is no end token in the reference."
-        elif choice.stop_is_word or _is_structure(text):
-            summary = f"{ended}, and is no token with which a model ends its turn."
-        elif record.end_ids and token not in record.end_ids:
-            summary = f"{ended}, and is none of the server's end tokens."
-        else:
-            summary = ""
-        if summary:
-            return fault("wrong end token", summary, *_end_tokens(case), token=at)
+    elif is_foreign and (reason := _why_no_end(case, token, is_text)):
+        return fault("wrong end token", f"{ended}, and {reason}.", *_end_tokens(case), token=at)
+    elif not record.grammar and record.parameters.get("ignore_eos"):
+        return fault("cut early", f"{ended}, in spite of ignore_eos.", token=at)
+    if not record.grammar and at + 1 < (least := record.parameters.get("min_tokens") or 0):
+        return fault("cut early", f"{ended}, though min_tokens is {least:,}.", token=at)
     if record.tokens and (bias := record.tokens.logit_bias.get(token, 0)) > 0:
         return _by_caller(f"{ended}, and the caller's logit_bias adds {bias:g} to it.", token=at)
     if choice.tokens is None:
@@ -205,6 +211,18 @@ def _at_token(case: Case, token: int) -> Finding:
     return ok(f"it ended on its first end token, {case.token(token)}", notes=notes)
 
 
+def _why_no_end(case: Case, token: int, is_text: bool) -> str | None:
+    """With no reference, any control token that the server stops on may be an end."""
+    record, reference = case.record, case.named_reference
+    if reference and reference.end_ids and (record.tokens or is_text):
+        return "is no end token in the reference"
+    if is_text:
+        return "is no token with which a model ends its turn"
+    if record.end_ids and token not in record.end_ids:
+        return "is none of the server's end tokens"
+    return None
+
+
 def _end_tokens(case: Case) -> list[str]:
     """Which served file names other end tokens than the reference's."""
     files, reference, key = case.record.files, case.named_reference, "eos_token_id"
@@ -212,7 +230,7 @@ def _end_tokens(case: Case) -> list[str]:
         return []
     if reference is None:
         named = files.generation_config.get(key)
-        return [f"the served generation_config.json has {key} {as_json(named)}"] * bool(named)
+        return [f"the served generation_config.json has {key} {as_json(named)}"] if named else []
     pairs = (
         ("generation_config.json", key, files.generation_config, reference.generation_config),
         ("config.json", key, files.config, reference.config),

@@ -25,6 +25,7 @@ _HEADER_PIECES = re.compile(rf"{markup.MARKER.pattern}|\w+")
 _LABELS = ("role", "content", "name", "id", "type", "status")
 _LONG_ENOUGH_TO_BE_UNIQUE = 12
 _LONGEST_THINK_PREFIX = 40
+OTHER_TEMPLATE = "the server was given another template than its checkpoint's: --model judges it"
 
 
 def check(case: Case) -> Finding | None:
@@ -157,9 +158,8 @@ def _wrong_ending(case: Case, layout: Layout, messages: list[Message]) -> Findin
     missing = f"The prompt does not end where the assistant begins: {ending}."
     header = case.template and case.template.header_after(str(role))
     if not header:
-        tokens = case.record.tokens
-        ends = [tokens.special.get(each, "\0") for each in case.record.end_ids] if tokens else []
-        is_closed = case.template is None and prompt.rstrip().endswith(tuple(ends))
+        ends = tuple(case.special[each] for each in case.record.end_ids if each in case.special)
+        is_closed = case.template is None and prompt.rstrip().endswith(ends)
         return fault("assistant header missing", missing) if is_closed else None
     if last and prompt.endswith(last.text + header):
         return None
@@ -252,7 +252,7 @@ def _compare(case: Case, prompt: str) -> Finding | None:
     is_same = served is not None and served.source == reference.source
     try:
         expected = render_request(reference, case.record, case.time)
-        if is_plain(case.record) and case.record.text and case.record.text.rendered is not None:
+        if is_plain(case.record) and case.request.rendered is not None:
             is_same_text = expected == prompt or could_render(
                 reference, case.record, case.time, prompt
             )
@@ -273,8 +273,7 @@ def _compare(case: Case, prompt: str) -> Finding | None:
         return ok(f"as {whose} renders them")  # The tokenizer stage judges a BOS.
     shown = contrast(("prompt", actual), ("reference", expected))
     if case.reference.is_served and not is_same:
-        summary = "the server was given another template than its checkpoint's: --model judges it"
-        return unknown(summary, details=shown)
+        return unknown(OTHER_TEMPLATE, details=shown)
     at = first_difference(actual, expected)
     found = fault("prompt differs", f"The prompt departs from the reference's at character {at:,}.")
     return _with_line(replace(found, details=shown), case, found)

@@ -1,104 +1,161 @@
 """Do the prompt's ids stand for its text, as the model was trained to read it?"""
 
 import json
+import re
 import unicodedata
-from collections.abc import Iterator
-from typing import Any
+from itertools import pairwise
 
 from sgl_otel.diagnose.case import Case
 from sgl_otel.diagnose.checkpoint import Checkpoint
 from sgl_otel.diagnose.findings import Finding, fault, ok, unknown
-from sgl_otel.diagnose.record import RequestText, RequestTokens
+from sgl_otel.diagnose.stages.template import OTHER_TEMPLATE
 from sgl_otel.diagnose.stages.truncation import cut_text
 from sgl_otel.diagnose.templates.comparison import render_request
-from sgl_otel.diagnose.templates.presence import texts_of
+from sgl_otel.diagnose.templates.presence import all_text
 from sgl_otel.diagnose.templates.template import TemplateFailure
 from sgl_otel.diagnose.wording import contrast, counted, first_difference
 
 _SHOWN = 6
 _ADDS_TOKENS = ("post_processor",)
+_BOS_KINDS = ("BOS missing", "BOS added")
+_WORD_PIECE = re.compile(r" ?[^\s\ufffd]+")
 
 
 def check(case: Case) -> Finding:
-    record, text, tokens = case.record, case.record.text, case.record.tokens
-    if text is None or tokens is None or not tokens.prompt:
+    record, text = case.record, case.request
+    if record.text is None or record.tokens is None or not (ids := record.tokens.prompt):
         return unknown(f"the prompt's ids were not seen: {case.missing}")
-    ids, bos = tokens.prompt, record.server and record.server.bos_id
-    is_marker = tokens.special.get(ids[0], "").strip() and not record.media
-    if len(ids) > 1 and ids[0] == ids[1] and (ids[0] == bos or is_marker):
-        source = "the template and the tokenizer each add one"
-        if not record.chat:
-            source = "the text begins with one, and the tokenizer adds another"
-        is_added = text.rendered is not None and not text.rendered.startswith(
-            tokens.special.get(ids[0], "\0") * 2
-        )
-        summary = f"The prompt begins with {case.token(ids[0])} twice."
-        return fault(
-            "BOS doubled", summary, *[source] * is_added, *_differing_keys(case, _ADDS_TOKENS)
-        )
+    if found := _doubled_bos(case, ids):
+        return found
     if record.media:
         return unknown("a prompt's images and sounds cannot be tokenized again here")
     reference = case.reference if case.reference and case.reference.tokenizer else None
-    if text.rendered is None or text.prompt is None:
-        if record.chat and reference and text.prompt and _encode(reference, text.prompt) == ids:
-            return ok(f"{counted(len(ids), 'id')}, as the reference's tokenizer splits their text")
+    is_cut = case.was_truncated or cut_text(case) is not None
+    found = None
+    if text.rendered is not None and text.prompt is not None:
+        found = _compare(case, reference, text.rendered, ids, is_cut) if reference else None
+        if not (found and found.verdict == "ok" and case.named_reference):
+            own = _misspelled(case, ids, is_cut) or _split_marker(case, ids, is_cut)
+            found = own or found or ok(f"{counted(len(ids), 'id')} spell the prompt")
+    elif record.chat and reference and text.prompt and not is_cut:
+        # Text that was decoded from the ids need not split as the original did, but has its BOS.
+        found = _compare(case, reference, text.prompt, ids, is_cut)
+        found = found if found.verdict == "ok" or found.kind in _BOS_KINDS else None
+    if found is None:
         return unknown("the engine got ids, and no text to compare them with")
-    is_cut = case.was_truncated or cut_text(record) is not None
-    compared = reference and _compare(case, reference, text.rendered, ids, is_cut)
-    if compared and compared.verdict == "ok" and case.named_reference:
-        return compared
-    found = _misspelled(case, text, tokens, is_cut) or _split_marker(case, text, tokens, is_cut)
-    return found or compared or ok(f"{counted(len(ids), 'id')} spell the prompt")
+    is_in_server = case.call is None
+    if found.verdict != "ok" or is_in_server or (reference and not reference.is_served):
+        return found
+    doubts = [_unreachable_token(reference, ids), None if is_cut else _disputed_bos(case, ids)]
+    return min(filter(None, doubts), key=lambda each: each.verdict != "fault", default=found)
 
 
-def _encode(reference: Checkpoint, text: str) -> list[int]:
-    return list(reference.tokenizer.encode(text, add_special_tokens=False).ids)
+def _doubled_bos(case: Case, ids: list[int]) -> Finding | None:
+    record, first = case.record, case.special.get(ids[0], "")
+    is_bos = record.server and ids[0] == record.server.bos_id
+    if ids[1:2] != ids[:1] or not (is_bos or (first.strip() and not record.media)):
+        return None
+    source, rendered = None, case.request.rendered
+    if rendered is not None and not rendered.startswith(first * 2):
+        writer = "the template" if record.chat else "the text"
+        source = f"{writer} begins with one, and the tokenizer adds another"
+    summary = f"The prompt begins with {case.token(ids[0])} twice."
+    return fault("BOS doubled", summary, source, *_differing_keys(case, _ADDS_TOKENS))
 
 
-def _misspelled(
-    case: Case, text: RequestText, tokens: RequestTokens, is_cut: bool
-) -> Finding | None:
-    rendered, spelled = text.rendered or "", text.prompt or ""
+def _misspelled(case: Case, ids: list[int], is_cut: bool) -> Finding | None:
+    rendered, spelled = case.request.rendered or "", case.request.prompt or ""
     if rendered == spelled:
         return None
-    last = tokens.special.get(tokens.prompt[-1])
+    last = case.special.get(ids[-1])
     is_added = last and not is_cut and not rendered.rstrip().endswith(last)
-    if is_added and tokens.prompt[-1] in case.record.end_ids:
-        summary = f"The tokenizer put the end token {case.token(tokens.prompt[-1])} last."
+    if is_added and ids[-1] in case.record.end_ids:
+        summary = f"The tokenizer put the end token {case.token(ids[-1])} last."
         return fault("end token appended", summary, *_differing_keys(case, _ADDS_TOKENS))
-    sent, got = _comparable(rendered, tokens), _comparable(spelled, tokens)
-    if sent == got or cut_text(case.record) or (is_cut and got.strip("\ufffd") in sent):
+    sent, got = (unicodedata.normalize("NFKC", each) for each in (rendered, spelled))
+    has_added_spaces = case.record.chat and case.is_byte_level and got.count(" ") > sent.count(" ")
+    sent, got = _without_markers(case, sent), _without_markers(case, got)
+    is_same = sent == got or cut_text(case) or (is_cut and got.strip("\ufffd") in sent)
+    if is_same and not has_added_spaces:
         return None
     shown = contrast(("text", rendered), ("ids spell", spelled))
     summary = "The prompt's ids do not spell its text."
     return fault("ids differ from the text", summary, *shown, *_differing_keys(case))
 
 
-def _comparable(text: str, tokens: RequestTokens) -> str:
-    """Without added tokens and the blanks next to them, which many tokenizers drop or add."""
-    for added in tokens.special.values():
-        if added.strip():
-            text = "\0".join(part.strip() for part in text.split(added))
-    return unicodedata.normalize("NFKC", text).strip("\0 ")
+def _without_markers(case: Case, text: str) -> str:
+    """Nor the blanks next to them, which many tokenizers drop or add."""
+    for added in filter(str.strip, case.special.values()):
+        parts = text.split(unicodedata.normalize("NFKC", added))
+        text = "\0".join(part.strip() for part in parts)
+    return text.strip("\0 ")
 
 
-def _split_marker(
-    case: Case, text: RequestText, tokens: RequestTokens, is_cut: bool
-) -> Finding | None:
+def _split_marker(case: Case, ids: list[int], is_cut: bool) -> Finding | None:
     """A template's control token must be one id. One that a user typed may be either."""
-    if is_cut or text.rendered is None:
-        return None
-    for token, marker in tokens.special.items():
-        if len(marker) > 2 and marker.strip() and marker in text.rendered:
-            if (lacking := text.rendered.count(marker) - tokens.prompt.count(token)) <= 0:
-                continue
-            if any(marker in other and marker != other for other in tokens.special.values()):
-                continue
-            typed = (t for each in text.messages or () for t in texts_of(each.get("content")))
-            if lacking > sum(each.count(marker) for each in typed):
-                summary = f"The control token {case.token(token)} was spelled as ordinary text."
-                return fault("control token split", summary)
+    rendered = "" if is_cut else case.request.rendered or ""
+    for token, marker in case.special.items():
+        if len(marker) <= 2 or not marker.strip() or marker not in rendered:
+            continue
+        if (lacking := rendered.count(marker) - ids.count(token)) <= 0:
+            continue
+        is_part = any(marker in other and marker != other for other in case.special.values())
+        if not is_part and lacking > all_text(case.request.messages).count(marker):
+            summary = f"The control token {case.token(token)} was spelled as ordinary text."
+            return fault("control token split", summary)
     return None
+
+
+def _unreachable_token(checkpoint: Checkpoint | None, ids: list[int]) -> Finding | None:
+    """A vocabulary is learned within its pre-tokenizer's pieces, so that one splits no token."""
+    if checkpoint is None or (tokenizer := checkpoint.tokenizer).pre_tokenizer is None:
+        return None
+    split, added = tokenizer.pre_tokenizer.pre_tokenize_str, tokenizer.get_added_tokens_decoder()
+    found = None
+    for pair in dict.fromkeys(pairwise(ids)):
+        whole = tokenizer.token_to_id("".join(tokenizer.id_to_token(each) or " " for each in pair))
+        text = "" if whole is None or whole in added else tokenizer.decode([whole])
+        if not _WORD_PIECE.fullmatch(text) or len(split(text)) == 1:
+            continue
+        if all(start <= 1 for _, (start, _) in split(f"a{text}")):  # It is whole after a word.
+            continue
+        split_apart = f"the pre-tokenizer splits {text!r}, which is one token ({whole})"
+        if text.isascii() and not text.strip().isdigit():
+            summary = f"The vocabulary was learned with another pre-tokenizer: {split_apart}."
+            return fault("wrong pre-tokenizer", summary)
+        # Models that inherit a vocabulary do split its numbers and scripts anew.
+        found = found or unknown(f"{split_apart}: --model judges it")
+    return found
+
+
+def _disputed_bos(case: Case, ids: list[int]) -> Finding | None:
+    """The checkpoint's template and its post-processor each tell whether the model has a BOS."""
+    record, files = case.record, case.record.files
+    if not (files and record.server and "post_processor" in files.tokenizer):
+        return None
+    bos, text = record.server.bos_id, files.template_tokens.get("bos_token")
+    template = case.reference_template or case.template
+    if bos is None or not text or not (template and template.sample):
+        return None
+    if not record.chat and "add_special_tokens" in record.requested:
+        return None
+    opens_turns = template.sample.count(text) > 1
+    by_template = template.sample.startswith(text) and not opens_turns
+    by_tokenizer = '"single": [{"SpecialToken"' in json.dumps(files.tokenizer["post_processor"])
+    name, has_bos = case.token(bos), ids[0] == bos
+    if by_template and by_tokenizer:
+        summary = f"The prompt lacks the {name} that the checkpoint's template and tokenizer add."
+        return None if has_bos else fault("BOS missing", summary)
+    is_written = (case.request.rendered or case.request.prompt or "").startswith(text)
+    if by_template != by_tokenizer and not (has_bos and is_written):
+        does, lacks = ("template", "tokenizer") if by_template else ("tokenizer", "template")
+        disagree = f"the checkpoint's {does} adds {name} and its {lacks} does not"
+        return unknown(f"{disagree}: --model judges it")
+    # A chat's BOS is its template's to write, so it is as little judged as that template.
+    is_other = record.chat and files.template not in (None, template.source)
+    opens_alike = template.sample.startswith(case.special.get(ids[0], "\0"))
+    may_be_needed = not (opens_alike or has_bos or bos in record.end_ids)
+    return unknown(OTHER_TEMPLATE) if is_other and may_be_needed else None
 
 
 def _compare(case: Case, reference: Checkpoint, text: str, ids: list[int], is_cut: bool) -> Finding:
@@ -106,33 +163,39 @@ def _compare(case: Case, reference: Checkpoint, text: str, ids: list[int], is_cu
         text.encode()
     except UnicodeEncodeError:
         return unknown("the text has half of a surrogate pair, which no tokenizer takes")
-    text = _with_reference_bos(case, text)
-    expected: list[int] = []
-    for candidate in _encodings(case, reference, text):
-        expected = expected or candidate
+    record, expected = case.record, None
+    adds = bool(record.parameters.get("add_special_tokens", not record.chat))
+    for candidate in reference.encodings(_with_reference_bos(case, text), adds):
         if ids == candidate or (is_cut and _is_cut_from(ids, candidate)):
             whose = "the served checkpoint" if reference.is_served else "the reference"
             return ok(f"{counted(len(ids), 'id')}, as {whose}'s tokenizer gives them")
-    keys = _differing_keys(case, _ADDS_TOKENS) if not case.record.chat else []
+        expected = expected or candidate
+    return _difference(case, reference, ids, expected or [])
+
+
+def _difference(case: Case, reference: Checkpoint, ids: list[int], expected: list[int]) -> Finding:
+    keys = [] if case.record.chat else _differing_keys(case, _ADDS_TOKENS)
     if ids == expected[1:]:
         summary = f"The prompt lacks the {case.token(expected[0])} that the reference begins with."
         return fault("BOS missing", summary, *keys)
     if ids[1:] == expected:
         summary = f"The prompt begins with {case.token(ids[0])}, and the reference's does not."
         return fault("BOS added", summary, *keys)
-    messages = case.record.text and case.record.text.messages
-    typed = "".join(text for each in messages or () for text in texts_of(each.get("content")))
-    added = reference.tokenizer.get_added_tokens_decoder().values()
-    spell = reference.tokenizer.decode
+    spell, at = reference.tokenizer.decode, first_difference(ids, expected)
+    ids = [each for each in ids if 0 <= each < reference.tokenizer.get_vocab_size()]
     if spell(ids, False) == spell(expected, False):
-        if case.record.parameters.get("continue_final_message"):
+        messages = case.request.messages or []
+        prefill = all_text(messages[-1:]).strip()
+        is_at_prefill = spell(ids[at + 1 :], False).strip() in prefill
+        if case.record.parameters.get("continue_final_message") and is_at_prefill:
             return ok("its ids spell the prompt, whose prefill the engine tokenizes apart")
-        if any(each.special and each.content in typed for each in added):
+        typed, added = all_text(messages), reference.tokenizer.get_added_tokens_decoder()
+        first = (added[each] for each in expected[at : at + 2] if each in added)
+        if any(each.special and each.content in typed for each in first):
             return ok("its ids spell the prompt, with a control token's text kept as text")
-    at = first_difference(ids, expected)
     lines = [
         f"{label} {[spell([each], False) for each in some[max(at - 1, 0) : at + _SHOWN]]}"
-        for label, some in (("served:   ", _within(ids, reference)), ("reference:", expected))
+        for label, some in (("served:   ", ids), ("reference:", expected))
     ]
     summary = f"The prompt's ids depart from the reference's at token {at:,}."
     return fault("ids differ from the reference", summary, *lines, *_differing_keys(case))
@@ -150,54 +213,9 @@ def _with_reference_bos(case: Case, text: str) -> str:
     return bos * expected.startswith(bos) + text.removeprefix(bos)
 
 
-def _encodings(case: Case, reference: Checkpoint, text: str) -> Iterator[list[int]]:
-    """By `tokenizer.json`, and then as transformers may rebuild that tokenizer from its class."""
-    tokenizer, settings = reference.tokenizer, reference.tokenizer_config
-    adds = bool(case.record.parameters.get("add_special_tokens", not case.record.chat))
-    bos = tokenizer.token_to_id(reference.template_tokens.get("bos_token", ""))
-
-    def variants(each: Any) -> Iterator[list[int]]:
-        yield each.encode(text, add_special_tokens=adds).ids
-        bare = each.encode(text, add_special_tokens=False).ids
-        if adds and (bare[:1] == [bos] or settings.get("add_bos_token") is False):
-            yield bare
-        elif adds and settings.get("add_bos_token"):
-            yield [bos, *bare]
-
-    yield from variants(tokenizer)
-    key = ("tokenizer", reference.folder)
-    if key not in case.inquiry.cache:
-        case.inquiry.cache[key] = _as_transformers_builds(reference)
-    if (rebuilt := case.inquiry.cache[key]) is not None:
-        yield from variants(rebuilt)
-
-
-def _as_transformers_builds(reference: Checkpoint) -> Any:
-    """For these two classes, transformers 5 keeps only the vocabulary of `tokenizer.json`."""
-    from tokenizers import Tokenizer, pre_tokenizers
-
-    kind = str(reference.tokenizer_config.get("tokenizer_class")).removesuffix("Fast")
-    is_sentencepiece = getattr(reference.tokenizer.model, "byte_fallback", False)
-    splitter: Any
-    if kind == "GPT2Tokenizer":
-        prefix = bool(reference.tokenizer_config.get("add_prefix_space"))
-        splitter = pre_tokenizers.ByteLevel(add_prefix_space=prefix)
-    elif kind == "LlamaTokenizer" and is_sentencepiece:
-        splitter = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
-    else:
-        return None
-    rebuilt = Tokenizer.from_str(reference.tokenizer.to_str())
-    rebuilt.normalizer, rebuilt.pre_tokenizer = None, splitter
-    return rebuilt
-
-
 def _is_cut_from(ids: list[int], whole: list[int]) -> bool:
     start = first_difference(ids, whole)
     return ids in (whole[-len(ids) :], whole[:start] + whole[len(whole) - len(ids) + start :])
-
-
-def _within(ids: list[int], reference: Checkpoint) -> list[int]:
-    return [each for each in ids if 0 <= each < reference.tokenizer.get_vocab_size()]
 
 
 def _differing_keys(

@@ -2,7 +2,6 @@
 
 from sgl_otel.diagnose.case import Case
 from sgl_otel.diagnose.findings import Finding, fault, ok, unknown
-from sgl_otel.diagnose.record import Record
 from sgl_otel.diagnose.templates.presence import Layout
 from sgl_otel.diagnose.wording import counted, first_difference, quote
 
@@ -12,7 +11,7 @@ _LEAST_CUT = 8
 
 def check(case: Case) -> Finding:
     record = case.record
-    cut = cut_text(record)
+    cut = cut_text(case)
     if case.was_truncated or cut:
         return _prompt_cut(case, cut)
     if record.prompt_tokens is None:
@@ -42,15 +41,15 @@ def check(case: Case) -> Finding:
     return ok(f"the model got all {counted(record.prompt_tokens, 'token')}", notes=notes)
 
 
-def cut_text(record: Record) -> str | None:
+def cut_text(case: Case) -> str | None:
     """The one stretch of the rendered text that the final ids lack, if that is all they lack."""
-    text = record.text
-    if text is None or text.rendered is None or text.prompt is None or record.media:
+    text = case.request
+    if text.rendered is None or text.prompt is None or case.record.media:
         return None
     whole, kept = text.rendered, text.prompt.strip("\ufffd")
     if len(whole) - len(kept) < _LEAST_CUT:
         return None
-    for added in record.tokens.special.values() if record.tokens else ():
+    for added in case.special.values():
         if kept.startswith(added) and not whole.startswith(added) and kept not in whole:
             kept = kept.removeprefix(added)
     start = 0 if whole.endswith(kept) else first_difference(whole, kept)
@@ -71,8 +70,8 @@ def _prompt_cut(case: Case, cut: str | None) -> Finding:
     if cut:
         details.append(f"what is lost begins {quote(cut)}")
     message = None
-    if record.text and record.text.messages and record.text.prompt is not None:
-        layout = Layout(record.text.messages, record.text.prompt)
+    if case.request.messages and case.request.prompt is not None:
+        layout = Layout(case.request.messages, case.request.prompt)
         lost = [each for each in layout.pieces if each.at < 0 and not layout.has_reworded(each)]
         if lost:
             message = lost[0].message

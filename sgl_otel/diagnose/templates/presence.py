@@ -45,6 +45,10 @@ def texts_of(content: Any) -> Iterator[str]:
             yield from texts_of(part.get("text") if isinstance(part, Mapping) else part)
 
 
+def all_text(messages: Sequence[Message] | None) -> str:
+    return "\0".join(text for each in messages or () for text in texts_of(each.get("content")))
+
+
 def calls_of(message: Message) -> list[Mapping[str, Any]]:
     """Each has `name` and `arguments`."""
     calls = message.get("tool_calls")

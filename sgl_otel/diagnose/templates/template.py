@@ -19,6 +19,7 @@ _BEFORE_ANSWER: dict[str, list[Message]] = {
         {"role": "tool", "content": _RESULT, "tool_call_id": _CALL["id"], "name": "f"},
     ],
 }
+_ANSWERED: list[Message] = [*_BEFORE_ANSWER["user"], {"role": "assistant", "content": _ANSWER}]
 _NOT_THE_HEADER = re.compile(
     rf"{markup.REASONING_START.pattern}|</(?:\w+:)?think>|\[/THINK\]|<\|channel| to="
     r"|<\|START_RESPONSE\|>|<\|content_"
@@ -77,10 +78,14 @@ class Template:
         return self._headers.get(role)
 
     @cached_property
+    def sample(self) -> str:
+        """A question and its answer as it renders them, or nothing if it cannot."""
+        return self._try(_ANSWERED)
+
+    @cached_property
     def end_of_turn(self) -> str | None:
         """The marker that closes an answer."""
-        answered = [*_BEFORE_ANSWER["user"], {"role": "assistant", "content": _ANSWER}]
-        markers = markup.MARKER.findall(self._try(answered).partition(_ANSWER)[2])
+        markers = markup.MARKER.findall(self.sample.partition(_ANSWER)[2])
         closers = (each for each in markers if not re.search("RESPONSE|answer|message", each))
         return next(closers, None)
 
