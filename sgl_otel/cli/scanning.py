@@ -1,6 +1,4 @@
-"""The pass over many regions that `stats` and `prefix` make, with progress on standard error."""
-
-from __future__ import annotations
+"""The pass that a command makes over many regions, with progress on standard error."""
 
 import sys
 import time
@@ -10,13 +8,12 @@ from collections.abc import Iterator
 from sgl_otel.cli.arguments import read_filter
 from sgl_otel.cli.render.terminal import counted
 from sgl_otel.query.find import Search, explain_miss, open_source
-from sgl_otel.query.outline import CALL
 from sgl_otel.query.regions import StoredRegion
 
 _QUIET_SECONDS = 1.0
 _TERMINAL_SECONDS = 0.2
 _LOG_SECONDS = 5.0
-_STRAYS = (
+_LOOSE_CALLS = (
     "Calls that are in no region, or in a running one, are left out: `sgl-otel calls` has them."
 )
 
@@ -26,8 +23,6 @@ class Scan:
         self._args, self._wanted = args, read_filter(args)
         self.notes: list[str] = []
         """Why regions may be missing. Filled once `regions` has ended."""
-        self.remarks: list[str] = []
-        """What is left out by design."""
         self.miss: str | None = None
         """Why no region matched, if none did."""
         self._regions = self._spans = 0
@@ -45,9 +40,8 @@ class Scan:
                     yield region
                 if search.has_more:
                     source.note(f"Only the newest {counted(limit, 'region')} were read.")
-                strays = source.strays(self._wanted)
-                if any(node.kind == CALL for each in strays for node in each.nodes()):
-                    self.remarks.append(_STRAYS)
+                if source.newest_loose_call(self._wanted):
+                    source.note(_LOOSE_CALLS)
                 self.notes = source.notes
                 self.miss = None if self._regions else explain_miss(source, self._wanted)
         finally:

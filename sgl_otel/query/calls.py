@@ -1,7 +1,5 @@
 """Model calls: each generation, joined with what the server recorded of the same request."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,6 +11,7 @@ from sgl_otel.query.messages import parsed
 from sgl_otel.query.records import Generation, Span
 from sgl_otel.query.request import sent_request
 from sgl_otel.query.tool_problems import FAILED_RESULT
+from sgl_otel.wire.documents import as_list
 
 FAILED, INVALID, CUT = "failed call", "invalid output", "cut output"
 FILTERED, FAILED_TOOL = "filtered output", "failed tool"
@@ -22,6 +21,8 @@ CAUSE = "cause: "
 STEP_KINDS = ("openinference.span.kind", "traceloop.span.kind")
 """Where OpenInference and OpenLLMetry say that a span is a tool's."""
 
+_LARGEST_COUNT = 2**53
+"""A larger one is a server's mistake, and a sum of them would not fit in the index."""
 _TOOL_KINDS = (names.KIND, genai.OPERATION_NAME, *STEP_KINDS)
 _TOOL_WORDS = (tools.KIND_TOOL, tools.EXECUTE_TOOL, "retrieval", "retriever")
 _NOT_PARAMETERS = (
@@ -47,7 +48,7 @@ class Call:
         """A count or a time: the client's own, or else the server's."""
         for each in (self.span, *reversed(self.served)):
             value = each.attributes.get(key)
-            if isinstance(value, int | float) and 0 <= value < 2**63:
+            if isinstance(value, int | float) and 0 <= value < _LARGEST_COUNT:
                 return value
         return None
 
@@ -83,9 +84,8 @@ class Call:
         request = sent_request(self.span)
         if request is None:
             return None
-        protocol = wire.PROTOCOLS[request.protocol]
-        left_out = (request.prompt_field, *protocol.system_fields, *protocol.tool_fields)
-        left_out += ("external_trace_header",)
+        left_out = (*request.protocol.system_fields, *request.protocol.tool_fields)
+        left_out += (request.prompt_field or "", "external_trace_header")
         return {key: value for key, value in request.body.items() if key not in left_out}
 
     def attribute_parameters(self) -> dict[str, Any]:
@@ -133,7 +133,7 @@ def step_problems(span: Span) -> tuple[str, ...]:
 
 
 def _words(value: Any) -> list[str]:
-    return [str(each).lower() for each in (value if isinstance(value, list) else [value])]
+    return [str(each).lower() for each in as_list(value)]
 
 
 def _calls(span: Span, served: list[Span]) -> list[Call]:

@@ -1,12 +1,11 @@
 """Opens a source, and finds regions and traces in it."""
 
-from __future__ import annotations
-
 import difflib
 import os
 import re
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from itertools import islice
 from pathlib import Path
 
 from sgl_otel._core.errors import Error, SettingError
@@ -15,7 +14,7 @@ from sgl_otel._core.guard import warn_once
 from sgl_otel._core.settings import data_directory, env
 from sgl_otel.journal import segments
 from sgl_otel.query.filters import Conditions, Duration, Filter, Moment
-from sgl_otel.query.journal.source import JournalSource, unreadable
+from sgl_otel.query.journal.source import JournalSource, reading
 from sgl_otel.query.records import Results
 from sgl_otel.query.regions import StoredRegion
 from sgl_otel.query.source import Source, SourceError
@@ -24,7 +23,10 @@ from sgl_otel.spans import runtime
 
 Location = str | os.PathLike[str] | None
 
-_MOST_SUGGESTIONS = 5
+LISTS_ATTRIBUTES = "`sgl-otel calls --json --limit 1` lists attributes"
+
+_MOST_SUGGESTIONS = 3
+_SAMPLED_REGIONS = 100
 
 
 def search(
@@ -84,14 +86,12 @@ class Search:
 
     def __iter__(self) -> Iterator[StoredRegion]:
         count, wanted, text = 0, self.wanted, self.text
-        for region in self.source.candidates(wanted):
+        for region in self.source.regions(wanted):
             # An outer region holds the inner one's text and attributes, so those filters pass too.
             if not self._nested and any(map(wanted.accepts_head, region.ancestors())):
                 continue
-            has_attributes = all(
-                any(map(c.accepts, region.values(c.key))) for c in wanted.attributes
-            )
-            if has_attributes and (text is None or self._has_text(region, text)):
+            passes = all(any(map(c.accepts, region.values(c.key))) for c in wanted.attributes)
+            if passes and (text is None or self._has_text(region, text)):
                 if count == self._limit:
                     self.has_more = True
                     return
@@ -126,23 +126,27 @@ def explain_miss(source: Source, wanted: Filter, noun: str = "region") -> str:
     known = source.region_names()
     by_name_alone = wanted == Filter(wanted.name)
     is_known = any(map(wanted.accepts_name, known))
-    if is_known and noun != "region":
-        return f"No {noun} in {source.label} passes every filter."
-    if wanted.name is not None and (by_name_alone or not is_known):
-        if trace_id := source.trace_below(wanted.name):
-            advice = (
-                "it is still running, or ran in a program that records elsewhere. "
-                f"`sgl-otel show {trace_id}` draws the spans that are here."
-            )
-        else:
-            advice = _suggestion(wanted.name, known - {wanted.name})
-        problem = f"no region named {wanted.name!r} in {source.label}"
-        raise Error(" ".join([f"{problem}: {advice}", *source.notes]))
-    if not known or by_name_alone:
+    if not is_known or (by_name_alone and noun == "region"):
+        loose = next(source.loose_spans(Filter(wanted.name)), None)
+        advice = loose and (
+            "it is still running, or ran in a program that records elsewhere. "
+            f"`sgl-otel show {loose.head.trace_id}` draws the spans that are here."
+        )
+        if wanted.name is not None:
+            advice = advice or _suggestion(wanted.name, known - {wanted.name})
+            problem = f"no region named {wanted.name!r} in {source.label}"
+            raise Error(" ".join([f"{problem}: {advice}", *source.notes]))
+        if advice:
+            return f"No region has ended in {source.label}, but one has begun: {advice}"
         return (
             f"No regions in {source.label}. Run `sgl-otel demo`, or look elsewhere with --source."
         )
-    return f"No region in {source.label} passes every filter."
+    miss = f"No {noun} in {source.label} passes every filter."
+    for key in (condition.key for condition in wanted.attributes):
+        newest = islice(source.regions(Filter(wanted.name)), _SAMPLED_REGIONS)
+        if not any(True for region in newest for _ in region.values(key)):
+            return f"{miss} None of the newest has {key!r}: {LISTS_ATTRIBUTES}."
+    return miss
 
 
 def _suggestion(name: str, known: set[str]) -> str:
@@ -153,7 +157,9 @@ def _suggestion(name: str, known: set[str]) -> str:
     near = difflib.get_close_matches(asked, folded, _MOST_SUGGESTIONS)
     near += [each for each in folded if asked in each and each not in near]
     if near:
-        return f"did you mean {' or '.join(repr(folded[each]) for each in near[:3])}?"
+        return (
+            f"did you mean {' or '.join(repr(folded[each]) for each in near[:_MOST_SUGGESTIONS])}?"
+        )
     return "`sgl-otel search` with no --region lists the newest."
 
 
@@ -171,10 +177,8 @@ def open_source(location: Location = None, *, must_exist: bool = True) -> Iterat
 
         source = ExportSource(path)
     else:
-        try:
+        with reading(text):
             source = JournalSource(_folder(text, must_exist) if text else own_folder())
-        except PermissionError as error:
-            raise unreadable(error, text) from None
     with closing(source):
         yield source
 

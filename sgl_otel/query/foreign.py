@@ -1,7 +1,5 @@
 """Model calls that other instrumentors recorded in the GenAI conventions."""
 
-from __future__ import annotations
-
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping

@@ -1,15 +1,13 @@
 """Resolves the `ID` that commands take: a trace id, a span id, a prefix, a Jaeger URL or `last`."""
 
-from __future__ import annotations
-
 import os
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import islice
 from urllib.parse import parse_qs, urlsplit
 
 from sgl_otel._core.errors import SettingError
-from sgl_otel.query.calls import Call, list_calls
+from sgl_otel.query.calls import Call
 from sgl_otel.query.filters import Filter
 from sgl_otel.query.find import Location, Search, explain_miss, open_source
 from sgl_otel.query.records import Span, dump_uris
@@ -33,7 +31,7 @@ class Selection:
     def walk(self) -> list[tuple[int, Span]]:
         """The selected spans, depth first, each with its depth."""
         if self.span is None:
-            return list(self.trace.walk(None))
+            return self.trace.depth_first
         below = self.trace.walk(self.span.span_id)
         return [(0, self.span), *((depth + 1, span) for depth, span in below)]
 
@@ -41,16 +39,15 @@ class Selection:
         return [span for _, span in self.walk()]
 
     def calls(self) -> list[Call]:
-        whole = self.trace.with_content
-        return list_calls((depth, whole(span, brief=True)) for depth, span in self.walk())
+        return self.trace.calls if self.span is None else self.trace.calls_in(self.walk())
 
     def call(self, number: int | None = None) -> Call:
-        """The call with this number in the trace. With none, the selected or the only call."""
+        """By its number in the trace, or -1 for the last. With none, the selected or only call."""
         if number is not None:
-            calls = replace(self, span=None).calls()
-            if not 1 <= number <= len(calls):
+            calls = self.calls() if number == -1 else self.trace.calls
+            if not calls or not (number == -1 or 1 <= number <= len(calls)):
                 raise SettingError(f"there is no call {number}: the trace has {len(calls)}")
-            return calls[number - 1]
+            return calls[max(number - 1, -1)]
         calls = self.calls()
         own = [each for each in calls if self.span and each.span.span_id == self.span.span_id]
         if len(own or calls) != 1:
@@ -85,11 +82,9 @@ def resolve(identifier: str, source: Location = None) -> Selection:
         )
     url = _JAEGER_URL.fullmatch(text)
     with open_source(source) as opened:
-        if url:
-            found = _in_url(opened, url)
-        else:
-            found = _newest(opened) if text == LAST else _with_prefix(opened, text)
-        if found is not None:
+        prefix = opened.last_trace_id() if text == LAST else text
+        found = _in_url(opened, url) if url else prefix and _with_prefix(opened, prefix)
+        if found:
             return Selection(*found, opened.notes)
     if url and source is None:
         return resolve(identifier, identifier.strip())
@@ -114,12 +109,6 @@ def last_runs(wanted: Filter, source: Location = None) -> tuple[Selection, Selec
             f"{opened.label} has only one run of {wanted.name!r} that matches, and it takes two"
         )
     return runs[1], runs[0]
-
-
-def _newest(source: Source) -> tuple[Trace, None] | None:
-    trace_id = source.last_trace_id()
-    trace = source.trace(trace_id) if trace_id else None
-    return (trace, None) if trace else None
 
 
 def _in_url(source: Source, url: re.Match[str]) -> tuple[Trace, Span | None] | None:

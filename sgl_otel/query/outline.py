@@ -3,8 +3,6 @@
 The journal's index stores outlines. For any other source they are made as its traces are read.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The records that a search returns from any source, and their JSON form."""
 
-from __future__ import annotations
-
 import reprlib
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
@@ -15,7 +13,9 @@ from sgl_otel._core.names import clients
 from sgl_otel._core.names.graph import DUMP_URI
 from sgl_otel.journal import derived
 from sgl_otel.journal.records import STATUS_ERROR, SpanRecord
-from sgl_otel.query.messages import TOOL_CALL, notebook, parsed, reply_parts
+from sgl_otel.query.messages import TOOL_CALL, parsed, reply_parts
+from sgl_otel.query.messages.conversation import Conversation
+from sgl_otel.query.messages.notebook import MOST_ROWS, html_table, turn_rows
 from sgl_otel.query.request import sent_request
 from sgl_otel.query.tool_problems import needs_text, with_tool_problems
 
@@ -100,7 +100,8 @@ class Generation(Span):
         return f"<Generation {self.name!r} {self.span_id} {self.status}: {_BRIEF.repr(said or '')}>"
 
     def _repr_html_(self) -> str:
-        return notebook.generation_html(self)
+        rows = turn_rows(self, Conversation().add(self, ""))
+        return html_table(f"{self.name}: {self.error or self.status}", rows)
 
 
 @dataclass(frozen=True)
@@ -121,7 +122,12 @@ class Region(Span):
         return f"<Region {self.name!r} {self.trace_id} {facts}>"
 
     def _repr_html_(self) -> str:
-        return notebook.region_html(self)
+        conversation, rows = Conversation(), []
+        for number, generation in enumerate(self.generations[:MOST_ROWS], 1):
+            rows.append((f"#{number}", f"{generation.name}  {generation.error or ''}"))
+            rows += turn_rows(generation, conversation.add(generation, f"#{number}"))
+        title = f"{self.name}: {self.status}, {self.duration:.3f} s, trace {self.trace_id}"
+        return html_table(title, rows)
 
 
 class Head(NamedTuple):
@@ -147,7 +153,13 @@ class Results(list[Region]):
         return not self.notes
 
     def _repr_html_(self) -> str:
-        return notebook.results_html(self, self.notes)
+        rows = [["start", "region", "trace", "seconds", "status", "calls", "last completion"]]
+        for each in self[:MOST_ROWS]:
+            calls, start = each.generations, f"{each.start.astimezone():%Y-%m-%d %H:%M:%S}"
+            last = (calls[-1].completion or "")[:120] if calls else ""
+            facts = f"{each.duration:.3f}", each.status, str(len(calls)), last
+            rows.append([start, each.name, each.trace_id, *facts])
+        return html_table(" ".join([f"{len(self):,} regions.", *self.notes]), rows)
 
 
 def to_span(record: SpanRecord) -> Span:

@@ -1,7 +1,5 @@
 """A region that a source has found, before any of its text is read."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
@@ -34,8 +32,8 @@ class StoredRegion(ABC):
         """A node's span, with its text. `brief` is as for `with_derived`."""
 
     @abstractmethod
-    def ancestors(self, *, with_strays: bool = False) -> Iterator[Head | Span]:
-        """The regions around it, and if asked for the spans that `Source.strays` gives."""
+    def ancestors(self, *, with_loose: bool = False) -> Iterator[Head | Span]:
+        """The regions around it, and if asked for the spans that `Source.loose_spans` gives."""
 
     def totals(self) -> Iterator[SpanNode]:
         """Its own node, then others that add up to what those below it do."""
@@ -43,9 +41,8 @@ class StoredRegion(ABC):
 
     def values(self, key: str) -> Iterator[Any]:
         """Those of an attribute, in it and below it."""
-        return (
-            self.value(node, key) for node in self.nodes([key]) if key in (node.attributes or ())
-        )
+        holders = (node for node in self.nodes([key]) if key in (node.attributes or ()))
+        return (self.value(node, key) for node in holders)
 
     def value(self, node: SpanNode, key: str) -> Any:
         """One of a node's `attributes`, which itself may only say where a text is."""
@@ -57,26 +54,18 @@ class StoredRegion(ABC):
 
     def nodes_with(self, text: TextQuery) -> Iterator[SpanNode]:
         """Those that may hold a text. An annotation's counts as that of the span it is on."""
-        return (
-            node for node in self.nodes() if node.kind != ANNOTATION and self.may_hold(node, text)
-        )
+        return (n for n in self.nodes() if n.kind != ANNOTATION and self.may_hold(n, text))
 
     def walk(self, *, brief: bool = False) -> Iterator[tuple[int, Span]]:
-        """The region at depth 0, then the spans below it depth first, with their text."""
-        top = None
-        for node in self.nodes():
-            top = node.depth if top is None else top
-            yield node.depth - top, self.read(node, brief=brief)
+        """The region, then the spans below it depth first, each with its depth and its text."""
+        return ((node.depth, self.read(node, brief=brief)) for node in self.nodes())
 
     def calls(self) -> Iterator[Call]:
         """It reads no other span, and these `brief`."""
-
-        def walk() -> Iterator[tuple[int, Span | None]]:
-            for node in self.nodes():
-                is_read = node.kind in (CALL, SERVED)
-                yield node.depth, self.read(node, brief=True) if is_read else None
-
-        return stream_calls(walk())
+        return stream_calls(
+            (node.depth, self.read(node, brief=True) if node.kind in (CALL, SERVED) else None)
+            for node in self.nodes()
+        )
 
     def region(self) -> Region:
         head, *below = (span for _, span in self.walk())
@@ -87,7 +76,7 @@ class StoredRegion(ABC):
 
 
 @dataclass
-class Candidate(StoredRegion):
+class LoadedRegion(StoredRegion):
     """A region of a trace that is in memory."""
 
     head: Span
@@ -98,19 +87,16 @@ class Candidate(StoredRegion):
         return self._trace
 
     def nodes(self, keys: Collection[str] | None = ()) -> Iterator[SpanNode]:
-        _, nodes, places = self.trace.outline
-        first = nodes[places[self.head.span_id]]
-        yield first
-        for place in range(first.place + 1, len(nodes)):
-            if nodes[place].depth <= first.depth:
-                return
-            yield nodes[place]
+        yield self.trace.nodes[self.head.span_id]
+        yield from (
+            self.trace.nodes[span.span_id] for _, span in self.trace.walk(self.head.span_id)
+        )
 
     def read(self, node: SpanNode, *, brief: bool = False) -> Span:
-        return self.trace.with_content(self.trace.outline[0][node.place], brief=brief)
+        return self.trace.with_content(self.trace.depth_first[node.place][1], brief=brief)
 
-    def ancestors(self, *, with_strays: bool = False) -> Iterator[Span]:
+    def ancestors(self, *, with_loose: bool = False) -> Iterator[Span]:
         span = self.head
-        while above := self.trace.spans.get(self.trace.parent_id(span) or ""):
+        while above := self.trace.spans.get(self.trace.parent_ids[span.span_id] or ""):
             if is_region(span := above):
                 yield span

@@ -1,7 +1,5 @@
 """Rebuilds the body of a recorded HTTP request, and says how it differs from what was sent."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -17,31 +15,30 @@ _MEDIA_DIGEST = re.compile(r"data:[^;,]*;size=\d+;sha256=[0-9a-f]{64},")
 @dataclass(frozen=True)
 class SentRequest:
     body: dict[str, Any]
-    protocol: str
+    protocol: wire.Protocol
     path: str
     """As it was sent, without the query."""
-    route: str
-    """The protocol's standard path below a server's root."""
     prompt_field: str | None
     withheld: list[str]
     """The dotted names of the fields whose values were not recorded."""
     is_redacted: bool
-    is_struck: bool
-    """A credential was struck from within a text."""
     is_cut: bool
-    has_media: bool
+
+    @property
+    def has_media(self) -> bool:
+        return any(_MEDIA_DIGEST.fullmatch(text) for _, text in _strings(self.body))
 
     @property
     def missing(self) -> list[str]:
         """One sentence for each way in which `body` is not what was sent."""
+        texts = (text for name, text in _strings(self.body) if name not in self.withheld)
+        is_struck, withheld = any(clients.WITHHELD in t for t in texts), ", ".join(self.withheld)
         reasons = {
             "The redact callback changed its text.": self.is_redacted,
-            f"Credentials in its text were replaced by {clients.WITHHELD}.": self.is_struck,
+            f"Credentials in its text were replaced by {clients.WITHHELD}.": is_struck,
             "Its text was cut, or its content file is gone.": self.is_cut,
             "Its images, audio or files were recorded as a size and hash.": self.has_media,
-            f"Only the names of these fields were recorded: {', '.join(self.withheld)}.": bool(
-                self.withheld
-            ),
+            f"Only the names of these fields were recorded: {withheld}.": withheld,
         }
         return [reason for reason, applies in reasons.items() if applies]
 
@@ -61,28 +58,15 @@ def sent_request(generation: RecordedCall) -> SentRequest | None:
     if protocol is None or clients.REQUEST_BODY not in attributes:
         return None
     body = wire.parse_json(str(attributes[clients.REQUEST_BODY]))
-    is_cut = not isinstance(body, dict)
-    if is_cut:
-        body = {}
+    is_cut = not isinstance(body, dict) or genai.PROMPT in (generation.incomplete or "")
+    body = body if isinstance(body, dict) else {}
     withheld = [name for name, text in _strings(body) if text == clients.WITHHELD]
     is_redacted = attributes.get(clients.REQUEST_REDACTED) is True
-    field = attributes.get(clients.REQUEST_PROMPT_FIELD)
-    if isinstance(field, str):
+    if (field := str(attributes.get(clients.REQUEST_PROMPT_FIELD, "")) or None) is not None:
         body[field] = _prompt_as_sent(generation, protocol, field)
         is_cut = is_cut or (body[field] is None and not is_redacted)
-    texts = list(_strings(body))
-    return SentRequest(
-        body=body,
-        protocol=protocol.name,
-        path=str(attributes.get(clients.URL_PATH, protocol.route)),
-        route=protocol.route,
-        prompt_field=field if isinstance(field, str) else None,
-        withheld=withheld,
-        is_redacted=is_redacted,
-        is_struck=any(clients.WITHHELD in text for name, text in texts if name not in withheld),
-        is_cut=is_cut or genai.PROMPT in (generation.incomplete or ""),
-        has_media=any(_MEDIA_DIGEST.fullmatch(text) for _, text in texts),
-    )
+    path = str(attributes.get(clients.URL_PATH, protocol.route))
+    return SentRequest(body, protocol, path, field, withheld, is_redacted, is_cut)
 
 
 def _prompt_as_sent(generation: RecordedCall, protocol: wire.Protocol, field: str) -> object:

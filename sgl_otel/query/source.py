@@ -1,15 +1,18 @@
-"""The interface that the journal, Jaeger and Tempo share."""
-
-from __future__ import annotations
+"""The interface that the journal, an export, Jaeger and Tempo share."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
 
 from sgl_otel._core.errors import Error
 from sgl_otel.query.filters import Filter
+from sgl_otel.query.outline import CALL
 from sgl_otel.query.records import Span
 from sgl_otel.query.regions import StoredRegion
 from sgl_otel.query.traces import Trace
+
+IdMatches = set[tuple[str, str | None]]
+"""Pairs of a trace id and either None or a span id."""
 
 
 class SourceError(Error):
@@ -32,45 +35,41 @@ class Source(ABC):
             self.notes.append(message)
 
     @abstractmethod
-    def candidates(self, wanted: Filter) -> Iterator[StoredRegion]:
-        """Regions that pass `wanted.accepts_head`, newest first, each once, read as needed."""
+    def regions(self, wanted: Filter) -> Iterator[StoredRegion]:
+        """Those that pass `wanted.accepts_head`, newest first, each once, read as needed."""
 
-    def strays(self, wanted: Filter) -> Iterator[StoredRegion]:
-        """As `candidates`, the spans outside any ended region, if the source can tell."""
+    def loose_spans(self, wanted: Filter) -> Iterator[StoredRegion]:
+        """As `regions`, the spans whose region has not ended here, if the source can tell."""
         return iter(())
+
+    def newest_loose_call(self, wanted: Filter) -> StoredRegion | None:
+        """The first of `loose_spans` that is a call, or holds one."""
+        spans = self.loose_spans(wanted)
+        return next((each for each in spans if any(n.kind == CALL for n in each.nodes())), None)
 
     @abstractmethod
     def trace(self, trace_id: str) -> Trace | None: ...
-
-    def trace_below(self, name: str) -> str | None:
-        """A trace with spans from within a region of this name, if the source can tell."""
-        return None
 
     @abstractmethod
     def region_names(self) -> set[str]: ...
 
     def last_trace_id(self) -> str | None:
-        """That of the newest region."""
-        return next((each.head.trace_id for each in self.candidates(Filter())), None)
+        """That of the newest region, or of a newer call whose region is still running."""
+        found = [*islice(self.regions(Filter()), 1), self.newest_loose_call(Filter())]
+        newest = max(filter(None, found), key=StoredRegion.order, default=None)
+        return newest.head.trace_id if newest else None
 
     @abstractmethod
-    def matching_ids(self, prefix: str) -> set[tuple[str, str | None]]:
-        """(trace id, None) for traces whose id starts with `prefix`, or else (trace id, span id).
-
-        Two are enough to show that it is ambiguous.
-        """
+    def matching_ids(self, prefix: str) -> IdMatches:
+        """The traces whose id starts with `prefix`, or else the spans. Two are enough."""
 
     @abstractmethod
     def follow(self) -> Iterator[Span]:
         """Yields each span that ends after this call, and never returns."""
 
 
-def ids_among(traces: Iterable[Trace], prefix: str) -> set[tuple[str, str | None]]:
+def ids_among(traces: Iterable[Trace], prefix: str) -> IdMatches:
     """`Source.matching_ids`, for a source that cannot look an id up by its start."""
-    whole: set[tuple[str, str | None]] = set()
-    spans: set[tuple[str, str | None]] = set()
-    for trace in traces:
-        if trace.trace_id.startswith(prefix):
-            whole.add((trace.trace_id, None))
-        spans.update((trace.trace_id, each) for each in trace.spans if each.startswith(prefix))
-    return whole or spans
+    ids = [(trace.trace_id, span_id) for trace in traces for span_id in trace.spans]
+    whole: IdMatches = {(each, None) for each, _ in ids if each.startswith(prefix)}
+    return whole or {pair for pair in ids if pair[1].startswith(prefix)}

@@ -1,7 +1,5 @@
 """Finds a text in all that a span recorded, in any case and any of JSON's spellings."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Iterator, Mapping

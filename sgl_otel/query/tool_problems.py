@@ -4,8 +4,6 @@ The tool calls of a reply over HTTP are checked as it is recorded, and those tha
 block gives are not. And if a tool is not traced, only the result that is sent back says it failed.
 """
 
-from __future__ import annotations
-
 from sgl_otel import wire
 from sgl_otel._core import names
 from sgl_otel._core.names import clients, genai

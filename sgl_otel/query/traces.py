@@ -1,7 +1,5 @@
 """The spans of one trace as a tree, with annotations and other instrumentors' calls applied."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
@@ -12,6 +10,7 @@ from typing import Any
 from sgl_otel._core import names
 from sgl_otel._core.names import genai
 from sgl_otel.journal.records import SpanRecord
+from sgl_otel.query.calls import Call, list_calls
 from sgl_otel.query.foreign import as_generation, duplicates, is_foreign_call
 from sgl_otel.query.outline import SpanNode, outline
 from sgl_otel.query.records import Span, is_region, to_span, with_derived
@@ -32,7 +31,8 @@ class Amendments:
             if is_foreign_call(span.attributes):
                 self._foreign[span.span_id] = span
             else:
-                self.added[span.parent_id or ""] |= annotated_values(span)
+                given = {k: v for k, v in span.attributes.items() if not k.startswith(names.PREFIX)}
+                self.added[span.parent_id or ""] |= given
         for span_id, kept in list(duplicates(walk())) if self._foreign else ():
             counts = as_generation(self._foreign.pop(span_id)).attributes
             for key in counts.keys() & _COUNTS - kept.attributes.keys():
@@ -46,10 +46,6 @@ class Amendments:
 
 def amends(attributes: dict[str, Any]) -> bool:
     return attributes.get(names.KIND) == names.KIND_ANNOTATION or is_foreign_call(attributes)
-
-
-def annotated_values(annotation: Span) -> dict[str, Any]:
-    return {k: v for k, v in annotation.attributes.items() if not k.startswith(names.PREFIX)}
 
 
 class Trace:
@@ -86,55 +82,56 @@ class Trace:
             yield depth, span
             stack += [(depth + 1, child) for child in reversed(self.children(span.span_id))]
 
-    def parent_id(self, span: Span) -> str | None:
-        return self._parents[span.span_id]
+    @cached_property
+    def depth_first(self) -> list[tuple[int, Span]]:
+        return list(self.walk(None))
 
     @cached_property
-    def outline(self) -> tuple[list[Span], list[SpanNode], dict[str, int]]:
-        """Its spans and their nodes depth first, and each span's place among them."""
-        pairs = list(outline(self.walk(None)))
-        for place, (_, node) in enumerate(pairs):
+    def nodes(self) -> dict[str, SpanNode]:
+        """Its outline, by span id. A node's place is its index in `depth_first`."""
+        nodes = {span.span_id: node for span, node in outline(self.depth_first)}
+        for place, node in enumerate(nodes.values()):
             node.place = place
-        places = {span.span_id: node.place for span, node in pairs}
-        return [span for span, _ in pairs], [node for _, node in pairs], places
+        return nodes
+
+    @cached_property
+    def calls(self) -> list[Call]:
+        """Oldest first, which is how commands number them."""
+        return self.calls_in(self.depth_first)
+
+    def calls_in(self, walk: Walk) -> list[Call]:
+        return list_calls((depth, self.with_content(span, brief=True)) for depth, span in walk)
 
     def _link(self) -> None:
-        self.heads = [span for span in self.spans.values() if is_region(span)]
-        self._root_id = next((head.span_id for head in self.heads if not head.parent_id), None)
-        self._heads_by_name: dict[str, list[Span]] = defaultdict(list)
-        for head in self.heads:
-            self._heads_by_name[head.name].append(head)
+        self.regions = [span for span in self.spans.values() if is_region(span)]
+        self._root_id = next((head.span_id for head in self.regions if not head.parent_id), None)
+        self._regions_by_name: dict[str, list[Span]] = defaultdict(list)
+        for head in self.regions:
+            self._regions_by_name[head.name].append(head)
         self._children: dict[str | None, list[Span]] = defaultdict(list)
-        self._parents = {span_id: self._parent_id(span) for span_id, span in self.spans.items()}
+        self.parent_ids = {span_id: self._parent_id(span) for span_id, span in self.spans.items()}
         self._break_cycles()
         for span_id, span in self.spans.items():
-            self._children[self._parents[span_id]].append(span)
+            self._children[self.parent_ids[span_id]].append(span)
 
     def _break_cycles(self) -> None:
         """Parent ids from a backend or an export can form them."""
         reached_from: dict[str, str] = {}
-        for first in self._parents:
+        for first in self.parent_ids:
             span_id: str | None = first
             while span_id is not None and span_id not in reached_from:
-                reached_from[span_id], span_id = first, self._parents[span_id]
+                reached_from[span_id], span_id = first, self.parent_ids[span_id]
             if span_id is not None and reached_from[span_id] == first:
-                self._parents[span_id] = None
+                self.parent_ids[span_id] = None
 
     def _parent_id(self, span: Span) -> str | None:
         """A span whose parent is missing, as after a crash, is put under its region."""
         if span.parent_id is None or span.parent_id in self.spans:
             return span.parent_id
         name = None if is_region(span) else span.attributes.get(names.REGION_NAME)
-        named = self._heads_by_name.get(name, []) if isinstance(name, str) else []
+        named = self._regions_by_name.get(name, []) if isinstance(name, str) else []
         if len(named) == 1 and named[0].start_ns <= span.start_ns:
             head = named[0]
             if span.start_ns <= head.end_ns or head.status == "unfinished":
                 return head.span_id
         return self._root_id
-
-
-def group(records: Iterable[SpanRecord], directory: Path) -> list[Trace]:
-    by_trace = defaultdict(list)
-    for record in records:
-        by_trace[record.trace_id].append(record)
-    return [Trace(each, directory) for each in by_trace.values()]

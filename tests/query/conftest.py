@@ -1,3 +1,4 @@
+import math
 import os
 import time
 from dataclasses import dataclass
@@ -26,6 +27,12 @@ class Output:
     status: int
     out: str
     err: str
+
+
+@pytest.fixture(autouse=True)
+def _no_progress(monkeypatch):
+    """A scan that a busy machine slows down would report its progress."""
+    monkeypatch.setattr("sgl_otel.cli.scanning._QUIET_SECONDS", math.inf)
 
 
 @pytest.fixture
@@ -89,6 +96,12 @@ def corpus(tmp_path_factory):
     directory = tmp_path_factory.mktemp("corpus")
     record_corpus(directory)
     return directory
+
+
+@pytest.fixture(scope="session")
+def recent(corpus):
+    """A time that leaves out all but the newest 30 of the corpus's many regions."""
+    return sgl_otel.search("MANY", corpus, 30)[-1].start.isoformat()
 
 
 def push(directory, endpoint):

@@ -45,9 +45,11 @@ def test_one_call_can_be_annotated_alone(tracing, cli):
     assert "good        False" in cli("show", trace_id).out
 
 
-def test_it_reaches_the_backend_that_got_the_trace(own_jaeger, tmp_path, cli):
+def test_it_reaches_the_backend_that_got_the_trace(own_jaeger, tmp_path, cli, monkeypatch):
+    monkeypatch.setattr("sgl_otel.cli.query.annotate._SENDING_SECONDS", 120)
     sgl_otel.configure(directory=tmp_path, endpoint=own_jaeger.otlp_http)
     trace_id, _ = record()
+    sgl_otel.flush(120)
     sgl_otel.shutdown()
     assert "and sent that to" in cli("annotate", trace_id, "score=0", "--source", tmp_path).out
     assert found("score<0.5", source=own_jaeger.query_url) == ["INNER", "OUTER"]

@@ -153,7 +153,7 @@ def test_spans_within_tempos_cutoff_are_not_missed_in_silence(tmp_path):
     with Tempo() as tempo:
         send(tempo.url, tmp_path, "R")
         assert sgl_otel.search("R", tempo.url, since="1h").complete
-        tempo.cutoff = 30
+        tempo.cutoff = 290  # So that a stall of the machine leaves the span within it.
         for since in ("10s", "1h"):
             found = sgl_otel.search("R", tempo.url, since=since)
             assert (len(found), "query_end_cutoff" in found.notes[0]) == (0, True)

@@ -79,8 +79,8 @@ def test_regions_are_found_and_grouped_by_what_they_inherit(releases, cli):
     assert (row["name"], row["input_tokens"]) == ("Ann Smith", 4000)
 
 
-def test_every_source_gives_the_same_rows(source, corpus, cli):
-    assert rows(cli, "--source", source, "--since", "30m") == rows(cli, "--source", corpus)
+def test_every_source_gives_the_same_rows(source, recent, corpus, cli):
+    assert rows(cli, "--source", source, "--since", recent) == rows(cli, "--source", corpus)
 
 
 def test_the_calls_of_a_running_region_are_listed_and_stats_says_that_it_lacks_them(tracing, cli):
@@ -282,3 +282,12 @@ def test_a_refusal_marks_its_call_as_filtered(tracing, cli, model):
     assert json.loads(cli("calls", "--json", "--source", tracing).out)["problems"] == [
         "filtered output"
     ]
+
+
+def test_full_rows_end_with_the_last_message_and_a_mistyped_attribute_is_named(tracing, cli):
+    with sgl_otel.region("R", {"user.id": 7}):
+        call([{"role": "user", "content": [{"type": "text", "text": "Why?"}]}])
+    assert cli("calls", "--full").out.splitlines()[2].split() == ["prompt", "Why?"]
+    for command in ("calls", "search"):
+        assert "None of the newest has 'usr.id'" in cli(command, "--attribute", "usr.id=7").err
+        assert "None of" not in cli(command, "--attribute", "user.id=8").err

@@ -28,9 +28,9 @@ def record(name="R", prompt="p", completion="c", **options):
     return region.trace_id
 
 
-def test_search_lists_a_region_with_its_trace_id_prompt_and_completion(source, cli):
+def test_search_lists_a_region_with_its_trace_id_prompt_and_completion(source, recent, cli):
     (found,) = sgl_otel.search("TEXT_QA", source)
-    done = cli("search", "--region", "TEXT_QA", "--source", source, "--since", "1h")
+    done = cli("search", "--region", "TEXT_QA", "--source", source, "--since", recent)
     heading, *rest = done.out.splitlines()
     assert (done.status, done.err) == (0, "")
     assert re.fullmatch(rf"[-\d]+ [:\d]+  {found.trace_id}  TEXT_QA  [.\d]+ .?s  1 dump", heading)

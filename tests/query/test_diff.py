@@ -205,3 +205,13 @@ def test_anthropics_cache_marks_and_failed_results_are_differences(cli, model):
         post(model, "/v1/messages", body)
     [found] = differences(cli)
     assert [where for where, _ in found] == ["system.0.cache_control", "fields (message 1)"]
+
+
+def test_a_model_that_only_the_url_names_is_compared(cli, model):
+    reply = {"output": {"message": {"role": "assistant", "content": [{"text": "ok"}]}}}
+    model.otherwise = lambda request: {**reply, "stopReason": "end_turn"}
+    for name in ("small", "large"):
+        with sgl_otel.region("R"):
+            body = {"messages": [{"role": "user", "content": [{"text": "hi"}]}]}
+            requests.post(f"{model.url}/model/{name}/converse", json=body)
+    assert differences(cli) == [[("model", [["small", "large"]])]]

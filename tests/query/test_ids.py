@@ -4,6 +4,7 @@ import pytest
 
 import sgl_otel
 from sgl_otel.query.ids import resolve
+from tests.support.conversations import call
 
 
 def test_every_form_of_id_finds_its_trace_or_span(source):
@@ -32,3 +33,16 @@ def test_a_jaeger_url_needs_no_source(corpus, corpus_in_jaeger, tmp_path, monkey
 def test_last_in_an_empty_folder_is_an_error(tmp_path):
     with pytest.raises(sgl_otel.Error, match="no regions in"):
         resolve("last", tmp_path)
+
+
+def test_last_is_a_newer_call_whose_region_is_still_running(tracing, cli):
+    with sgl_otel.region("CHAT") as first:
+        call("hi")
+        assert f"sgl-otel show {first.trace_id}" in cli("search").err
+    with sgl_otel.region("CHAT") as running:
+        assert resolve("last").trace.trace_id == first.trace_id
+        call("one")
+        last = call("two")
+        assert resolve("last").trace.trace_id == running.trace_id
+        assert resolve("last").call(-1).span.span_id == last
+        assert '"complete": false' in cli("stats", "--json").out

@@ -104,3 +104,24 @@ def test_many_readers_beside_a_writer_see_every_ended_region_while_it_is_deleted
                 index.discard(tracing)
     assert all(each.result() for each in results)
     assert not list(tracing.glob(".index-*"))
+
+
+def test_it_shrinks_with_the_journal(tracing):
+    def size_after_deleting(kept):
+        for path in sorted(tracing.glob("journal/*.jsonl"))[:-kept]:
+            path.unlink()
+        sgl_otel.search("R", tracing, 1)
+        return (tracing / index.FILE).stat().st_size
+
+    for _ in range(4):
+        sgl_otel.configure(directory=tracing)
+        for number in range(100):
+            record(number)
+    assert size_after_deleting(4) > 2.5 * size_after_deleting(1)
+
+
+def test_absurd_token_counts_are_unknown_and_keep_nothing_from_being_read(tracing, cli):
+    with sgl_otel.region("R"):
+        for _ in range(5):
+            call("p", usage=(1, 2**62))
+    assert '"output_tokens": null' in cli("stats", "--json").out

@@ -164,8 +164,8 @@ def test_a_call_in_nested_regions_counts_once(cli):
         assert json.loads(cli("prefix", "--json", *flags).out)["calls"] == 3
 
 
-def test_every_source_gives_the_same_answer(source, corpus, cli):
-    flags = ("prefix", "--json", "--since", "30m", "--source")
+def test_every_source_gives_the_same_answer(source, recent, corpus, cli):
+    flags = ("prefix", "--json", "--since", recent, "--source")
     assert cli(*flags, source).out == cli(*flags, corpus).out
 
 

@@ -196,11 +196,25 @@ def test_a_fix_is_checked_on_all_that_the_filters_find(cli, model):
     ]
     done = cli("replay", *check, "--replace", "14", "30", "--replace", "öl", "it", "--json")
     assert (done.status, json.loads(done.out)["passed"]) == (0, 6)
-    done = cli("replay", *check, "--replace", "15 days", "30 days")
-    assert (done.status, "no prompt has" in done.err, len(model.requests)) == (2, True, 12)
+    for others in ([], ["--replace", "14", "30"]):
+        done = cli("replay", *check, *others, "--replace", "15 days", "30 days")
+        assert (done.status, "no prompt has '15" in done.err, len(model.requests)) == (2, True, 12)
     assert (
         json.loads(cli("replay", "--since", "1h", "--url", model.url, "--json").out)["calls"] == 6
     )
+
+
+def test_a_tool_call_is_held_to_the_expected_text_unless_its_runs_answer_is(cli, model):
+    function = {"name": "price", "arguments": '{"city": "Rome"}'}
+    step = scripted.chat({"tool_calls": [{"id": "1", "type": "function", "function": function}]})
+    model.otherwise = lambda request: step if "tools" in request.body else scripted.chat("Oslo")
+    with sgl_otel.region("R"):
+        for body in (BODY, {"model": "m", "messages": [user("So?")]}):
+            requests.post(f"{model.url}/v1/chat/completions", json=body)
+    check = ["replay", "--region", "R", "--url", model.url, "--expect"]
+    assert cli(*check, "Oslo").status == 0
+    assert cli(*check, "Rome", "--call", 1).status == 0
+    assert "lacks 'Oslo'" in cli(*check, "Oslo", "--call", 1).out
 
 
 def test_calls_are_sent_at_once_and_a_refusal_fails_only_its_own(cli, model):

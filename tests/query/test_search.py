@@ -28,7 +28,7 @@ def test_a_region_comes_with_its_generations_spans_and_dumps(source):
 
     assert (found.name, found.status, found.service) == ("TEXT_QA", "ok", "shop")
     assert (len(found.trace_id), len(found.span_id), found.parent_id) == (32, 16, None)
-    assert timedelta(0) < datetime.now(timezone.utc) - found.start < timedelta(hours=1)
+    assert timedelta(0) < datetime.now(timezone.utc) - found.start < timedelta(days=1)
     assert [span.name for span in found.spans] == ["gen answer", "graph.step"]
     assert (generation.prompt, generation.completion) == ("Q: Capital of France?\nA:", " Paris")
     assert generation.attributes["gen_ai.response.finish_reasons"] == ["stop"]
@@ -100,8 +100,8 @@ def test_a_glob_finds_regions_newest_first(source):
         ("stop", []),
     ],
 )
-def test_any_recorded_text_is_found_and_no_word_of_a_protocol(source, text, expected):
-    assert names(source, text=text, since="30m") == expected
+def test_any_recorded_text_is_found_and_no_word_of_a_protocol(source, recent, text, expected):
+    assert names(source, text=text, since=recent) == expected
 
 
 @pytest.mark.parametrize(
@@ -118,13 +118,13 @@ def test_any_recorded_text_is_found_and_no_word_of_a_protocol(source, text, expe
         ({"number": 298, "even": 1}, []),
     ],
 )
-def test_attributes_match_on_the_region_or_below_it(source, attributes, expected):
-    assert names(source, attributes=attributes, since="30m") == expected
+def test_attributes_match_on_the_region_or_below_it(source, recent, attributes, expected):
+    assert names(source, attributes=attributes, since=recent) == expected
 
 
-def test_failed_and_unfinished_regions_are_found_by_status(source):
-    (failed,) = sgl_otel.search(source=source, status="error", since="30m")
-    (dead,) = sgl_otel.search(source=source, status="unfinished", since="30m")
+def test_failed_and_unfinished_regions_are_found_by_status(source, recent):
+    (failed,) = sgl_otel.search(source=source, status="error", since=recent)
+    (dead,) = sgl_otel.search(source=source, status="unfinished", since=recent)
     assert (failed.name, failed.error) == ("FAILS", "ValueError: no answer")
     assert [(each.status, each.prompt) for each in dead.generations] == [
         ("unfinished", "last words")

@@ -1,7 +1,5 @@
 """Add attributes, such as a score, to a finished trace or to one of its spans."""
 
-from __future__ import annotations
-
 import math
 import os
 import time
@@ -25,7 +23,7 @@ from sgl_otel.query.ids import Selection, resolve
 from sgl_otel.query.journal.source import JournalSource
 from sgl_otel.query.messages import parsed
 from sgl_otel.query.records import Span
-from sgl_otel.query.regions import Candidate
+from sgl_otel.query.regions import LoadedRegion
 from sgl_otel.spans.text import secrets, values
 
 _SPAN_NAME = "annotation"
@@ -37,11 +35,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("id", metavar="ID", help=ID_HELP)
     add("pairs", metavar="KEY=VALUE", nargs="+", type=key_and_value, help="such as score=0")
-    add(
-        "--endpoint",
-        metavar="URL",
-        help="an OTLP receiver (default: OTEL_EXPORTER_OTLP_ENDPOINT, or the trace's own)",
-    )
+    default = "OTEL_EXPORTER_OTLP_ENDPOINT, or the trace's own"
+    add("--endpoint", metavar="URL", help=f"an OTLP receiver (default: {default})")
     add_source_arguments(parser)
 
 
@@ -92,7 +87,7 @@ def _targets(selection: Selection) -> list[Span]:
     trace = selection.trace
     if selection.span is not None:
         return [selection.span]
-    outermost = [head for head in trace.heads if not any(Candidate(head, trace).ancestors())]
+    outermost = [head for head in trace.regions if not any(LoadedRegion(head, trace).ancestors())]
     if not outermost:
         raise SettingError(
             f"trace {trace.trace_id} has no region that has ended: wait for that, or "

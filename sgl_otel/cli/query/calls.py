@@ -1,27 +1,18 @@
 """List model calls, one flat row for each, newest first."""
 
-from __future__ import annotations
-
 from argparse import ArgumentParser, Namespace
 from datetime import datetime
 from itertools import islice
 from typing import Any
 
 from sgl_otel.cli.arguments import add_filter_arguments, add_price_argument, read_filter
-from sgl_otel.cli.render.terminal import (
-    console,
-    counted,
-    dollars,
-    duration,
-    excerpt,
-    local_time,
-    padded,
-    print_json,
-    print_notes,
-)
+from sgl_otel.cli.render import terminal
+from sgl_otel.cli.render.table import aligned
+from sgl_otel.cli.render.terminal import counted, dollars, duration, excerpt, local_time
 from sgl_otel.query.find import explain_miss, open_source
 from sgl_otel.query.usage.call_table import CallTable
 from sgl_otel.query.usage.prices import Prices
+from sgl_otel.wire.messages import read_message
 
 _COLUMNS = {
     "start": 19,
@@ -52,17 +43,18 @@ def run(args: Namespace) -> int:
         rows = iter(CallTable(source, wanted, prices, full=args.full))
         for count, row in enumerate(islice(rows, args.limit), 1):
             if args.json:
-                print_json(row, indent=None)
+                terminal.print_json(row, indent=None)
                 continue
             if count == 1:
-                console().print(_line(list(_COLUMNS)), style="dim", soft_wrap=True)
+                terminal.console().print(_line(list(_COLUMNS)), style="dim", soft_wrap=True)
             print(_line(_cells(row)))
-            for key in ("prompt", "completion") * args.full:
-                print(f"  {key:11} {excerpt(str(row[key] or ''), 160, from_end=key == 'prompt')}")
+            if args.full:
+                print(f"  prompt      {excerpt(_last_text(row['prompt']), 160, from_end=True)}")
+                print(f"  completion  {excerpt(row['completion'] or '', 160)}")
         notes = source.notes if count else [explain_miss(source, wanted, "call"), *source.notes]
         if next(rows, None) is not None:
             notes.append(f"More match than the {counted(count, 'call')} listed: raise --limit.")
-    print_notes(notes)
+    terminal.print_notes(notes)
     return 0
 
 
@@ -82,8 +74,11 @@ def _cells(row: dict[str, Any]) -> list[str]:
 
 def _line(cells: list[str]) -> str:
     pairs = zip(cells, _COLUMNS.values(), strict=True)
-    fitted = (
-        padded(excerpt(cell, width - 1) if len(cell) > width > 0 else excerpt(cell, 200), width)
-        for cell, width in pairs
-    )
-    return "  ".join(fitted).rstrip()
+    fitted = [excerpt(cell, width - 1 if len(cell) > width > 0 else 200) for cell, width in pairs]
+    return aligned(fitted, list(_COLUMNS.values()))
+
+
+def _last_text(prompt: Any) -> str:
+    if prompt and isinstance(prompt, list):
+        return " ".join(part.text for part in read_message(prompt[-1]).parts)
+    return str(prompt or "")

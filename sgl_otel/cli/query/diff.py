@@ -1,14 +1,12 @@
 """Show where two runs' requests and completions differ, or what sets groups of runs apart."""
 
-from __future__ import annotations
-
 from argparse import ArgumentParser, Namespace
 
 from sgl_otel._core.errors import Error, SettingError
 from sgl_otel.cli.arguments import ID_HELP, add_filter_arguments, read_filter
-from sgl_otel.cli.render.differences import diff_json, print_diff
+from sgl_otel.cli.render.differences import diff_json, diff_lines
 from sgl_otel.cli.render.groups import groups_json, groups_lines
-from sgl_otel.cli.render.terminal import print_json, print_lines, print_notes
+from sgl_otel.cli.render.terminal import print_report
 from sgl_otel.cli.scanning import Scan
 from sgl_otel.query.diff import diff_runs
 from sgl_otel.query.filters import Filter
@@ -49,11 +47,7 @@ def run(args: Namespace) -> int:
         raise Error("neither run holds a model call: `sgl-otel show ID` draws what they hold")
     found = diff_runs(*calls)
     notes = list(dict.fromkeys([*a.notes, *b.notes, *found.notes]))
-    if args.json:
-        print_json({**diff_json(a, b, found), "notes": notes})
-    else:
-        print_diff(a, b, found, full=args.full)
-    print_notes(notes)
+    print_report(args.json, diff_json(a, b, found), diff_lines(a, b, found, full=args.full), notes)
     return 1 if found.first else 0
 
 
@@ -65,9 +59,5 @@ def _of_groups(args: Namespace) -> int:
         raise SettingError(scan.miss)
     found = comparison.result()
     notes = [*found.notes, *scan.notes]
-    if args.json:
-        print_json({**groups_json(found), "notes": notes})
-    else:
-        print_lines(groups_lines(found, full=args.full))
-    print_notes(notes)
+    print_report(args.json, groups_json(found), groups_lines(found, full=args.full), notes)
     return 1 if found.findings else 0

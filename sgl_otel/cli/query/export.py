@@ -1,7 +1,5 @@
 """Write one trace to one file, with its text and its own rows of the dumps."""
 
-from __future__ import annotations
-
 import os
 import shlex
 from argparse import ArgumentParser, Namespace
@@ -34,7 +32,7 @@ def run(args: Namespace) -> int:
     trace = selection.trace
     contents = write_export(trace, path, with_dumps=not args.no_dumps)
 
-    spans = [trace.with_content(span) for span in trace.spans.values()]
+    spans = trace.spans.values()
     prompts = sum(isinstance(span, Generation) and span.prompt is not None for span in spans)
     notes = [*selection.notes, *dict.fromkeys(span.incomplete for span in spans if span.incomplete)]
     reasons = contents.left_out.most_common(_MOST_REASONS)
@@ -44,9 +42,8 @@ def run(args: Namespace) -> int:
     size = os.path.getsize(path)
     if args.json:
         held = {"spans": len(spans), "prompts": prompts, "dumps": contents.dumps}
-        print_json(
-            {"file": path, "trace_id": trace.trace_id, "bytes": size, **held, "notes": notes}
-        )
+        written = {"file": path, "trace_id": trace.trace_id, "bytes": size}
+        print_json({**written, **held, "notes": notes})
     else:
         print(one_line(f"Wrote trace {trace.trace_id} to {path} ({decimal(size)}). It holds:"))
         print(f"  {counted(len(spans), 'span')}, with their attributes, events and errors")

@@ -1,7 +1,5 @@
 """Say why prompts miss the prefix cache, the most costly cause first."""
 
-from __future__ import annotations
-
 import re
 import shlex
 from argparse import ArgumentParser, Namespace
@@ -11,9 +9,9 @@ from typing import Any
 from rich.text import Text
 
 from sgl_otel.cli.arguments import add_filter_arguments
-from sgl_otel.cli.render.terminal import counted, one_line, print_json, print_lines, print_notes
+from sgl_otel.cli.render.terminal import counted, one_line, print_report
 from sgl_otel.cli.scanning import Scan
-from sgl_otel.query.prefix import Place, PrefixAnalysis
+from sgl_otel.query.prefix import MissPlace, PrefixAnalysis
 from sgl_otel.query.prefix.causes import MISSED
 
 _MOST_SHOWN = 5
@@ -33,39 +31,34 @@ def run(args: Namespace) -> int:
         for call in region.calls():
             analysis.add(call)
     places = analysis.places()
-    notes = [*filter(None, [scan.miss]), *scan.remarks, *scan.notes]
+    notes = [*filter(None, [scan.miss]), *scan.notes]
     if analysis.skipped:
         left_out = counted(analysis.skipped, "call")
         notes.append(f"Left out {left_out}: failed, an embedding, or with no whole prompt.")
     if analysis.calls and analysis.cached_tokens is None:
         notes.append(_NO_COUNTS)
-    if args.json:
-        print_json(
-            {
-                "calls": analysis.calls,
-                "input_tokens": analysis.input_tokens,
-                "input_tokens_estimated": analysis.has_estimated_totals,
-                "cached_tokens": analysis.cached_tokens,
-                "places": [_json(place, analysis.calls) for place in places],
-                "complete": not scan.notes,
-                "notes": notes,
-            }
-        )
-    elif not scan.miss:
-        source = re.sub("(?<=://)[^/]*@", "", args.source or "")  # No password.
-        print_lines(list(_lines(analysis, places, source and f" --source {shlex.quote(source)}")))
-    print_notes(notes)
+    report = {
+        "calls": analysis.calls,
+        "input_tokens": analysis.input_tokens,
+        "input_tokens_estimated": analysis.has_estimated_totals,
+        "cached_tokens": analysis.cached_tokens,
+        "places": [_json(place, analysis.calls) for place in places],
+        "complete": not scan.notes,
+    }
+    source = re.sub("(?<=://)[^/]*@", "", args.source or "")  # No password.
+    lines = _lines(analysis, places, source and f" --source {shlex.quote(source)}")
+    print_report(args.json, report, () if scan.miss else lines, notes)
     return 1 if places else 0
 
 
-def _sentence(place: Place, calls: int) -> str:
+def _sentence(place: MissPlace, calls: int) -> str:
     lost = f"about {place.tokens / place.calls:,.0f} tokens"
     lost += " behind it" * (place.cause.kind != MISSED)
     share = f"{place.calls / calls:.0%}" if place.calls * 100 >= calls else "under 1%"
     return f"{place.cause}, and {lost} are computed again in {share} of calls"
 
 
-def _json(place: Place, calls: int) -> dict[str, Any]:
+def _json(place: MissPlace, calls: int) -> dict[str, Any]:
     cause = place.cause
     return {
         "kind": cause.kind,
@@ -85,7 +78,7 @@ def _json(place: Place, calls: int) -> dict[str, Any]:
     }
 
 
-def _lines(analysis: PrefixAnalysis, places: list[Place], source: str) -> Iterator[Text]:
+def _lines(analysis: PrefixAnalysis, places: list[MissPlace], source: str) -> Iterator[Text]:
     sent, cached = analysis.input_tokens, analysis.cached_tokens
     totals = f"{counted(analysis.calls, 'call')}, {'about ' * analysis.has_estimated_totals}"
     totals += counted(sent, "input token")

@@ -1,28 +1,17 @@
 """Counts, latencies, tokens and cost, by region or by attributes."""
 
-from __future__ import annotations
-
 from argparse import ArgumentParser, Namespace
 from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from rich.cells import cell_len
 from rich.text import Text
 
 from sgl_otel.cli.arguments import add_filter_arguments, add_price_argument
-from sgl_otel.cli.render.terminal import (
-    counted,
-    dollars,
-    duration,
-    excerpt,
-    padded,
-    plain,
-    print_json,
-    print_lines,
-    print_notes,
-)
+from sgl_otel.cli.render.table import table
+from sgl_otel.cli.render.terminal import counted, dollars, duration, excerpt, plain, print_report
 from sgl_otel.cli.scanning import Scan
+from sgl_otel.query.find import LISTS_ATTRIBUTES
 from sgl_otel.query.usage.prices import HAS_TABLE, Prices
 from sgl_otel.query.usage.stats import MOST_GROUPS, OTHERS, RegionStatistics, Totals
 
@@ -84,13 +73,10 @@ def run(args: Namespace) -> int:
         statistics.add(region)
     groups = statistics.groups()
     rows = [group.as_json() for group in groups]
-    notes = [*_remarks(keys, groups), *scan.remarks, *scan.notes]
-    if args.json:
-        by = keys[0] if len(keys) == 1 else keys or None
-        print_json({"regions": rows, "by": by, "complete": not scan.notes, "notes": notes})
-    elif rows:
-        print_lines(_table(keys or ["region"], groups, rows))
-    print_notes([scan.miss, *notes] if scan.miss else notes)
+    notes = [*filter(None, [scan.miss]), *_remarks(keys, groups), *scan.notes]
+    by = keys[0] if len(keys) == 1 else keys or None
+    report = {"regions": rows, "by": by, "complete": not scan.notes}
+    print_report(args.json, report, _table(keys or ["region"], groups, rows) if rows else (), notes)
     return 0
 
 
@@ -99,7 +85,7 @@ def _remarks(keys: list[str], groups: list[Totals]) -> Iterator[str]:
         yield f"Past {MOST_GROUPS:,} groups, the rest are counted as {OTHERS}."
     for at, key in enumerate(keys):
         if groups and all(group.values[at] is None for group in groups):
-            yield f"No span has {key!r}: `sgl-otel calls --json --limit 1` lists attributes."
+            yield f"No span has {key!r}: {LISTS_ATTRIBUTES}."
     if any(group.without_tokens for group in groups):
         yield (
             "Some calls report no token counts, so their tokens and cost are unknown. A stream of "
@@ -110,25 +96,20 @@ def _remarks(keys: list[str], groups: list[Totals]) -> Iterator[str]:
         models = [repr(m) if m else "calls with no model" for m, _ in unpriced.most_common()]
         more = [counted(len(models) - _MOST_MODELS, "more model")] * (len(models) > _MOST_MODELS)
         listed = ", ".join(models[:_MOST_MODELS] + more)
-        table = "" if HAS_TABLE else "install the `prices` extra for the providers' own, or "
-        yield f"No price is known for {listed}: {table}give your own with --prices FILE."
+        extra = "" if HAS_TABLE else "install the `prices` extra for the providers' own, or "
+        yield f"No price is known for {listed}: {extra}give your own with --prices FILE."
     if any(row["causes"] for row in map(Totals.as_json, groups)):
         yield "The server found a cause in some calls: `sgl-otel why` with the same filters."
 
 
-def _table(titles: list[str], groups: list[Totals], rows: list[_Row]) -> list[Text]:
+def _table(titles: list[str], groups: list[Totals], rows: list[_Row]) -> Iterator[Text]:
     columns = []
     for at, title in enumerate(titles):
-        values = (
-            "(none)" if each.values[at] is None else plain(each.values[at]) for each in groups
-        )
-        cells = [excerpt(each, _NAME_WIDTH) for each in (title, *values)]
-        columns.append((cells, max(map(cell_len, cells))))
+        values = ("(none)" if g.values[at] is None else plain(g.values[at]) for g in groups)
+        columns.append([excerpt(each, _NAME_WIDTH) for each in (title, *values)])
     for title, form in _COLUMNS.items():
-        cells = [title, *map(form, rows)]
-        if title not in _HIDDEN_WHEN_EMPTY or not _EMPTY.issuperset(cells[1:]):
-            columns.append((cells, -max(map(len, cells))))
-    fitted = ([padded(cell, width) for cell in cells] for cells, width in columns)
-    lines = [Text("  ".join(line)) for line in zip(*fitted, strict=True)]
-    lines[0].stylize("dim")
-    return lines
+        cells = list(map(form, rows))
+        if title not in _HIDDEN_WHEN_EMPTY or not _EMPTY.issuperset(cells):
+            columns.append([title, *cells])
+    heading, *lines = zip(*columns, strict=True)
+    return table([(heading, "dim"), *((line, "") for line in lines)], len(titles))

@@ -1,7 +1,5 @@
 """Print generations, regions and failures as they end, until interrupted."""
 
-from __future__ import annotations
-
 import sys
 from argparse import ArgumentParser, Namespace
 from contextlib import suppress

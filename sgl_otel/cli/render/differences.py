@@ -1,7 +1,5 @@
 """Draws what differs between two runs, with changed words as `[-old-]{+new+}`."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import asdict
 from itertools import groupby
@@ -9,14 +7,7 @@ from typing import Any
 
 from rich.text import Text
 
-from sgl_otel.cli.render.terminal import (
-    counted,
-    local_time,
-    mark_whitespace,
-    one_line,
-    print_lines,
-    safe,
-)
+from sgl_otel.cli.render.terminal import counted, local_time, mark_whitespace, one_line, safe
 from sgl_otel.query.diff import CALL, OUTCOME, PARAMETER, CallPair, Difference, RunDiff
 from sgl_otel.query.ids import Selection
 from sgl_otel.query.messages.align import align_words
@@ -55,7 +46,7 @@ def _json(found: Difference) -> dict[str, Any]:
     return {**asdict(found), "changes": found.changes}
 
 
-def print_diff(a: Selection, b: Selection, found: RunDiff, *, full: bool) -> None:
+def diff_lines(a: Selection, b: Selection, found: RunDiff, *, full: bool) -> list[Text]:
     lines = [_title("A", a, "red"), _title("B", b, "green")]
     if (first := found.first) is None:
         lines.append(Text(f"No difference in {counted(len(found.pairs), 'call')}.", "green"))
@@ -64,7 +55,7 @@ def print_diff(a: Selection, b: Selection, found: RunDiff, *, full: bool) -> Non
         where = f"only {'A' if first.a else 'B'} has it" if lead.kind == CALL else lead.where
         lines.append(Text(f"First difference: call {first.number}, {one_line(where)}\n", "bold"))
         lines += _calls(found.pairs, full)
-    print_lines(lines)
+    return lines
 
 
 def _title(side: str, run: Selection, style: str) -> Text:
@@ -74,18 +65,19 @@ def _title(side: str, run: Selection, style: str) -> Text:
 
 
 def _calls(pairs: list[CallPair], full: bool) -> Iterator[Text]:
-    def is_news(pair: CallPair) -> bool:
+    def has_new_difference(pair: CallPair) -> bool:
         return any(each.first_seen is None for each in pair.differences)
 
     drawn = 0
-    for (has_news, differs), same in groupby(pairs, lambda p: (is_news(p), bool(p.differences))):
+    runs = groupby(pairs, lambda pair: (has_new_difference(pair), bool(pair.differences)))
+    for (is_new, differs), same in runs:
         run = list(same)
-        if not has_news:
+        if not is_new:
             numbers = f"#{run[0].number}" + f" to #{run[-1].number}" * (len(run) > 1)
             yield Text(f"{numbers}  {'no new difference' if differs else 'equal'}", "dim")
-        for pair in run if has_news else ():
+        for pair in run if is_new else ():
             if (drawn := drawn + 1) > _MOST_CALLS and not full:
-                left = counted(sum(map(is_news, pairs)) - _MOST_CALLS, "more call")
+                left = counted(sum(map(has_new_difference, pairs)) - _MOST_CALLS, "more call")
                 yield Text(f"… and {left} with differences: --full lists them", "dim")
                 return
             yield from _call(pair, full)
@@ -97,9 +89,8 @@ def _call(pair: CallPair, full: bool) -> Iterator[Text]:
     ids = " ".join(span.span_id for span in spans)
     if len(spans) == 1:
         side, style = ("A", "red") if pair.a else ("B", "green")
-        yield Text.assemble(
-            heading, (f"  only in {side}", style), (f"  sgl-otel show {ids}", "dim")
-        )
+        hint = f"  sgl-otel show {ids}"
+        yield Text.assemble(heading, (f"  only in {side}", style), (hint, "dim"))
         return
     yield Text.assemble(heading, (f"  {ids}", "dim"))
     for each in pair.differences:

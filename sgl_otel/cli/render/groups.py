@@ -1,7 +1,5 @@
 """Draws what sets groups of runs apart."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from itertools import zip_longest
 from typing import Any

@@ -1,7 +1,5 @@
 """A generation's tools, prompt and reply as rows, without what an earlier call has shown."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterator
 from itertools import groupby
@@ -10,14 +8,7 @@ from sgl_otel._core.names import clients
 from sgl_otel.cli.render.rows import DATA, MESSAGE, Row, View
 from sgl_otel.cli.render.terminal import counted, excerpt
 from sgl_otel.query.calls import Call
-from sgl_otel.query.messages import (
-    PLAIN_PROMPT,
-    TEXT,
-    TOOL_RESULT,
-    FlatPart,
-    parsed,
-    reply_parts,
-)
+from sgl_otel.query.messages import PLAIN_PROMPT, TEXT, TOOL_RESULT, FlatPart, parsed, reply_parts
 from sgl_otel.query.messages.align import Pair, Piece, align_words
 from sgl_otel.query.messages.conversation import Turn
 from sgl_otel.query.records import Generation

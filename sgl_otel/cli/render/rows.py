@@ -1,7 +1,5 @@
 """The labelled rows below a span's heading, folded and wrapped for the terminal."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass

@@ -4,7 +4,7 @@ import json
 import math
 import re
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
@@ -55,15 +55,6 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
-def padded(cell: str, width: int) -> str:
-    """Aligned to the left, or for a negative width to the right."""
-    if width < 0 or cell.isascii():
-        return cell.rjust(-width).ljust(width)
-    from rich.cells import cell_len
-
-    return cell + " " * (width - cell_len(cell))
-
-
 def dollars(amount: float) -> str:
     """With two significant digits at least, so that no cost reads as nothing."""
     places = max(1 - math.floor(math.log10(amount)), 2) if 0 < amount < 1 else 2
@@ -75,7 +66,8 @@ def duration(seconds: float) -> str:
         return f"{seconds * 1e6:.0f} µs"
     if seconds < 1:
         return f"{seconds * 1e3:.{1 if seconds < 0.1 else 0}f} ms"
-    return f"{seconds:.2f} s" if seconds < 120 else f"{seconds // 60:.0f} min {seconds % 60:.0f} s"
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{seconds:.2f} s" if seconds < 120 else f"{minutes} min {rest} s"
 
 
 def local_time(time: datetime) -> str:
@@ -91,7 +83,18 @@ def console(*, stderr: bool = False) -> "Console":
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
 
 
-def print_lines(lines: Sequence["Text"]) -> None:
+def print_report(
+    as_json: bool, report: dict[str, Any], lines: Iterable["Text"], notes: list[str]
+) -> None:
+    """One form or the other, and then the notes on standard error."""
+    if as_json:
+        print_json({**report, "notes": notes})
+    elif drawn := list(lines):
+        print_lines(drawn)
+    print_notes(notes)
+
+
+def print_lines(lines: Iterable["Text"]) -> None:
     # Links and ids must survive copying, so rich is not allowed to wrap them.
     console().print(*lines, sep="\n", soft_wrap=True)
 

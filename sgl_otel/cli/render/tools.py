@@ -1,7 +1,5 @@
 """The input and output of tool and retrieval spans, in each instrumentor's attribute names."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any

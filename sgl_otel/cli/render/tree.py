@@ -1,10 +1,7 @@
 """Draws a trace as a tree."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterator
-from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
@@ -57,8 +54,7 @@ _WARNINGS = {
 
 
 def print_tree(selection: Selection, view: View) -> None:
-    trace = selection.trace
-    calls = replace(selection, span=None).calls()
+    trace, calls = selection.trace, selection.trace.calls
     numbers = {call.span.span_id: f"#{number}" for number, call in enumerate(calls, 1)}
     rendered = {each.span_id: numbers[call.span.span_id] for call in calls for each in call.served}
     # The server's rendered prompts are a conversation of their own.
@@ -71,11 +67,8 @@ def print_tree(selection: Selection, view: View) -> None:
         if isinstance(entry, list):
             print_lines([Text.assemble((first + _summary(entry), "dim"))])
             continue
-        span, turn, number = (
-            trace.with_content(entry, brief=not view.full),
-            None,
-            numbers.get(entry.span_id),
-        )
+        span = trace.with_content(entry, brief=not view.full)
+        turn, number = None, numbers.get(entry.span_id)
         if isinstance(span, Generation) and not view.whole_text:
             label = number or rendered.get(span.span_id, "an earlier call")
             turn = (sent if number else served).add(span, label)

@@ -40,6 +40,7 @@ _CHECKSUM_AT = 68
 """The header's application id, which SQLite leaves to us."""
 _END_OF_TIME = 2**63 - 1
 _SCHEMA = """
+PRAGMA auto_vacuum = FULL; -- The file shrinks with the journal.
 CREATE TABLE file (
     number INTEGER PRIMARY KEY AUTOINCREMENT, name UNIQUE, state,
     size DEFAULT 0, checksum DEFAULT 0, resume DEFAULT 0, newest_ns DEFAULT 0,

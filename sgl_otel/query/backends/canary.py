@@ -1,7 +1,5 @@
 """Sends a large test span and reads it back, since a backend can acknowledge and then drop it."""
 
-from __future__ import annotations
-
 import time
 from dataclasses import dataclass
 from urllib.parse import urlsplit
@@ -60,5 +58,5 @@ def likely_sources(endpoint: Endpoint) -> list[str]:
 
 def _generation(source: Source, trace_id: str) -> Generation | None:
     trace = source.trace(trace_id)
-    spans = [trace.with_content(span) for span in trace.spans.values()] if trace else []
+    spans = trace.spans.values() if trace else ()
     return next((span for span in spans if isinstance(span, Generation)), None)

@@ -1,7 +1,5 @@
 """GET requests to a backend's query API, with every failure turned into one line of advice."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 from urllib.parse import urlsplit

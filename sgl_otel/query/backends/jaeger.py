@@ -1,12 +1,9 @@
 """Jaeger's query API, version 3."""
 
-from __future__ import annotations
-
 import heapq
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import groupby
-from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -16,11 +13,10 @@ from sgl_otel._core.names import genai
 from sgl_otel.journal.records import SpanRecord
 from sgl_otel.query.backends import otlp
 from sgl_otel.query.backends.http import QueryApi, json_object
-from sgl_otel.query.backends.paging import Page, newest_first
-from sgl_otel.query.backends.remote import CLOCK_SLACK_NS, DAY_NS, RemoteSource
+from sgl_otel.query.backends.remote import CLOCK_SLACK_NS, DAY_NS, AskPage, Page, RemoteSource
 from sgl_otel.query.filters import Filter
 from sgl_otel.query.records import moment
-from sgl_otel.query.regions import Candidate
+from sgl_otel.query.regions import LoadedRegion
 from sgl_otel.query.source import SourceError
 from sgl_otel.query.traces import Trace
 
@@ -37,23 +33,20 @@ _NEVER_ARRAYS = (names.REGION_NAME, genai.INPUT_MESSAGES, genai.OUTPUT_MESSAGES)
 
 
 class Jaeger(RemoteSource):
-    def __init__(self, api: QueryApi, directory: Path) -> None:
-        super().__init__("Jaeger", api, directory)
-
     @staticmethod
     def answers(api: QueryApi) -> bool:
         body = json_object(api.get(_SERVICES))
         return body is not None and body.keys() <= {"services"}
 
-    def candidates(self, wanted: Filter) -> Iterator[Candidate]:
+    def regions(self, wanted: Filter) -> Iterator[LoadedRegion]:
         streams = [
             self._stream(service, operation, wanted)
             for service in self._services()
             for operation in self._operations_to_ask(service, wanted)
         ]
-        merged = heapq.merge(*streams, key=Candidate.order, reverse=True)
+        merged = heapq.merge(*streams, key=LoadedRegion.order, reverse=True)
         # A trace that crosses services arrives once from each.
-        return (next(same) for _, same in groupby(merged, key=Candidate.order))
+        return (next(same) for _, same in groupby(merged, key=LoadedRegion.order))
 
     def trace(self, trace_id: str) -> Trace | None:
         found = self._traces(f"{_TRACES}/{trace_id}", {"raw_traces": "true"})
@@ -79,7 +72,9 @@ class Jaeger(RemoteSource):
         matching = sorted(filter(wanted.accepts_name, self._operations(service)))
         return [*matching] if len(matching) <= _MOST_OPERATIONS else [None]
 
-    def _stream(self, service: str, operation: str | None, wanted: Filter) -> Iterator[Candidate]:
+    def _stream(
+        self, service: str, operation: str | None, wanted: Filter
+    ) -> Iterator[LoadedRegion]:
         regionless = 0
 
         def ask(since_ns: int, until_ns: int, count: int) -> Page:
@@ -94,11 +89,11 @@ class Jaeger(RemoteSource):
                 parameters["query.operation_name"] = operation
             traces = self._traces(_TRACES, parameters)
             starts = [_newest_start(trace, until_ns, operation) for trace in traces]
-            return Page(len(traces), starts, counted(traces))
+            return Page(starts, counted(traces))
 
         def counted(traces: list[Trace]) -> Iterator[Trace]:
             nonlocal regionless
-            regionless = 0 if any(trace.heads for trace in traces) else regionless + len(traces)
+            regionless = 0 if any(trace.regions for trace in traces) else regionless + len(traces)
             yield from traces
 
         for found in self._windows(ask, wanted):
@@ -110,24 +105,22 @@ class Jaeger(RemoteSource):
                 )
                 return
 
-    def _windows(
-        self, ask: Callable[[int, int, int], Page], wanted: Filter
-    ) -> Iterator[list[Candidate]]:
+    def _windows(self, ask: AskPage, wanted: Filter) -> Iterator[list[LoadedRegion]]:
         """The future, the last month, then the rest: some stores refuse a long range."""
         until_ns = min(wanted.until_ns, time.time_ns() + CLOCK_SLACK_NS)
         if wanted.until_ns > until_ns:  # From a machine whose clock is ahead.
             ahead = max(wanted.since_ns, until_ns + 1), min(wanted.until_ns, _FAR_FUTURE_NS)
             try:
-                yield from newest_first(ask, *ahead, wanted.accepts_head, self.note)
+                yield from self._newest_first(ask, *ahead, wanted)
             except SourceError as error:
                 self.note(f"Nothing dated over an hour from now was searched: {error}")
         edge = wanted.since_ns or max(until_ns - _RECENT_NS, 0)
         if edge > until_ns:
             return
-        yield from newest_first(ask, edge, until_ns, wanted.accepts_head, self.note)
+        yield from self._newest_first(ask, edge, until_ns, wanted)
         if edge > wanted.since_ns:
             try:
-                yield from newest_first(ask, 0, edge - 1, wanted.accepts_head, self.note)
+                yield from self._newest_first(ask, 0, edge - 1, wanted)
             except SourceError as error:
                 self.note(f"Nothing before {moment(edge):%Y-%m-%d} was searched: {error}")
 

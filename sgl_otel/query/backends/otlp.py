@@ -1,7 +1,5 @@
 """Spans from OTLP JSON, in the dialects of Jaeger and Tempo."""
 
-from __future__ import annotations
-
 import base64
 import re
 from collections.abc import Iterator, Mapping

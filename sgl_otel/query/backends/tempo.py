@@ -1,22 +1,18 @@
 """Tempo's search and trace APIs."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable, Iterator
 from functools import cache, lru_cache, partial
-from pathlib import Path
 from typing import Any
 
 from sgl_otel._core import names
 from sgl_otel.journal.records import SpanRecord
 from sgl_otel.query.backends import otlp
 from sgl_otel.query.backends.http import QueryApi
-from sgl_otel.query.backends.paging import Page, newest_first
-from sgl_otel.query.backends.remote import CLOCK_SLACK_NS, DAY_NS, RemoteSource
+from sgl_otel.query.backends.remote import CLOCK_SLACK_NS, DAY_NS, Page, RemoteSource
 from sgl_otel.query.filters import END_OF_TIME, Filter
 from sgl_otel.query.records import moment
-from sgl_otel.query.regions import Candidate
+from sgl_otel.query.regions import LoadedRegion
 from sgl_otel.query.traces import Trace
 
 _SECOND_NS = 10**9
@@ -30,7 +26,7 @@ _MAX_CUTOFF_NS = 300 * _SECOND_NS
 """Tempo leaves the newest spans out of a search: those of the last 30 s, by default."""
 _LATE_HITS = 1000
 
-_Hit = dict[str, Any]
+_TraceMatch = dict[str, Any]
 
 
 class _RangeTooWide(Exception):
@@ -38,16 +34,14 @@ class _RangeTooWide(Exception):
 
 
 class Tempo(RemoteSource):
-    def __init__(self, api: QueryApi, directory: Path) -> None:
-        super().__init__("Tempo", api, directory)
-        self._range_ns = _WIDEST_RANGE_NS
+    _range_ns = _WIDEST_RANGE_NS
 
     @staticmethod
     def answers(api: QueryApi) -> bool:
         reply = api.get("/api/echo")
         return reply.status_code == 200 and reply.text.strip() == "echo"
 
-    def candidates(self, wanted: Filter) -> Iterator[Candidate]:
+    def regions(self, wanted: Filter) -> Iterator[LoadedRegion]:
         high = min(wanted.until_ns, time.time_ns() + CLOCK_SLACK_NS)
         oldest = wanted.since_ns or max(high - CLOCK_SLACK_NS - _RETENTION_DAYS * DAY_NS, 0)
         query, now = traceql(wanted), time.time_ns()
@@ -59,7 +53,7 @@ class Tempo(RemoteSource):
         while high >= oldest:
             low = max(oldest, high - self._range_ns)
             try:
-                for found in newest_first(ask, low, high, wanted.accepts_head, self.note):
+                for found in self._newest_first(ask, low, high, wanted):
                     yield from found
             except _RangeTooWide:
                 self._range_ns //= 2
@@ -91,7 +85,7 @@ class Tempo(RemoteSource):
         body = self._api.json(f"/api/v2/search/tag/span.{names.REGION_NAME}/values", parameters)
         return {each.get("value", "") for each in body.get("tagValues") or []}
 
-    def _search(self, query: str, since_ns: int, until_ns: int, count: int) -> list[_Hit]:
+    def _search(self, query: str, since_ns: int, until_ns: int, count: int) -> list[_TraceMatch]:
         start = max(since_ns // _SECOND_NS, 1)  # 0 would mean "recent traces only"
         end = max(until_ns // _SECOND_NS, start) + 1
         reply = self._api.get(
@@ -109,7 +103,7 @@ class Tempo(RemoteSource):
                 return []
         return self._api.read(reply).get("traces") or []
 
-    def _up_to_now(self, query: str, oldest_ns: int) -> list[_Hit]:
+    def _up_to_now(self, query: str, oldest_ns: int) -> list[_TraceMatch]:
         """Tempo files a late span under its arrival, so only a range up to now finds it."""
         now = time.time_ns()
         return self._search(query, max(oldest_ns, now - self._range_ns), now, _LATE_HITS)
@@ -118,7 +112,7 @@ class Tempo(RemoteSource):
         self,
         query: str,
         fetch: Callable[[str], Trace | None],
-        up_to_now: Callable[[], list[_Hit]],
+        up_to_now: Callable[[], list[_TraceMatch]],
         since_ns: int,
         until_ns: int,
         count: int,
@@ -129,17 +123,16 @@ class Tempo(RemoteSource):
                 hit for hit in up_to_now() if since_ns <= _match_start(hit, until_ns) <= until_ns
             )
             hits = list({hit["traceID"]: hit for hit in (*hits, *late)}.values())
-        starts = [_match_start(hit, until_ns) for hit in hits]
+        return Page([_match_start(hit, until_ns) for hit in hits], self._fetched(hits, fetch))
 
-        def traces() -> Iterator[Trace]:
-            for hit in hits:
-                trace_id = hit["traceID"].zfill(32)
-                if (trace := fetch(trace_id)) is None:
-                    self.note(f"Tempo lists trace {trace_id} and then does not return it.")
-                else:
-                    yield trace
-
-        return Page(len(hits), starts, traces())
+    def _fetched(
+        self, hits: list[_TraceMatch], fetch: Callable[[str], Trace | None]
+    ) -> Iterator[Trace]:
+        for trace_id in (hit["traceID"].zfill(32) for hit in hits):
+            if (trace := fetch(trace_id)) is None:
+                self.note(f"Tempo lists trace {trace_id} and then does not return it.")
+            else:
+                yield trace
 
 
 def traceql(wanted: Filter) -> str:
@@ -176,7 +169,7 @@ def _looks_cut(span: SpanRecord) -> bool:
     )
 
 
-def _match_start(hit: _Hit, until_ns: int) -> int:
+def _match_start(hit: _TraceMatch, until_ns: int) -> int:
     spans = (span for spanset in hit.get("spanSets") or [] for span in spanset.get("spans") or [])
     starts = (int(span.get("startTimeUnixNano", 0)) for span in spans)
     fallback = int(hit.get("startTimeUnixNano", 0))

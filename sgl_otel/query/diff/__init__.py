@@ -1,7 +1,5 @@
 """Lists what differs in the requests and replies of two runs."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -104,7 +102,11 @@ def _parameters(a: Call, b: Call, response_ids: set[str]) -> Iterator[Difference
     if old is None or new is None:
         old, new = a.attribute_parameters(), b.attribute_parameters()
     else:
-        old, new = old | _cache_marks(a.span.request), new | _cache_marks(b.span.request)
+        # Gemini and Bedrock have the model in the URL, and not in the body.
+        old, new = (
+            {"model": call.label(genai.REQUEST_MODEL)} | body | _cache_marks(call.span.request)
+            for call, body in ((a, old), (b, new))
+        )
     # Ids are new in every run: a request's own, and that of the run's own earlier response.
     continues = all(str(each.get(_PREVIOUS_RESPONSE, "")) in response_ids for each in (old, new))
     for name in (*_REQUEST_IDS, _PREVIOUS_RESPONSE) if continues else _REQUEST_IDS:

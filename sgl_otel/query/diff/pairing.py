@@ -4,8 +4,6 @@ Each run is split into conversations. Conversations are paired by their first pr
 turns in order. The calls that are left over are paired by their prompts.
 """
 
-from __future__ import annotations
-
 import math
 import re
 from collections import Counter, defaultdict, deque

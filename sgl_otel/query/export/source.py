@@ -9,8 +9,6 @@ An export is a zip file:
 Nothing is unpacked to disk, and no link in a span is followed out of the file.
 """
 
-from __future__ import annotations
-
 import os
 import zipfile
 import zlib
@@ -26,8 +24,8 @@ from sgl_otel.journal.records import SpanRecord
 from sgl_otel.query.export import limits
 from sgl_otel.query.filters import END_OF_TIME, Filter
 from sgl_otel.query.records import Span
-from sgl_otel.query.regions import Candidate
-from sgl_otel.query.source import Source, SourceError, ids_among
+from sgl_otel.query.regions import LoadedRegion
+from sgl_otel.query.source import IdMatches, Source, SourceError, ids_among
 from sgl_otel.query.traces import Trace
 
 FORMAT = 2
@@ -68,10 +66,10 @@ class ExportSource(Source):
         except OSError as error:
             raise SourceError(f"cannot read {path} ({error.strerror})") from None
 
-    def candidates(self, wanted: Filter) -> Iterator[Candidate]:
-        heads = filter(wanted.accepts_head, self._trace.heads)
-        found = (Candidate(head, self._trace) for head in heads)
-        return iter(sorted(found, key=Candidate.order, reverse=True))
+    def regions(self, wanted: Filter) -> Iterator[LoadedRegion]:
+        heads = filter(wanted.accepts_head, self._trace.regions)
+        found = (LoadedRegion(head, self._trace) for head in heads)
+        return iter(sorted(found, key=LoadedRegion.order, reverse=True))
 
     def trace(self, trace_id: str) -> Trace | None:
         return self._trace if trace_id == self._trace.trace_id else None
@@ -79,11 +77,11 @@ class ExportSource(Source):
     def last_trace_id(self) -> str:
         return self._trace.trace_id
 
-    def matching_ids(self, prefix: str) -> set[tuple[str, str | None]]:
+    def matching_ids(self, prefix: str) -> IdMatches:
         return ids_among([self._trace], prefix)
 
     def region_names(self) -> set[str]:
-        return {head.name for head in self._trace.heads}
+        return {head.name for head in self._trace.regions}
 
     def follow(self) -> Iterator[Span]:
         raise SourceError(f"{self.label} is an export, which gets no new spans: use `show last`")

@@ -1,7 +1,5 @@
 """Writes an export."""
 
-from __future__ import annotations
-
 import os
 import re
 import zipfile

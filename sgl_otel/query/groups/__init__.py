@@ -4,8 +4,6 @@
 forms the groups.
 """
 
-from __future__ import annotations
-
 import re
 from collections import defaultdict
 from collections.abc import Iterator
@@ -16,8 +14,9 @@ from typing import Any
 
 from sgl_otel._core.errors import SettingError
 from sgl_otel.query.filters import Condition, Filter
+from sgl_otel.query.find import LISTS_ATTRIBUTES
 from sgl_otel.query.groups.contrast import Contrast, RunGroup, Runs, contrast
-from sgl_otel.query.groups.traits import describe
+from sgl_otel.query.groups.traits import profile_of
 from sgl_otel.query.records import moment
 from sgl_otel.query.regions import StoredRegion
 
@@ -52,22 +51,26 @@ class GroupComparison:
     def add(self, region: StoredRegion) -> None:
         self._members[self._group_of(region)].add(len(self._starts))
         self._starts.append(region.head.start_ns)
-        self._runs.add(describe(region, self._key))
+        self._runs.add(profile_of(region, self._key))
 
     def result(self) -> GroupDiff:
         groups = [RunGroup(name, frozenset(members)) for name, members in self._members.items()]
         if len(groups) < 2:
             raise SettingError(
                 f"--by {self._by} puts all {len(self._starts):,} runs in one group "
-                f"({groups[0].name}): `sgl-otel calls --json --limit 1` lists attributes"
+                f"({groups[0].name}): {LISTS_ATTRIBUTES}"
             )
         if len(groups) > max(MOST_GROUPS, len(self._starts) // 2):
             raise SettingError(
                 f"--by {self._by} makes {len(groups):,} groups of {len(self._starts):,} runs: "
                 f"split them with a condition, such as --by '{self._by}<0.5'"
             )
-        groups.sort(key=lambda each: (each.name != self._rest, self._middle(each)))
-        findings = sorted(self._findings(groups), key=lambda each: each.rank)
+        groups.sort(key=lambda g: (g.name != self._rest, median(self._starts[n] for n in g.runs)))
+        # Each of the largest groups is compared with the one before it.
+        largest = sorted(groups, key=lambda each: -len(each.runs))[:MOST_GROUPS]
+        pairs = pairwise(each for each in groups if each in largest)
+        findings = [found for pair in pairs for found in contrast(self._runs, *pair)]
+        findings.sort(key=lambda each: each.rank)
         return GroupDiff(groups, findings, list(self._notes(groups)))
 
     def _group_of(self, region: StoredRegion) -> str:
@@ -79,16 +82,6 @@ class GroupComparison:
             return self._by if any(map(self._condition.accepts, values)) else self._rest
         value: Any = next((each for each in values if each is not None), None)
         return self._rest if value is None else f"{self._key}={value}"
-
-    def _middle(self, group: RunGroup) -> float:
-        return median(self._starts[run] for run in group.runs)
-
-    def _findings(self, groups: list[RunGroup]) -> Iterator[Contrast]:
-        """Each of the largest groups is compared with the one before it."""
-        largest = sorted(groups, key=lambda each: -len(each.runs))[:MOST_GROUPS]
-        compared = [each for each in groups if each in largest]
-        for before, after in pairwise(compared):
-            yield from contrast(self._runs, before, after)
 
     def _notes(self, groups: list[RunGroup]) -> Iterator[str]:
         if len(groups) > MOST_GROUPS:

@@ -4,8 +4,6 @@ A difference counts only if chance would give one like it, among all that are te
 comparison in a thousand.
 """
 
-from __future__ import annotations
-
 import math
 from bisect import bisect_left, bisect_right
 from collections import defaultdict

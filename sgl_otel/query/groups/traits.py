@@ -1,7 +1,5 @@
 """What one run is compared by: its settings, the lines of its prompts, its sizes and outcomes."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections import defaultdict
@@ -49,7 +47,7 @@ class RunProfile:
     lacks_prompts: bool = False
 
 
-def describe(region: StoredRegion, grouped_by: str) -> RunProfile:
+def profile_of(region: StoredRegion, grouped_by: str) -> RunProfile:
     run, walk = RunProfile(), []
     for node in region.nodes(None):
         walk.append((node.depth, span := region.read(node, brief=True)))

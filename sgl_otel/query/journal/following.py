@@ -1,13 +1,11 @@
 """Follows the spans that are appended to a journal, and those of processes that die."""
 
-from __future__ import annotations
-
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from io import BytesIO
-from itertools import count
+from itertools import chain, count
 from pathlib import Path
 
 from sgl_otel.journal import segments, unfinished
@@ -24,40 +22,32 @@ _TAIL_BYTES = 1 << 16
 def follow(directory: Path, on_damage: Callable[[], None]) -> Iterator[Span]:
     known_dead = {record.span_id for record in _left_open(directory)}
     offsets = {path: _end_of_last_line(path) for path in segments.journal_files(directory)}
-    return _poll(_Appended(directory, offsets, on_damage), known_dead)
+    texts: dict[Path, TextOffsets] = defaultdict(TextOffsets)
 
-
-class _Appended:
-    def __init__(
-        self, directory: Path, offsets: dict[Path, int], on_damage: Callable[[], None]
-    ) -> None:
-        self.directory, self._offsets, self._on_damage = directory, offsets, on_damage
-        self._texts: dict[Path, TextOffsets] = defaultdict(TextOffsets)
-
-    def records(self) -> Iterator[SpanRecord]:
-        states = segments.states(self.directory)
-        for path in self._texts.keys() - {each.path for each in states}:
-            del self._texts[path]
-        for path in (each.path for each in states if each.size > self._offsets.get(each.path, 0)):
-            with suppress(FileNotFoundError), SegmentReader.open(path, self._texts[path]) as reader:
-                for entry in reader.entries(self._offsets.get(path, 0)):
+    def appended() -> Iterator[SpanRecord]:
+        states = segments.states(directory)
+        for path in texts.keys() - {each.path for each in states}:
+            del texts[path]
+        for path in (each.path for each in states if each.size > offsets.get(each.path, 0)):
+            with suppress(FileNotFoundError), SegmentReader.open(path, texts[path]) as reader:
+                for entry in reader.entries(offsets.get(path, 0)):
                     if entry.span is None:
-                        self._on_damage()
+                        on_damage()
                     else:
                         yield entry.span
-                self._offsets[path] = reader.offset
+                offsets[path] = reader.offset
 
-
-def _poll(appended: _Appended, known_dead: set[str]) -> Iterator[Span]:
-    for poll in count():
-        dead = () if poll % _POLLS_PER_DEATH_CHECK else _left_open(appended.directory)
-        for records in (dead, appended.records()):
-            for record in records:
+    def poll() -> Iterator[Span]:
+        for number in count():
+            dead = () if number % _POLLS_PER_DEATH_CHECK else _left_open(directory)
+            for record in chain(dead, appended()):
                 if record.span_id not in known_dead:
                     yield (span := with_derived(to_span(record), record))
                     if span.status == "unfinished":  # It appears again once it is recovered.
                         known_dead.add(span.span_id)
-        time.sleep(_POLL_SECONDS)
+            time.sleep(_POLL_SECONDS)
+
+    return poll()
 
 
 def _left_open(directory: Path) -> Iterator[SpanRecord]:

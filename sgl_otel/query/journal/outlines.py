@@ -1,7 +1,5 @@
 """Stores each trace's outline in the index, with a row for each region to find it by."""
 
-from __future__ import annotations
-
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
@@ -90,8 +88,8 @@ def refill(index: Index, trace: int) -> None:
         close_heads(node.depth, position - 1)
         if len(chunk) == CHUNK_NODES:
             _store(index, first_chunk + position // CHUNK_NODES - 1, chunk)
-        is_stray = not heads and (node.kind == CALL or names.REGION_NAME in span.attributes)
-        if node.kind == REGION or is_stray:
+        is_loose = not heads and (node.kind == CALL or names.REGION_NAME in span.attributes)
+        if node.kind == REGION or is_loose:
             heads.append(_OpenHead(span, node.depth, position, node.place, node.place))
         for head in heads:
             head.lowest, head.highest = min(head.lowest, node.place), max(head.highest, node.place)

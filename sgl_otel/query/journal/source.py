@@ -6,7 +6,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cache, cached_property, lru_cache, partial
+from functools import cache, cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ from sgl_otel.query.journal.following import follow
 from sgl_otel.query.outline import CALL, SpanNode
 from sgl_otel.query.records import Head, Span, to_span, with_derived
 from sgl_otel.query.regions import StoredRegion
-from sgl_otel.query.source import Source, SourceError
+from sgl_otel.query.source import IdMatches, Source, SourceError
 from sgl_otel.query.text import TextQuery
 from sgl_otel.query.traces import Trace
 
@@ -34,11 +34,15 @@ FROM head JOIN trace ON trace = number
 _DELETED = "Some spans were deleted while they were being read."
 
 
-def unreadable(error: OSError, directory: str | Path) -> SourceError:
-    return SourceError(
-        f"cannot read {error.filename or directory} ({error.strerror}): a journal is private to "
-        "the user who recorded it"
-    )
+@contextmanager
+def reading(directory: str | Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        problem = f"cannot read {error.filename or directory} ({error.strerror})"
+        if isinstance(error, PermissionError):
+            problem += ": a journal is private to the user who recorded it"
+        raise SourceError(problem) from None
 
 
 class JournalSource(Source):
@@ -47,29 +51,23 @@ class JournalSource(Source):
     def __init__(self, directory: Path) -> None:
         super().__init__(str(directory))
         self.directory = directory
+        self.chunk = lru_cache(maxsize=2)(lambda *key: outlines.load(self.index, *key))
+        self.column = lru_cache(maxsize=4)(lambda *key: outlines.column(self.index, *key))
         self._places = cache(self._places_with)
 
     @cached_property
     def index(self) -> Index:
-        with self._reading():
+        with reading(self.directory):
             return Index(self.directory, outlines.SCHEMA, outlines.refill, self.on_progress)
-
-    @cached_property
-    def chunk(self) -> Any:
-        return lru_cache(maxsize=2)(partial(outlines.load, self.index))
-
-    @cached_property
-    def column(self) -> Any:
-        return lru_cache(maxsize=4)(partial(outlines.column, self.index))
 
     def close(self) -> None:
         if "index" in vars(self):
             self.index.close()
 
-    def candidates(self, wanted: Filter) -> Iterator[IndexedRegion]:
+    def regions(self, wanted: Filter) -> Iterator[IndexedRegion]:
         return self._heads(wanted, "is_region")
 
-    def strays(self, wanted: Filter) -> Iterator[IndexedRegion]:
+    def loose_spans(self, wanted: Filter) -> Iterator[IndexedRegion]:
         return self._heads(wanted, "NOT is_region")
 
     def trace(self, trace_id: str) -> Trace | None:
@@ -91,10 +89,7 @@ class JournalSource(Source):
         is_written = segment.data is None
         return segments.read_header(segment.path) if is_written else segments.SegmentHeader(None)
 
-    def trace_below(self, name: str) -> str | None:
-        return next((each.head.trace_id for each in self.strays(Filter(name))), None)
-
-    def matching_ids(self, prefix: str) -> set[tuple[str, str | None]]:
+    def matching_ids(self, prefix: str) -> IdMatches:
         traces = "SELECT id, NULL FROM trace WHERE id BETWEEN ?1 AND ?1 || 'g' LIMIT 2"
         spans = (
             "SELECT DISTINCT trace.id, span.id FROM span CROSS JOIN trace ON trace = number "
@@ -107,7 +102,7 @@ class JournalSource(Source):
         return {name for (name,) in self._rows(query)}
 
     def follow(self) -> Iterator[Span]:
-        with self._reading():
+        with reading(self.directory):
             return follow(self.directory, self._note_damaged_lines)
 
     def load(self, place: int) -> SpanRecord | None:
@@ -164,13 +159,6 @@ class JournalSource(Source):
     def _note_damaged_lines(self) -> None:
         self.note(f"Skipped damaged lines in {self.directory / segments.FOLDER}.")
 
-    @contextmanager
-    def _reading(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise unreadable(error, self.directory) from None
-
 
 @dataclass
 class IndexedRegion(StoredRegion):
@@ -191,9 +179,8 @@ class IndexedRegion(StoredRegion):
             yield from nodes[max(self.first - number * size, 0) : self.last + 1 - number * size]
 
     def totals(self) -> Iterator[SpanNode]:
-        return (
-            self.nodes() if self.condensed is None else iter(outlines.decode_nodes(self.condensed))
-        )
+        condensed = self.condensed
+        return self.nodes() if condensed is None else iter(outlines.decode_nodes(condensed))
 
     def values(self, key: str) -> Iterator[Any]:
         """Its nodes are not decoded, unless a value has to be read from a span."""
@@ -201,18 +188,16 @@ class IndexedRegion(StoredRegion):
         for number in range(self.first // size, self.last // size + 1):
             chunk = self.trace_number << outlines.CHUNK_BITS | number
             for at, stored in self.source.column(chunk, key).items():
-                if self.first <= number * size + at <= self.last:
-                    is_read = type(stored) is bytes
-                    yield (
-                        self.value(self.source.chunk(chunk, (key,))[at], key) if is_read else stored
-                    )
+                if not self.first <= number * size + at <= self.last:
+                    continue
+                is_marker = type(stored) is bytes
+                yield self.value(self.source.chunk(chunk, (key,))[at], key) if is_marker else stored
 
     def read(self, node: SpanNode, *, brief: bool = False) -> Span:
         if (record := self.source.load(node.place)) is None:
             ids, times = (self.head.trace_id, "", ""), (node.start_ns, node.start_ns)
-            return replace(
-                to_span(SpanRecord(*ids, "(deleted)", 0, *times, {})), incomplete=_DELETED
-            )
+            deleted = to_span(SpanRecord(*ids, "(deleted)", 0, *times, {}))
+            return replace(deleted, incomplete=_DELETED)
         span = with_derived(to_span(record), record, brief=brief)
         if node.kind == CALL and is_foreign_call(span.attributes):
             span = as_generation(span)
@@ -239,11 +224,11 @@ class IndexedRegion(StoredRegion):
         may_hold = self.source.may_hold(text, self.lowest, self.highest)
         return super().nodes_with(text) if may_hold else iter(())
 
-    def ancestors(self, *, with_strays: bool = False) -> Iterator[Head | Span]:
+    def ancestors(self, *, with_loose: bool = False) -> Iterator[Head | Span]:
         region = self
         while region.outer is not None:
             region = self.source.head_at(self.trace_number, region.outer)
-            if region.is_region or with_strays:
+            if region.is_region or with_loose:
                 yield region.head
 
     def _stored_value(self, stored: Any, key: str, node: SpanNode) -> Any:

@@ -4,11 +4,9 @@
 repeats it in the next prompt.
 """
 
-from __future__ import annotations
-
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 from sgl_otel import wire
@@ -44,7 +42,10 @@ class RecordedCall(Protocol):
 
 @dataclass(unsafe_hash=True, slots=True)
 class FlatPart:
-    """Parts compare by what the model reads, so the random ids of tool calls do not count."""
+    """A part of a message, with its role and place.
+
+    Parts compare by what the model reads, so the random ids of tool calls do not count.
+    """
 
     role: str
     kind: str
@@ -92,16 +93,11 @@ def reply_parts(generation: RecordedCall) -> list[list[FlatPart]]:
 
 def tool_parts(generation: RecordedCall) -> list[FlatPart]:
     """The tools on offer, in the order in which they were sent."""
-    return [
-        FlatPart(
-            TOOL,
-            TOOL,
-            _text(tool),
-            _text(tool.get("name", tool.get("type"))),
-            is_breakpoint=bool(tool.get("cache_control")),
-        )
-        for tool in _objects(generation, clients.TOOL_DEFINITIONS)
-    ]
+    parts = []
+    for tool in _objects(generation, clients.TOOL_DEFINITIONS):
+        name, is_marked = _text(tool.get("name", tool.get("type"))), bool(tool.get("cache_control"))
+        parts.append(FlatPart(TOOL, TOOL, _text(tool), name, is_breakpoint=is_marked))
+    return parts
 
 
 def parsed(value: Any) -> Any:
@@ -178,16 +174,10 @@ def _with_one_text(parts: list[FlatPart]) -> list[FlatPart]:
     """A reply's text blocks are recorded as one completion, so they are joined in a prompt too."""
     texts = [part for part in parts if part.kind == TEXT]
     others = [part for part in parts if part.kind != TEXT]
-    if text := _joined(texts):
-        whole = FlatPart(
-            ASSISTANT, TEXT, text, None, None, texts[0].message, texts[-1].is_breakpoint
-        )
+    if text := "".join(part.text for part in texts):
+        whole = replace(texts[-1], text=text)
         others.insert([part.kind for part in parts].index(TEXT), whole)
     return others or texts[:1]
-
-
-def _joined(parts: Iterable[FlatPart]) -> str:
-    return "".join(part.text for part in parts)
 
 
 def _text(value: Any) -> str:

@@ -1,7 +1,5 @@
 """Lines up two lists of message parts, or two texts word by word."""
 
-from __future__ import annotations
-
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence

@@ -1,7 +1,5 @@
 """Finds the earlier call that a call continues, so that a conversation is shown only once."""
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Hashable
 from dataclasses import dataclass

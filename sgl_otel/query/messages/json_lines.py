@@ -1,7 +1,5 @@
 """A text as lines, in which long JSON is one line for each of its values."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterator
 from typing import Any

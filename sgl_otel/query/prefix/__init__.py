@@ -5,8 +5,6 @@ ways: text that an earlier prompt also had comes after the point where they part
 reports fewer cached tokens than the ideal cache had. `causes` says which change is to blame.
 """
 
-from __future__ import annotations
-
 from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator
@@ -31,7 +29,7 @@ _SHORTEST_SENTENCE = 24
 
 
 @dataclass
-class Place:
+class MissPlace:
     """The calls that lose tokens for one reason."""
 
     cause: Cause
@@ -51,7 +49,7 @@ class PrefixAnalysis:
         self.calls = self.skipped = self.input_tokens = 0
         self.cached_tokens: int | None = None
         self.has_estimated_totals = False
-        self._places: dict[Hashable, Place] = {}
+        self._places: dict[Hashable, MissPlace] = {}
         self._window: list[FlatPrompt] = []
         self._characters = 0
         self._counts = TokenCounts()
@@ -71,7 +69,7 @@ class PrefixAnalysis:
         if len(self._window) >= _WINDOW_CALLS or self._characters >= _WINDOW_CHARACTERS:
             self._analyse_window()
 
-    def places(self) -> list[Place]:
+    def places(self) -> list[MissPlace]:
         """The most costly first."""
         self._analyse_window()
         return sorted(self._places.values(), key=attrgetter("tokens"), reverse=True)
@@ -92,7 +90,7 @@ class PrefixAnalysis:
             self._places = dict(ranked[:_MOST_PLACES])
 
     def _count(self, earlier: FlatPrompt, prompt: FlatPrompt, cause: Cause, tokens: float) -> None:
-        first = Place(cause, (earlier.span_id, prompt.span_id), prompt.model, prompt.region)
+        first = MissPlace(cause, (earlier.span_id, prompt.span_id), prompt.model, prompt.region)
         place = self._places.setdefault((prompt.model, cause.kind, cause.key), first)
         place.calls += 1
         place.tokens += tokens

@@ -1,7 +1,5 @@
 """Names the cause of a prefix cache miss, and says what to do about it."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections import Counter

@@ -1,32 +1,17 @@
 """Sends many recorded calls at once, and holds each new answer to what is expected of it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from sgl_otel._core.errors import Error
-from sgl_otel.query.messages import REASONING, TOOL_CALL, message_parts, reply_parts
+from sgl_otel.query.messages import REASONING, TOOL_CALL, FlatPart, message_parts, reply_parts
 from sgl_otel.query.replay.prepared import Replay
 from sgl_otel.query.replay.server import ModelServer
 
 
 @dataclass(frozen=True)
-class AnswerRules:
-    """Texts match in any case, and whatever their whitespace."""
-
-    wanted: Sequence[str]
-    unwanted: Sequence[str]
-
-    def failure(self, answer: str, *, is_final: bool) -> str | None:
-        """A step that only calls a tool, as it did before, need not have the wanted texts."""
-        said = _folded(answer)
-        lacks = [f"lacks {each!r}" for each in self.wanted if _folded(each) not in said]
-        has = [f"has {each!r}" for each in self.unwanted if _folded(each) in said]
-        return ", ".join(lacks * is_final + has) or None
-
-
-@dataclass(frozen=True)
-class Outcome:
+class ReplayResult:
     replay: Replay
     answer: str
     failure: str | None
@@ -34,34 +19,57 @@ class Outcome:
 
 
 def send_all(
-    server: ModelServer, replays: Sequence[Replay], expected: AnswerRules, jobs: int
-) -> list[Outcome]:
-    """Raises if the first call cannot be made, since then no other can."""
-    outcomes = [_send(server, replays[0], expected)]
+    server: ModelServer,
+    replays: Sequence[Replay],
+    wanted: list[str],
+    unwanted: list[str],
+    jobs: int,
+) -> list[ReplayResult]:
+    """Texts match in any case, and whatever their whitespace.
 
-    def send(replay: Replay) -> Outcome:
+    A step that calls a tool, as it did before, need not have the wanted texts if its run's answer
+    is checked too. Raises if the first call cannot be made, since then no other can.
+    """
+    spans = (each.call.span for each in replays)
+    answered = {span.trace_id for span in spans if not _is_step(reply_parts(span))}
+
+    def send(replay: Replay) -> ReplayResult:
+        reply, span = server.ask(replay.request), replay.call.span
+        if reply.error:
+            return ReplayResult(replay, "", reply.error.message)
+        before, after = reply_parts(span), [message_parts(c.message) for c in reply.choices]
+        is_exempt = span.trace_id in answered and _is_step([*before, *after])
+        old, new = _answers(before), _answers(after)
+        failures = (_failure(each, [] if is_exempt else wanted, unwanted) for each in new or [""])
+        return ReplayResult(replay, "\n".join(new), next(filter(None, failures), None), old != new)
+
+    def try_to_send(replay: Replay) -> ReplayResult:
         try:
-            return _send(server, replay, expected)
+            return send(replay)
         except Error as error:
-            return Outcome(replay, "", str(error))
+            return ReplayResult(replay, "", str(error))
 
     threads = ThreadPoolExecutor(jobs)
     try:
-        return [*outcomes, *threads.map(send, replays[1:])]
+        return [send(replays[0]), *threads.map(try_to_send, replays[1:])]
     finally:
         threads.shutdown(wait=False, cancel_futures=True)
 
 
-def _send(server: ModelServer, replay: Replay, expected: AnswerRules) -> Outcome:
-    reply = server.ask(replay.request)
-    if reply.error:
-        return Outcome(replay, "", reply.error.message)
-    before = [[p for p in each if p.kind != REASONING] for each in reply_parts(replay.call.span)]
-    after = [[p for p in message_parts(c.message) if p.kind != REASONING] for c in reply.choices]
-    is_step = all(any(p.kind == TOOL_CALL for p in each) for each in (*before, *after))
-    old, new = (["\n".join(p.text for p in each) for each in side] for side in (before, after))
-    failures = (expected.failure(answer, is_final=not is_step) for answer in new or [""])
-    return Outcome(replay, "\n".join(new), next(filter(None, failures), None), old != new)
+def _is_step(choices: list[list[FlatPart]]) -> bool:
+    """Whether each choice calls a tool. An embedding has no choices, and is a step too."""
+    return all(any(part.kind == TOOL_CALL for part in parts) for parts in choices)
+
+
+def _answers(choices: list[list[FlatPart]]) -> list[str]:
+    return ["\n".join(part.text for part in parts if part.kind != REASONING) for parts in choices]
+
+
+def _failure(answer: str, wanted: Iterable[str], unwanted: Iterable[str]) -> str | None:
+    said = _folded(answer)
+    lacks = [f"lacks {each!r}" for each in wanted if _folded(each) not in said]
+    has = [f"has {each!r}" for each in unwanted if _folded(each) in said]
+    return ", ".join(lacks + has) or None
 
 
 def _folded(text: str) -> str:

@@ -1,7 +1,5 @@
 """Rebuilds a recorded call's request, with the user's changes."""
 
-from __future__ import annotations
-
 import copy
 import json
 from collections.abc import Mapping, Sequence
@@ -30,8 +28,8 @@ class Replay:
     """One sentence for each way in which the record is not what was first sent."""
     acting: list[str]
     """The recorded fields that make a server run code or call out."""
-    replaced: int = 0
-    """How many texts had something replaced."""
+    replaced: set[str]
+    """Those of the texts to replace that its prompt had."""
 
     @property
     def was_redacted(self) -> bool:
@@ -64,7 +62,7 @@ def prepare(
 ) -> Replay:
     """`changes` maps dotted field names to new values. None removes a field."""
     if (sent := sent_request(call.span)) is not None:
-        protocol, path, body = wire.PROTOCOLS[sent.protocol], sent.path, sent.sendable()
+        protocol, path, body = sent.protocol, sent.path, sent.sendable()
         missing = sent.missing
     else:
         name, body = _rebuilt(call)
@@ -79,33 +77,29 @@ def prepare(
     # What the user has set or removed needs no warning.
     theirs = tuple(f"{name}{end}" for name in changes for end in ".=")
     acting = [each for each in acting_fields(request) if not each.startswith(theirs)]
-    replacer = _Replacer(replacements)
-    for field in {*protocol.prompt_fields, *protocol.system_fields, *protocol.tool_fields} & {
-        *body
-    }:
-        body[field] = replacer.applied(body[field]) if replacements else body[field]
-    return Replay(call, request._replace(body=body), missing, acting, replacer.count)
+    replaced: set[str] = set()
+    text_fields = {*protocol.prompt_fields, *protocol.system_fields, *protocol.tool_fields}
+    for field in body.keys() & text_fields:
+        for old, new in replacements:
+            if (changed := _replaced(body[field], old, new)) != body[field]:
+                body[field] = changed
+                replaced.add(old)
+    return Replay(call, request._replace(body=body), missing, acting, replaced)
 
 
-class _Replacer:
-    def __init__(self, replacements: Sequence[Sequence[str]]) -> None:
-        self._replacements, self.count = replacements, 0
-
-    def applied(self, value: Any) -> Any:
-        if isinstance(value, dict):
-            return {k: v if k in _NOT_TEXT else self.applied(v) for k, v in value.items()}
-        if isinstance(value, list):
-            return list(map(self.applied, value))
-        if not isinstance(text := value, str):
-            return value
-        is_json = text.lstrip()[:1] in ("{", "[") and wire.parse_json(text) is not None
-        for old, new in self._replacements:
-            # In a tool's JSON result, a piece of a string is found however it was escaped.
-            spellings = [(_escaped(old, only), _escaped(new, only)) for only in (False, True)]
-            pairs = [*spellings * is_json, (old, new)]
-            text = text.replace(*next((pair for pair in pairs if pair[0] in text), pairs[-1]))
-        self.count += text != value
-        return text
+def _replaced(value: Any, old: str, new: str) -> Any:
+    if isinstance(value, dict):
+        return {k: v if k in _NOT_TEXT else _replaced(v, old, new) for k, v in value.items()}
+    if isinstance(value, list):
+        return [_replaced(each, old, new) for each in value]
+    if not isinstance(value, str):
+        return value
+    if value.lstrip()[:1] in ("{", "[") and wire.parse_json(value) is not None:
+        # In a tool's JSON result, a piece of a string is found however it was escaped.
+        for only_ascii in (False, True):
+            if _escaped(old, only_ascii) in value:
+                return value.replace(_escaped(old, only_ascii), _escaped(new, only_ascii))
+    return value.replace(old, new)
 
 
 def _escaped(text: str, only_ascii: bool) -> str:
@@ -117,9 +111,7 @@ def _rebuilt(call: Call) -> tuple[str, dict[str, Any]]:
     span = call.span
     if span.prompt is None:
         raise Error(f"the prompt of {span.name!r} was not recorded, so it cannot be sent again")
-    body = {
-        _OPENAI_NAMES.get(key, key): value for key, value in call.attribute_parameters().items()
-    }
+    body = {_OPENAI_NAMES.get(k, k): value for k, value in call.attribute_parameters().items()}
     if genai.REQUEST_TOP_K in span.attributes:
         body["top_k"] = int(body["top_k"])
     if (schema := body.pop("json_schema", None)) is not None:

@@ -1,7 +1,5 @@
 """The flat table of calls: one row for each, with the attributes that it inherits."""
 
-from __future__ import annotations
-
 import heapq
 from collections.abc import Iterator
 from dataclasses import replace
@@ -9,13 +7,14 @@ from typing import Any
 
 from sgl_otel._core import names
 from sgl_otel._core.names import clients, diagnose, genai
-from sgl_otel.query.filters import Filter
+from sgl_otel.query.filters import END_OF_TIME, Filter
 from sgl_otel.query.outline import NOT_INHERITED, REGION, CallUsage, SpanNode
 from sgl_otel.query.records import Generation, Span
 from sgl_otel.query.regions import StoredRegion
 from sgl_otel.query.source import Source
 from sgl_otel.query.text import BULK, DOCUMENTS, TextQuery
 from sgl_otel.query.usage.prices import Prices
+from sgl_otel.wire.documents import as_list
 
 _LONGEST_VALUE = 1000
 _LEFT_OUT = {*DOCUMENTS, *BULK, diagnose.RECORD, clients.REQUEST_SCHEMA, names.MESSAGES_CUT}
@@ -29,15 +28,15 @@ class CallTable:
         """`full` adds each call's prompt and reply, and its long attributes."""
         self._source, self._wanted, self._prices, self._full = source, wanted, prices, full
         self._regions = Filter(wanted.name, since_ns=wanted.since_ns, until_ns=wanted.until_ns)
-        self._of_calls = replace(wanted, name=None, since_ns=0, until_ns=Filter().until_ns)
+        self._of_calls = replace(wanted, name=None, since_ns=0, until_ns=END_OF_TIME)
         self._text = None if wanted.text is None else TextQuery(wanted.text)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         """The newest region's first, and of those the newest first."""
-        found = self._source.candidates(self._regions), self._source.strays(self._regions)
+        found = self._source.regions(self._regions), self._source.loose_spans(self._regions)
         for region in heapq.merge(*found, key=StoredRegion.order, reverse=True):
             self._source.on_progress(0)
-            if any(map(self._regions.accepts_head, region.ancestors(with_strays=True))):
+            if any(map(self._regions.accepts_head, region.ancestors(with_loose=True))):
                 continue
             calls = sorted(self._calls(region), key=lambda each: each[0].start_ns)
             for node, usage, inherited in reversed(calls):
@@ -59,16 +58,14 @@ class CallTable:
                 yield node, node.usage, inherited
 
     def _passes(self, region: StoredRegion, node: SpanNode, inherited: dict[str, Any]) -> bool:
-        wanted, own = self._of_calls, node.attributes or {}
+        def value(key: str) -> Any:
+            return region.value(node, key) if key in (node.attributes or ()) else inherited.get(key)
+
+        wanted = self._of_calls
         return (
             wanted.status in (None, node.status)
             and wanted.accepts_timing(node.start_ns, node.start_ns + node.duration_ns)
-            and all(
-                each.accepts(
-                    region.value(node, each.key) if each.key in own else inherited.get(each.key)
-                )
-                for each in wanted.attributes
-            )
+            and all(each.accepts(value(each.key)) for each in wanted.attributes)
             and (self._text is None or region.may_hold(node, self._text))
         )
 
@@ -80,7 +77,7 @@ class CallTable:
     def _row(
         self, span: Span, node: SpanNode, usage: CallUsage, fields: dict[str, Any]
     ) -> dict[str, Any]:
-        reasons = fields.get(genai.RESPONSE_FINISH_REASONS)
+        reasons = as_list(fields.get(genai.RESPONSE_FINISH_REASONS))
         cost = self._prices.cost(usage, node.start_ns)
         row = {
             "start": span.start.isoformat(timespec="microseconds"),
@@ -94,9 +91,7 @@ class CallTable:
             "status": span.status,
             "error": span.error,
             "problems": list(node.problems),
-            "finish_reason": reasons[0]
-            if isinstance(reasons, list) and reasons
-            else reasons or None,
+            "finish_reason": next(iter(reasons), None),
             "input_tokens": usage.input_tokens,
             "output_tokens": usage.output_tokens,
             "cached_tokens": usage.cached_tokens,

@@ -1,7 +1,5 @@
 """What a call cost, by the user's own prices or by the table that ships with genai-prices."""
 
-from __future__ import annotations
-
 import json
 import os
 from bisect import bisect_left

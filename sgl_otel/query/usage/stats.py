@@ -1,7 +1,5 @@
 """Totals and percentiles of regions, by name or by attributes, in one pass over their outlines."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -179,10 +177,8 @@ class RegionStatistics:
         """A region or a call can replace a value. Another span can only fill a gap."""
         fields, may_replace = node.attributes or {}, node.kind in (REGION, CALL)
         return tuple(
-            [
-                region.value(node, key) if key in fields and (may_replace or old is None) else old
-                for key, old in zip(self._keys, outer.values, strict=True)
-            ]
+            region.value(node, key) if key in fields and (may_replace or old is None) else old
+            for key, old in zip(self._keys, outer.values, strict=True)
         )
 
     def _close(self, run: _Run) -> None:
