@@ -20,7 +20,7 @@ _LOOSE_CALLS = (
 
 class Scan:
     def __init__(self, args: Namespace) -> None:
-        self._args, self._wanted = args, read_filter(args)
+        self._args, self.wanted = args, read_filter(args)
         self.notes: list[str] = []
         """Why regions may be missing. Filled once `regions` has ended."""
         self.miss: str | None = None
@@ -33,17 +33,17 @@ class Scan:
         try:
             with open_source(self._args.source) as source:
                 source.on_progress = self._report
-                search = Search(source, self._wanted, limit, nested=nested)
+                search = Search(source, self.wanted, limit, nested=nested)
                 for region in search:
                     self._regions += 1
                     self._report(0)
                     yield region
                 if search.has_more:
                     source.note(f"Only the newest {counted(limit, 'region')} were read.")
-                if source.newest_loose_call(self._wanted):
+                if source.newest_loose_call(self.wanted):
                     source.note(_LOOSE_CALLS)
                 self.notes = source.notes
-                self.miss = None if self._regions else explain_miss(source, self._wanted)
+                self.miss = None if self._regions else explain_miss(source, self.wanted)
         finally:
             if sys.stderr.isatty():
                 print("\r\x1b[K", end="", file=sys.stderr, flush=True)

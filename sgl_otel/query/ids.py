@@ -10,7 +10,7 @@ from sgl_otel._core.errors import SettingError
 from sgl_otel.query.calls import Call
 from sgl_otel.query.filters import Filter
 from sgl_otel.query.find import Location, Search, explain_miss, open_source
-from sgl_otel.query.records import Span, dump_uris
+from sgl_otel.query.records import Span, dump_uris, is_annotation
 from sgl_otel.query.source import Source, SourceError
 from sgl_otel.query.traces import Trace
 
@@ -96,7 +96,7 @@ def resolve(identifier: str, source: Location = None) -> Selection:
 def last_runs(wanted: Filter, source: Location = None) -> tuple[Selection, Selection]:
     """The two newest regions that match, the older first."""
     with open_source(source) as opened:
-        heads = [each.head for each in islice(Search(opened, wanted), 2)]
+        heads = [each.head for each in islice(Search(opened, wanted, nested=False), 2)]
         runs = [
             Selection(trace, trace.spans.get(head.span_id), opened.notes)
             for head in heads
@@ -115,7 +115,10 @@ def _in_url(source: Source, url: re.Match[str]) -> tuple[Trace, Span | None] | N
     """Jaeger's link to one span has the span's id in `uiFind`."""
     trace = source.trace(url[1].zfill(32))
     span_id = parse_qs(urlsplit(url[0]).query).get("uifind", [""])[0]
-    return (trace, trace.spans.get(span_id)) if trace else None
+    # `annotate` leaves its span in the data folder, though the rest of the trace is elsewhere.
+    if trace is None or all(map(is_annotation, trace.spans.values())):
+        return None
+    return trace, trace.spans.get(span_id)
 
 
 def _with_prefix(source: Source, prefix: str) -> tuple[Trace, Span | None] | None:

@@ -12,7 +12,7 @@ from msgspec.structs import astuple, replace
 from sgl_otel._core import names
 from sgl_otel._core.names import clients, diagnose, genai, grammar
 from sgl_otel.query.calls import FAILED_TOOL, Call, is_server_span, step_problems, stream_calls
-from sgl_otel.query.records import Generation, Span, Status, is_region
+from sgl_otel.query.records import Generation, Span, Status, is_annotation, is_region
 
 OTHER, REGION, CALL, SERVED, COMPILE, ANNOTATION = range(6)
 """Kinds of node. SERVED is a server's span for a call, other than the call's own."""
@@ -90,7 +90,7 @@ def _nodes(walk: Iterable[tuple[int, Span]]) -> Iterator[tuple[Span, SpanNode]]:
             node.kind, node.attributes = REGION, span.resource | inherited | span.attributes
             own = {k: v for k, v in span.attributes.items() if k not in NOT_INHERITED}
             regions.append((depth, inherited | own, span))
-        elif span.attributes.get(names.KIND) == names.KIND_ANNOTATION:
+        elif is_annotation(span):
             node.kind = ANNOTATION
         elif regions and span.resource == regions[-1][2].resource:
             node.attributes = dict(span.attributes)

@@ -201,6 +201,10 @@ def is_region(span: Span) -> bool:
     return bool(span.attributes.get(names.KIND) == names.KIND_REGION)
 
 
+def is_annotation(span: Span) -> bool:
+    return bool(span.attributes.get(names.KIND) == names.KIND_ANNOTATION)
+
+
 def dump_uris(spans: Iterable[Span]) -> list[str]:
     uris = (span.attributes.get(DUMP_URI) for span in spans)
     return list(dict.fromkeys(uri for uri in uris if isinstance(uri, str)))

@@ -6,6 +6,7 @@ import pytest
 
 import sgl_otel
 from tests.support.conversations import call
+from tests.support.tempo import Tempo
 
 
 def record():
@@ -67,3 +68,15 @@ def test_bad_input_is_named_and_nothing_is_written(tracing, cli, pairs, message)
     done = cli("annotate", "last", *pairs.split())
     assert (done.status, message in done.err) == (2, True)
     assert len(sgl_otel.search("OUTER")[0].spans) == 3
+
+
+def test_a_url_still_gives_the_whole_trace_once_it_is_annotated(tmp_path, cli, monkeypatch):
+    monkeypatch.setattr("sgl_otel.cli.query.annotate._SENDING_SECONDS", 120)
+    monkeypatch.setenv("SGL_OTEL_DIR", str(tmp_path / "here"))
+    with Tempo() as backend:
+        sgl_otel.configure(directory=tmp_path / "there", endpoint=backend.url)
+        url = f"{backend.url}/trace/{record()[0]}"
+        sgl_otel.flush(120)
+        sgl_otel.shutdown()
+        assert cli("annotate", url, "score=0", "--endpoint", backend.url).status == 0
+        assert "INNER" in cli("show", url).out

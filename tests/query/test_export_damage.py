@@ -157,6 +157,14 @@ def test_an_export_past_a_limit_is_refused_by_name(make, limit, export, cli):
     assert (done.status, limit in done.err) == (2, True), done.err
 
 
+def test_an_id_that_is_not_hex_never_reaches_the_terminal(export, cli):
+    found = members(export)
+    span = next(SegmentReader(io.BytesIO(found["spans.jsonl"])).spans())
+    pack(export, found | {"spans.jsonl": Encoder().encode(replace(span, span_id="\x1b[2J"))})
+    done = cli("show", "last", "--text", "rain", "--source", export)
+    assert (done.status, done.out, "malformed" in done.err) == (2, "", True)
+
+
 def test_a_trace_that_compresses_well_still_opens(tracing, cli, tmp_path):
     with sgl_otel.region("R"):
         for _ in range(60):

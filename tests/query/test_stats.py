@@ -108,3 +108,14 @@ def test_memory_does_not_grow_with_one_large_region(tmp_path, cli, monkeypatch, 
 
     peak(10)  # The first run's imports would hide any growth.
     assert peak(1100) * 1.25 > peak(3300)
+
+
+def test_a_region_inside_one_of_the_same_name_adds_its_calls_once(tracing, cli):
+    for _ in range(2):
+        with sgl_otel.region("AGENT"), contextlib.suppress(ValueError), sgl_otel.region("AGENT"):
+            call("p", usage=(100, 10))
+            raise ValueError
+    assert has(stats(cli)["AGENT"], count=4, errors=2, calls=2, input_tokens=200)
+    assert has(stats(cli, "--status", "error")["AGENT"], count=2, calls=2)
+    runs = json.loads(cli("diff", "--region", "AGENT", "--json").out)
+    assert runs["a"]["trace_id"] != runs["b"]["trace_id"]

@@ -6,7 +6,6 @@ from dataclasses import replace
 
 from rich.text import Text
 
-from sgl_otel._core import names
 from sgl_otel.cli.arguments import ID_HELP, add_source_arguments, add_view_arguments
 from sgl_otel.cli.render.rows import MESSAGE, Row, View, row_lines
 from sgl_otel.cli.render.terminal import (
@@ -21,7 +20,7 @@ from sgl_otel.cli.render.tools import label_of
 from sgl_otel.cli.render.tree import heading, print_tree
 from sgl_otel.query.ids import Selection, resolve
 from sgl_otel.query.messages.json_lines import readable
-from sgl_otel.query.records import Generation, span_json
+from sgl_otel.query.records import Generation, is_annotation, span_json
 from sgl_otel.query.text import Hit, TextQuery
 
 _LONGEST_LINE = 300
@@ -67,7 +66,7 @@ def _matching_lines(selection: Selection, text: TextQuery, view: View) -> Iterat
     numbers = {call.span.span_id: f"#{n} " for n, call in enumerate(selection.trace.calls, 1)}
     seen: set[Row] = set()
     for span in sorted(selection.spans(), key=lambda each: each.start_ns):
-        if span.attributes.get(names.KIND) == names.KIND_ANNOTATION:
+        if is_annotation(span):
             continue
         hits = text.hits(selection.trace.with_content(span, brief=True))
         rows = dict.fromkeys(row for hit in hits for row in _rows(hit, text, view))

@@ -70,7 +70,7 @@ def run(args: Namespace) -> int:
     keys = list(dict.fromkeys(args.by))
     scan, statistics = Scan(args), RegionStatistics(keys, Prices(args.prices))
     for region in scan.regions(nested=not keys):
-        statistics.add(region)
+        statistics.add(region, scan.wanted)
     groups = statistics.groups()
     rows = [group.as_json() for group in groups]
     notes = [*filter(None, [scan.miss]), *_remarks(keys, groups), *scan.notes]

@@ -16,7 +16,7 @@ from sgl_otel.cli.render.tools import tool_rows
 from sgl_otel.query.ids import Selection
 from sgl_otel.query.messages import parsed
 from sgl_otel.query.messages.conversation import Conversation, Turn
-from sgl_otel.query.records import Generation, Span, is_region
+from sgl_otel.query.records import Generation, Span, is_annotation, is_region
 from sgl_otel.query.text import BULK
 from sgl_otel.query.traces import Trace
 
@@ -111,7 +111,7 @@ def heading(span: Span) -> Text:
 
 def _rows(span: Span, view: View, turn: Turn | None) -> Iterator[Row]:
     attributes = span.attributes
-    is_users = attributes.get(names.KIND) in (names.KIND_REGION, names.KIND_ANNOTATION)
+    is_users = is_region(span) or is_annotation(span)
     for key, value in attributes.items():
         if view.full or (is_users and not key.startswith(_OURS)):
             yield _attribute_row(key, value)

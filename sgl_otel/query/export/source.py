@@ -10,6 +10,7 @@ Nothing is unpacked to disk, and no link in a span is followed out of the file.
 """
 
 import os
+import re
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator
@@ -35,6 +36,7 @@ DUMPS = "dumps/"
 MOST_COMPRESSED_BYTES = 32 << 20
 """Longer text is stored uncompressed, so that a small file cannot expand to fill the memory."""
 
+_IDS = re.compile("[0-9a-f]{32} [0-9a-f]{16}")
 _DAMAGE = (
     *(zipfile.BadZipFile, zlib.error, EOFError, RuntimeError),
     *(NotImplementedError, AttributeError, LookupError, OverflowError, TypeError, ValueError),
@@ -135,7 +137,8 @@ class ExportSource(Source):
 
 
 def _sound(span: SpanRecord | None, trace_id: str) -> SpanRecord:
-    if span is not None and span.trace_id == trace_id:
+    """Ids are printed as they are, also in commands for the user to paste."""
+    if span and span.trace_id == trace_id and _IDS.fullmatch(f"{trace_id} {span.span_id}"):
         times = [span.start_ns, span.end_ns, *(time for _, time, _ in span.events)]
         if all(0 <= time <= END_OF_TIME for time in [*times, *(c.time_ns for c in span.contents)]):
             return span

@@ -149,8 +149,8 @@ def flatten(call: Call, counts: TokenCounts) -> FlatPrompt | None:
     is_anthropic |= attributes.get(genai.PROVIDER_NAME) == "anthropic"
     system = list(takewhile(lambda part: part.role in SYSTEM_ROLES and not is_anthropic, parts))
     parts[len(system) : len(system)] = tool_parts(span)
-    pieces = [_label(part) + part.text for part in parts]
-    ends = list(accumulate(map(len, pieces)))
+    pieces = [piece for part in parts for piece in (_label(part), part.text)]
+    ends = list(accumulate(map(len, pieces)))[1::2]
     messages = "".join(pieces)
     text = messages if batch else call.rendered or messages
 

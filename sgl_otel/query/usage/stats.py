@@ -7,6 +7,7 @@ from itertools import accumulate
 from typing import Any
 
 from sgl_otel.query import calls
+from sgl_otel.query.filters import Filter
 from sgl_otel.query.outline import CALL, COMPILE, REGION, CallUsage, SpanNode
 from sgl_otel.query.regions import StoredRegion
 from sgl_otel.query.usage.prices import Prices
@@ -135,14 +136,19 @@ class RegionStatistics:
         """The largest first."""
         return sorted(self._groups.values(), key=lambda group: (-group.count, str(group.values)))
 
-    def add(self, region: StoredRegion) -> None:
+    def add(self, region: StoredRegion, wanted: Filter) -> None:
+        """`wanted` is the filter by which all the regions are chosen."""
         if self._keys:
             self._add_by_attributes(region)
             return
         nodes = region.totals()
         run = _Run(next(nodes), (region.head.name,))
-        for node in nodes:
-            self._count(run, node)
+        outer = (each for each in region.ancestors() if each.name == region.head.name)
+        if any(map(wanted.accepts_head, outer)):  # The row gets its calls from that region.
+            run.has_failure = any(calls.FAILED in node.problems for node in nodes)
+        else:
+            for node in nodes:
+                self._count(run, node)
         self._close(run)
 
     def _add_by_attributes(self, region: StoredRegion) -> None:
