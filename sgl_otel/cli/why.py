@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import sys
 from argparse import ArgumentParser, Namespace
-from functools import partial
 
 from sgl_otel._core.errors import SettingError
 from sgl_otel._core.names import genai
@@ -15,7 +14,6 @@ from sgl_otel.cli.scanning import Scan
 from sgl_otel.diagnose.case import Inquiry
 from sgl_otel.diagnose.groups import by_cause
 from sgl_otel.diagnose.prompt.quotes import Quote, first_call_with
-from sgl_otel.diagnose.prompt.siblings import sibling_runs
 from sgl_otel.diagnose.reading import WrongReference, read_call
 from sgl_otel.diagnose.storage import RecordError
 from sgl_otel.diagnose.why import diagnose
@@ -53,7 +51,7 @@ def run(args: Namespace) -> int:
         budget=args.budget,
         force=args.force,
         is_own_source=args.quote is not None and is_own_source(args.source, args.id),
-        siblings=partial(sibling_runs, source=args.source),
+        source=args.source,
         progress=_progress,
     )
     if args.id is None:

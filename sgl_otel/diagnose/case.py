@@ -1,11 +1,12 @@
 """What a stage's check is given."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from sgl_otel._core.logprobs import TokenScores, unpack
-from sgl_otel.diagnose.checkpoint import Checkpoint
+from sgl_otel.diagnose.checkpoint import Checkpoint, named
 from sgl_otel.diagnose.record import ChoiceRecord, Record, RequestText
 from sgl_otel.diagnose.templates import sandbox
 from sgl_otel.diagnose.templates.template import Template
@@ -27,13 +28,17 @@ class Inquiry:
     force: bool = False
     is_own_source: bool = False
     """With `force`, what `replay` goes by before it sends a recorded request."""
-    siblings: Callable[["Call"], Iterable[list["Call"]]] = lambda call: ()
-    """The calls of each other run of a call's region."""
+    source: str | None = None
+    """Where the other runs of a call's region are, for `quote`."""
     progress: Callable[[str], None] = lambda line: None
     """Tells the user of slow work, on stderr."""
     cache: dict[Any, Any] = field(default_factory=dict)
     """For what a stage loads or computes once. Start a key with the stage's name."""
     run_template: sandbox.Runner = sandbox.run
+
+    @cached_property
+    def reference(self) -> Checkpoint | None:
+        return named(self.model) if self.model else None
 
     def template(self, source: str, tokens: dict[str, str]) -> Template:
         key = ("template", source, *tokens.values())

@@ -1,6 +1,6 @@
 """The part of a record that a client's own trace gives, as with a hosted API."""
 
-import json
+from collections.abc import Iterator
 from typing import Any
 
 from sgl_otel import wire
@@ -16,10 +16,10 @@ from sgl_otel.diagnose.record import (
     RequestText,
     ToolCall,
 )
-from sgl_otel.query import messages
 from sgl_otel.query.calls import Call
-from sgl_otel.wire.messages import REASONING, REFUSAL
-from sgl_otel.wire.reply import CONTENT_FILTER, LENGTH, STOP
+from sgl_otel.query.messages import reply_messages
+from sgl_otel.wire.messages import MEDIA, OTHER, REASONING, REFUSAL, TOOL_CALL
+from sgl_otel.wire.reply import CONTENT_FILTER, LENGTH, STOP, failed_choice, make_choice
 
 _HUNG_UP = (clients.ABANDONED, clients.CANCELLED, "abort")
 
@@ -66,7 +66,7 @@ def _count(call: Call, key: str) -> int | None:
 
 def _choices(call: Call) -> list[ChoiceRecord]:
     attributes = call.span.attributes
-    replies = _replies(call)
+    replies = list(_replies(call))
     reasons = attributes.get(genai.RESPONSE_FINISH_REASONS) or []
     invalid = attributes.get(grammar.INVALID_INDEX, 0)
     choices = []
@@ -99,53 +99,33 @@ def _choices(call: Call) -> list[ChoiceRecord]:
 def _engine_reason(reason: str | None) -> str | None:
     if reason is None or reason in _HUNG_UP:
         return reason and "abort"
+    if failed_choice([make_choice(0, (), reason)]):
+        return reason
     if reason.lower() in wire.CUT_REASONS:
         return LENGTH
     return CONTENT_FILTER if reason.lower() in wire.FILTERED_REASONS else STOP
 
 
-def _replies(call: Call) -> list[tuple[ParsedReply, bool]]:
+def _replies(call: Call) -> Iterator[tuple[ParsedReply, bool]]:
     """Each choice's reply, and whether the model refused."""
-    attributes = call.span.attributes
-    protocol = wire.PROTOCOLS.get(str(attributes.get(clients.REQUEST_PROTOCOL)))
-    body = markup.parsed(attributes.get(clients.RESPONSE_BODY))
-    if protocol is None or not isinstance(body, dict | list):
-        return [(_from_parts(parts), False) for parts in messages.reply_parts(call.span)]
-    problems = attributes.get(clients.TOOL_CALL_PROBLEMS, ())
-    replies = []
-    for choice in wire.Request(protocol, {}, "").read_reply(body).choices:
-        parts = choice.message.parts
-        calls = [  # A built-in or a custom tool takes free text.
+    attributes, recorded = call.span.attributes, reply_messages(call.span)
+    # A built-in or a custom tool takes free text. The HTTP hooks tell that from broken JSON.
+    may_be_broken = clients.REQUEST_PROTOCOL not in attributes or (
+        clients.BROKEN_ARGUMENTS in attributes.get(clients.TOOL_CALL_PROBLEMS, ())
+    )
+    for index, completion in enumerate(call.span.completions):
+        parts = recorded[index].parts if index < len(recorded) else ()
+        calls = [
             ToolCall(
-                each.name or "",
-                each.text if is_json or clients.BROKEN_ARGUMENTS in problems else "",
+                each.name or "", each.text if may_be_broken or isinstance(each.value, dict) else ""
             )
-            for each in choice.tool_calls
-            for is_json in [isinstance(each.value, dict)]
+            for each in parts
+            if each.kind == TOOL_CALL and not each.by_server
         ]
         reasoning = "".join(each.text for each in parts if each.kind == REASONING)
         # An image, or a tool that the server ran, is an answer too.
-        content = choice.text or "".join(
-            each.text for each in parts if each.kind in ("media", "other")
-        )
-        replies.append(
-            (ParsedReply(content, reasoning, calls), any(p.kind == REFUSAL for p in parts))
-        )
-    return replies
-
-
-def _from_parts(parts: list[messages.FlatPart]) -> ParsedReply:
-    reply = ParsedReply()
-    for part in parts:
-        if part.kind == messages.TOOL_CALL:
-            arguments = markup.parsed(part.text).get("arguments") or ""
-            text = arguments if isinstance(arguments, str) else json.dumps(arguments)
-            reply.tool_calls.append(ToolCall(part.name or "", text))
-        elif part.kind == messages.REASONING:
-            reply.reasoning += part.text
-        else:
-            reply.content += part.text
-    return reply
+        content = completion or "".join(each.text for each in parts if each.kind in (MEDIA, OTHER))
+        yield ParsedReply(content, reasoning, calls), any(each.kind == REFUSAL for each in parts)
 
 
 def _tools(call: Call, choices: list[ChoiceRecord]) -> list[dict[str, Any]]:

@@ -80,7 +80,7 @@ def _without_record(call: Call, trace: Trace, inquiry: Inquiry) -> Evidence:
     elif record.choices and not any(each.text for each in record.choices):
         notes.append(f"Little could be checked, since {_CONTENT_OFF}.")
     indexes = range(len(record.choices) or 1)
-    reference = _named(inquiry) if inquiry.model else None
+    reference = inquiry.reference
     cases = [Case(record, at, reference, inquiry, _ONLY_CLIENT, call, trace) for at in indexes]
     return Evidence(call, cases, notes, call.span.incomplete)
 
@@ -110,17 +110,9 @@ def _add_worker_spans(record: Record, request: Span, trace: Trace) -> list[str]:
     return lost
 
 
-def _named(inquiry: Inquiry) -> Checkpoint:
-    if "reference" not in inquiry.cache:
-        inquiry.cache["reference"] = checkpoint.named(inquiry.model or "")
-    found: Checkpoint = inquiry.cache["reference"]
-    return found
-
-
 def _reference(record: Record, inquiry: Inquiry, notes: list[str]) -> Checkpoint | None:
     served = record.server
-    if inquiry.model:
-        reference = _named(inquiry)
+    if reference := inquiry.reference:
         if mismatch := _mismatch(record, reference):
             raise WrongReference(f"--model {reference.name} is not what was served: {mismatch}")
         return reference

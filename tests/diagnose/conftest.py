@@ -92,7 +92,7 @@ class Engine:
             route="/v1/chat/completions",
             chat=True,
             parameters={"temperature": 0, "max_tokens": 64, **switches},
-            requested={"temperature": 0, "max_tokens": 64},
+            requested={"temperature": 0, "max_tokens": 64, **switches},
             end_ids=[end],
             prompt_tokens=len(prompt),
             choices=[choice],

@@ -216,6 +216,14 @@ def test_a_clients_trace_alone(hosted, why, message, reason, fields, found):
     assert "no record from the server" in report["notes"][-1]
 
 
+@pytest.mark.parametrize(("reason", "kind"), [("eos", None), ("error", "ended by the server")])
+def test_the_finish_reason_of_a_generation_block(why, reason, kind):
+    with sgl_otel.region("R"), sgl_otel.generation(prompt="Hi") as call:
+        call.completion("It is", reason)
+    cause = why("last")["cause"]
+    assert (cause and cause["kind"]) == kind
+
+
 def test_of_a_traces_calls_the_first_with_a_cause_is_shown(hosted, why):
     with sgl_otel.region("R"):
         for reason in ("stop", "length", "stop"):

@@ -277,6 +277,37 @@ def test_the_finish_reason_that_the_client_got(engine, cause, chat, told, found)
     assert cause(record) == found
 
 
+@pytest.mark.parametrize("sent", [{"tool_choice": "none"}, {"parallel_tool_calls": False}])
+def test_calls_that_the_caller_ruled_out(engine, cause, sent):
+    record = engine.record(HEALTHY["two calls"])
+    record.parameters |= sent
+    assert cause(record) == ("parser", "tool call not allowed")
+
+
+def test_an_argument_that_the_server_kept_from_the_template(engine, cause):
+    record = engine.record(HEALTHY["one turn"])
+    record.template_arguments = ["enable_thinking"]
+    record.text.template_arguments = {"add_generation_prompt": True}
+    assert cause(record) == ("parameters", "template argument ignored")
+
+
+def test_a_pattern_that_the_engine_never_got(engine, cause):
+    record = engine.record(HEALTHY["one turn"])
+    record.requested["grammar"] = True
+    assert cause(record) == ("grammar", "grammar dropped")
+
+
+@pytest.mark.parametrize("skips", [True, False])
+@pytest.mark.parametrize("is_skipped", [True, False])
+def test_a_control_token_in_the_text_follows_skip_special_tokens(engine, why, skips, is_skipped):
+    record = engine.record(Chat([QUESTION], "It is<|im_start|> Paris."))
+    record.parameters["skip_special_tokens"] = skips
+    if is_skipped:
+        record.choices[0].text.raw = record.choices[0].text.reply.content = "It is Paris."
+    verdict = why(engine.finish(record))["verdicts"]["detokenizer"]
+    assert verdict == ("ok" if skips == is_skipped else "fault")
+
+
 def test_a_stop_string_that_did_not_stop_it(engine, cause):
     record = engine.record(HEALTHY["one turn"])
     record.text.stop = record.text.requested_stop = ["is Pa"]

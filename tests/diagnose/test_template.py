@@ -36,10 +36,14 @@ def test_a_dropped_generation_prompt_is_found_in_any_family(engine, family, name
     record = engine.record(Chat([QUESTION], fields={"add_generation_prompt": False}), family[name])
     record.files = Files(family[name], engine.tokenizer.special_tokens_map)
     case = Case(record, inquiry=Inquiry(run_template=jinja.run))
-    assert stage.check(case).verdict == "ok"  # The caller asked for that.
-    del record.parameters["add_generation_prompt"]
     adds_nothing = record.text.rendered == engine.render(Chat([QUESTION]), family[name])
-    assert stage.check(case).kind == (None if adds_nothing else "assistant header missing")
+    kind = None if adds_nothing else "assistant header missing"
+    found = stage.check(case)
+    assert (found.kind, found.by_caller) == (kind, not adds_nothing)
+    for dropped in (record.requested, record.parameters):  # By the server, then by the template.
+        del dropped["add_generation_prompt"]
+        found = stage.check(case)
+        assert (found.kind, found.by_caller) == (kind, False)
 
 
 @pytest.mark.parametrize(
@@ -107,6 +111,22 @@ def test_content_that_is_printed_as_a_python_list_is_found(engine, why):
     assert why(engine.finish(record))["cause"] is None  # Here it is the message's own text.
     record.text.messages[1] = assistant("")
     assert why(engine.finish(record))["cause"]["kind"] == "stray text"
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "kind"),
+    [
+        ("# Tools", "Never mention prices.\n# Tools", "stray text"),
+        ("How far ahead", "", "tools missing"),
+        ('"parameters": {', '"strict": false, "defer_loading": null, "parameters": {', None),
+    ],
+)
+def test_what_the_engine_did_before_a_sound_template(engine, why, old, new, kind):
+    record = engine.record(HEALTHY["a result in JSON"])
+    record.text.rendered = record.text.rendered.replace(old, new)
+    record.tokens.prompt = engine.encode(record.text.rendered)
+    cause = why(engine.finish(record))["cause"]
+    assert (cause and cause["kind"]) == kind
 
 
 def test_a_difference_from_the_reference_is_a_fault_only_where_it_touches(engine, why):

@@ -15,6 +15,7 @@ from sgl_otel._core.errors import Error
 from sgl_otel.diagnose.prompt.chats import as_chat, spaced
 from sgl_otel.diagnose.prompt.quotes import Occurrence
 from sgl_otel.diagnose.reference.loading import check_tokens, load_model
+from sgl_otel.diagnose.wording import first_difference
 
 _MOST_PARAMETERS_IN_FLOAT32 = 2e9
 """Few CPUs are fast in 16 bits, but a larger model would not fit in 32."""
@@ -77,7 +78,7 @@ class LocalModel:
 
     def _cache_of(self, ids: list[int]) -> Any:
         """As much of the start of these tokens as an earlier pass has computed."""
-        shared = [(_shared_length(ids, old), cache) for old, cache in self._longest]
+        shared = [(first_difference(ids, old), cache) for old, cache in self._longest]
         length, cache = max(shared, key=lambda each: each[0], default=(0, None))
         if cache is None or not length:
             return DynamicCache(config=self._model.config)
@@ -88,10 +89,3 @@ class LocalModel:
     def _keep(self, ids: list[int], cache: Any) -> None:
         if all(type(layer) is DynamicLayer for layer in cache.layers):  # Others cannot be cut.
             self._longest = sorted([*self._longest, (ids, cache)], key=lambda e: len(e[0]))[-3:]
-
-
-def _shared_length(ours: list[int], theirs: list[int]) -> int:
-    differences = (
-        at for at, pair in enumerate(zip(ours, theirs, strict=False)) if pair[0] != pair[1]
-    )
-    return next(differences, min(len(ours), len(theirs)))

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from sgl_otel.diagnose.prompt.lines import Line, Prompt
 from sgl_otel.diagnose.prompt.quotes import Quote
+from sgl_otel.diagnose.prompt.siblings import Sibling
 
 _WORD = re.compile(r"\w+")
 _NUMBER_WORDS = "zero one two three four five six seven eight nine ten eleven twelve"
@@ -18,14 +19,6 @@ _ALIKE = 0.5
 """The least share of two lines' words that makes one a variant of the other."""
 _MOST_USUAL_FORMS = 3
 _FEW_RARE_LINES = 3
-
-
-@dataclass(frozen=True)
-class Sibling:
-    """Another run of the same region."""
-
-    lines: frozenset[str]
-    has_quote: bool
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,6 @@
 
 from sgl_otel.diagnose.case import Case
 from sgl_otel.diagnose.findings import Finding, fault, ok, unknown
-from sgl_otel.diagnose.record import ChoiceText
 from sgl_otel.diagnose.wording import as_json, contrast, counted
 
 
@@ -18,7 +17,7 @@ def check(case: Case) -> Finding | None:
     if (reference := case.named_reference) and reference.tokenizer:
         spelled, by = reference.tokenizer.decode(tokens.ids, False), "the reference"
     end = case.end_text
-    if spelled != text.raw + end and not _agrees(case, text, spelled):
+    if spelled not in (text.raw + end, text.raw) and not _agrees(case, text.raw, spelled):
         shown = contrast(("text", _bare(case, text.raw)), ("ids spell", _bare(case, spelled)))
         summary = f"The output's text is not what its ids spell in {by}."
         return fault("text differs from the ids", summary, *shown, _differing_decoder(case))
@@ -27,28 +26,48 @@ def check(case: Case) -> Finding | None:
     )
     if end and not keeps and text.reply and text.reply.content.endswith(end):
         return fault("end token in the text", f"The reply ends in the end token's text, {end!r}.")
+    if found := _control_token(case, text.raw, tokens.ids):
+        return found
     count = len(tokens.ids)
     return ok(f"the text is what {counted(count, 'id')} spell{'s' * (count == 1)} in {by}")
 
 
-def _agrees(case: Case, text: ChoiceText, spelled: str) -> bool:
-    choice, raw = case.choice, text.raw or ""
-    if raw == spelled:
-        return True
+def _control_token(case: Case, raw: str, ids: list[int]) -> Finding | None:
+    """One that was kept or skipped against `skip_special_tokens`."""
+    skips = case.record.parameters.get("skip_special_tokens")
+    tokenizer = case.reference.tokenizer if case.reference else None  # It skips them by default.
+    if skips is None or case.choice.stopped_by in ("string", "regex") or _was_cut_short(case):
+        return None
+    for token in sorted(case.special.keys() & set(ids[:-1])):
+        marker, name = case.special[token].strip(), case.token(token)
+        if not skips and marker not in raw:
+            summary = f"The text lacks {name}, though skip_special_tokens is off."
+            return fault("text differs from the ids", summary)
+        if skips and tokenizer and marker and marker in raw and not tokenizer.decode([token]):
+            summary = f"The text has {name}, though skip_special_tokens is on."
+            return fault("text differs from the ids", summary)
+    return None
+
+
+def _agrees(case: Case, raw: str, spelled: str) -> bool:
     if "\ufffd" in spelled:  # Engines differ in what they make of bytes that are no character.
         raw, spelled = raw.replace("\ufffd", ""), spelled.replace("\ufffd", "")
     if _lost_indentation(case, raw, spelled):
         return False
-    raw, spelled = (_bare(case, each).lstrip(" ") for each in (raw, spelled))
-    if raw == spelled:
-        return True
-    if spelled.startswith(raw):
-        rest = spelled[len(raw) :]
-        if choice.stopped_by == "string" and text.stop_string:
-            stop = _bare(case, text.stop_string).strip(" ")
-            return rest.lstrip(" ").startswith(stop) or raw.endswith(stop)
-        return choice.stopped_by == "regex" or choice.stop_is_word or _was_cut_short(case)
+    for blanks in (" ", ""):  # Engines may put spaces around a control token.
+        kept, whole = (_bare(case, each, blanks).lstrip(" ") for each in (raw, spelled))
+        if kept == whole or (whole.startswith(kept) and _may_lack(case, kept, whole[len(kept) :])):
+            return True
     return False
+
+
+def _may_lack(case: Case, kept: str, rest: str) -> bool:
+    """Whether the rest of what the ids spell was cut off for a reason."""
+    choice = case.choice
+    if choice.stopped_by == "string" and choice.text and choice.text.stop_string:
+        stop = _bare(case, choice.text.stop_string).strip(" ")
+        return rest.lstrip(" ").startswith(stop) or kept.endswith(stop)
+    return choice.stopped_by == "regex" or choice.stop_is_word or _was_cut_short(case)
 
 
 def _lost_indentation(case: Case, raw: str, spelled: str) -> bool:
@@ -64,12 +83,12 @@ def _was_cut_short(case: Case) -> bool:
     return overshot or choice.finish_reason not in ("stop", "length")
 
 
-def _bare(case: Case, text: str) -> str:
-    """Engines skip control tokens or not by the request, and may put spaces around them."""
+def _bare(case: Case, text: str, blanks: str = " ") -> str:
+    """Without the output's control tokens, which engines skip or not by the request."""
     tokens = case.choice.tokens
     for token, added in case.special.items():
         if added.strip() and tokens and token in tokens.ids:
-            text = "".join(part.strip(" ") for part in text.split(added))
+            text = "".join(part.strip(blanks) for part in text.split(added))
     return text.rstrip(" ") if case.choice.stop_id is not None else text
 
 

@@ -34,6 +34,8 @@ def check(case: Case) -> Finding | None:
     if record.grammar and (choice.finish_reason == "error" or "grammar" in case.error_text.lower()):
         summary = "The engine ended the request on an error of its grammar."
         return fault("grammar failed", summary, case.error_text.partition("\n")[0])
+    if record.choices and record.requested.get("grammar") and not record.grammar and not schema:
+        return fault("grammar dropped", "The caller sent a grammar, and the engine applied none.")
     if not record.choices or (record.grammar is None and schema is None):
         return _masked_without_grammar(case)
     if text is None:

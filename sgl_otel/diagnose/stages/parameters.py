@@ -66,9 +66,14 @@ def check(case: Case) -> Finding:
         for name, value in defaults.items()
         if name not in _SAMPLING or not _is_greedy(record) or name == "temperature"
     )
-    if own := [name for name in (*_PENALTIES, *_SWITCHES) if sources.get(name) == "request"]:
+    own = [name for name in sources if sources[name] == "request" and _steers(record, name)]
+    if own:
         notes += (f"The caller's own {listed(own)} can steer the answer away from the model's.",)
     return ok("no field was ignored or overridden", notes=notes)
+
+
+def _steers(record: Record, name: str) -> bool:
+    return name not in _SAMPLING or (name == "temperature" and record.parameters[name] > 1)
 
 
 def _ignored(record: Record) -> Finding | None:
@@ -129,7 +134,12 @@ def _unread_argument(case: Case) -> Finding | None:
     if not record.template_arguments or not case.template or not case.template.variables:
         return None
     read = case.template.variables
-    given = {*record.template_arguments, *case.request.template_arguments}
+    passed = case.request.template_arguments
+    dropped = read.intersection(record.template_arguments).difference(passed, _ENGINES_OWN)
+    if passed and dropped:
+        summary = f"The server did not pass {listed(sorted(dropped))} on to the chat template."
+        return fault("template argument ignored", summary)
+    given = {*record.template_arguments, *passed}
     # Clients send the switch for thinking under several names, and engines translate it.
     thinks = any(_THINKING.search(name) for name in given & read)
     unread = [

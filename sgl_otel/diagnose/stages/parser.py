@@ -111,17 +111,7 @@ def _from_counts(case: Case) -> Finding | None:
     if found is None or choice.finish_reason != "stop":
         return None
     if found.tool_calls:
-        is_free = case.record.parameters.get("tool_choice") in (None, "auto")
-        is_chat_api = (case.record.route or "").endswith("/chat/completions")
-        if (
-            is_free
-            and is_chat_api
-            and choice.stopped_by == "token"
-            and choice.delivered_reason == "stop"
-        ):
-            summary = "The reply has a tool call, but ends with 'stop', so a client may not run it."
-            return fault("wrong finish reason", summary, _parser(case, "tool"))
-        return None
+        return _with_calls(case, found.tool_calls)
     if choice.delivered_reason in ("tool_calls", "tool_use"):
         summary = f"The reply ends with {choice.delivered_reason!r}, but has no tool call."
         return fault("tool call lost", summary, _parser(case, "tool"))
@@ -132,6 +122,27 @@ def _from_counts(case: Case) -> Finding | None:
         where = "only reasoning" if found.reasoning else "nothing"
         summary = f"The model wrote {choice.output_tokens:,} tokens, and the reply has {where}."
         return fault("empty reply", summary)
+    return None
+
+
+def _with_calls(case: Case, count: int) -> Finding | None:
+    record, choice, parser = case.record, case.choice, _parser(case, "tool")
+    allowed, has = (
+        record.parameters.get("tool_choice"),
+        f"The reply has {counted(count, 'tool call')}",
+    )
+    if allowed == "none":
+        return fault("tool call not allowed", f"{has}, though tool_choice is 'none'.", parser)
+    if count > 1 and record.parameters.get("parallel_tool_calls") is False:
+        return fault("tool call not allowed", f"{has}, though parallel_tool_calls is off.", parser)
+    is_chat_api = (record.route or "").endswith("/chat/completions")
+    is_whole = choice.stopped_by == "token" and allowed in (None, "auto")
+    if is_chat_api and is_whole and choice.delivered_reason == "stop":
+        return fault(
+            "wrong finish reason",
+            f"{has}, but ends with 'stop', so a client may not run it.",
+            parser,
+        )
     return None
 
 

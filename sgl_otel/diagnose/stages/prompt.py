@@ -1,9 +1,6 @@
 """The `prompt` stage: which line of the prompt led to the words of `--quote`."""
 
 import math
-from collections.abc import Iterator
-from contextlib import suppress
-from importlib import import_module
 
 from sgl_otel._core.errors import Error, require
 from sgl_otel.diagnose.case import Case, Inquiry
@@ -12,9 +9,9 @@ from sgl_otel.diagnose.prompt.bisection import Attribution, attribute
 from sgl_otel.diagnose.prompt.lines import Line, Prompt
 from sgl_otel.diagnose.prompt.quotes import Occurrence, Quote, answers_of
 from sgl_otel.diagnose.prompt.remote import RemoteModel
-from sgl_otel.diagnose.prompt.suspects import Sibling, Suspect, rank
+from sgl_otel.diagnose.prompt.siblings import siblings_of
+from sgl_otel.diagnose.prompt.suspects import Suspect, rank
 from sgl_otel.diagnose.prompt.trials import Ask, Asking, CallBudget, OutOfBudget, Score, Scoring
-from sgl_otel.query.calls import Call
 from sgl_otel.query.replay.prepared import prepare as prepare_replay
 from sgl_otel.query.replay.server import ModelServer
 
@@ -36,27 +33,12 @@ def check(case: Case) -> Finding | None:
     except Error as error:
         return unknown(str(error))
     prompt = Prompt(replay.request)
-    suspects = rank(prompt, quote, answers[case.index], list(_siblings(inquiry, call, quote)))
+    suspects = rank(prompt, quote, answers[case.index], siblings_of(call, quote, inquiry.source))
     if not (inquiry.url or inquiry.model):
         return _suspected(prompt, quote, suspects, _TEST_THEM)
     if inquiry.url and not inquiry.force:
         replay.require_sendable(is_own=inquiry.is_own_source)
     return _tested(inquiry, prompt, quote, said, suspects)
-
-
-def _siblings(inquiry: Inquiry, call: Call, quote: Quote) -> Iterator[Sibling]:
-    """A run's lines are those of its calls that have the same model and about as long a prompt."""
-    size = _size(call)
-    for calls in inquiry.siblings(call):
-        nearest = min(calls, key=lambda each: abs(_size(each) - size))
-        with suppress(Error):
-            prompts = [Prompt(prepare_replay(each).request) for each in (nearest, calls[-1])]
-            lines = frozenset(line.text for p in prompts for line in (*p.lines, *p.question))
-            yield Sibling(lines, any(quote.find(answers_of(each)) for each in calls))
-
-
-def _size(call: Call) -> int:
-    return len(call.span.prompt) if isinstance(call.span.prompt, list) else 1
 
 
 def _suspected(prompt: Prompt, quote: Quote, suspects: list[Suspect], caveat: str) -> Finding:
@@ -66,10 +48,10 @@ def _suspected(prompt: Prompt, quote: Quote, suspects: list[Suspect], caveat: st
     if not found:
         return unknown(f"none of the {len(prompt.lines):,} lines stands out; {caveat}")
     top, *others = found
-    details = [_origin(top.line), *top.reasons, f"a suspect, not a proof: {caveat}"]
+    details = [*top.reasons, f"a suspect, not a proof: {caveat}"]
     details += [f"next: {each.line.text!r}, in {_place(each.line)}" for each in others]
     summary = f"{top.line.text!r} may have led to {quote.text!r}."
-    return fault("a suspect line", summary, *details, line=top.line.text, message=top.line.message)
+    return _at_line(top.line, "a suspect line", summary, *details)
 
 
 def _tested(
@@ -108,8 +90,9 @@ def _models(inquiry: Inquiry, said: Occurrence) -> tuple[Ask, Score | None]:
     if remote and not inquiry.model:
         return remote.ask, None
     require("torch", "all")
-    answer_tokens = len(said.before + said.words) // 2 + 32
-    local = import_module("sgl_otel.diagnose.prompt.local").LocalModel(inquiry.model, answer_tokens)
+    from sgl_otel.diagnose.prompt.local import LocalModel
+
+    local = LocalModel(inquiry.model or "", answer_tokens=len(said.before + said.words) // 2 + 32)
     return (remote or local).ask, local.score
 
 
@@ -136,21 +119,18 @@ def _concluded(prompt: Prompt, quote: Quote, found: Attribution, evidence: list[
         return ok(summary, details=tuple(e for e in evidence if not e.startswith("asked")))
     if not found.causes:
         summary = f"The question itself has {quote.text!r}, and no other line matters."
-        return fault(
-            "a line", summary, _origin(asked[0]), line=asked[0].text, message=asked[0].message
-        )
+        return _at_line(asked[0], "a line", summary)
     top, *others = found.causes
-    details = [_origin(top)]
-    details += [f"this also suffices: {line.text!r}, in {_place(line)}" for line in others]
+    details = [f"this also suffices: {line.text!r}, in {_place(line)}" for line in others]
     if found.partner:
         details.append(f"it needs {found.partner.text!r}, in {_place(found.partner)}")
     details += [each.replace("without it", "without them") if others else each for each in evidence]
-    summary = f"{top.text!r} led to {quote.text!r}."
-    return fault("a line", summary, *details, line=top.text, message=top.message)
+    return _at_line(top, "a line", f"{top.text!r} led to {quote.text!r}.", *details)
 
 
-def _origin(line: Line) -> str:
-    return f"it came in {_place(line)}"
+def _at_line(line: Line, kind: str, summary: str, *details: str) -> Finding:
+    origin = f"it came in {_place(line)}"
+    return fault(kind, summary, origin, *details, line=line.text, message=line.message)
 
 
 def _place(line: Line) -> str:

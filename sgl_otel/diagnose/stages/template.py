@@ -13,6 +13,7 @@ from sgl_otel.diagnose.templates import presence
 from sgl_otel.diagnose.templates.comparison import (
     could_render,
     differing_line,
+    engine_changes,
     is_plain,
     render_request,
 )
@@ -53,7 +54,11 @@ def check(case: Case) -> Finding | None:
     compared = _compare(case, prompt)
     if found:
         return _with_line(found, case, compared)
-    if compared and compared.verdict != "ok":
+    if compared and compared.verdict == "fault":
+        return compared
+    if changed := _changed_by_engine(case, prompt):
+        return changed
+    if compared and compared.verdict == "unknown":
         return compared
     if tools:
         return tools
@@ -153,14 +158,14 @@ def _wrong_ending(case: Case, layout: Layout, messages: list[Message]) -> Findin
             return None
         return fault("prefill closed", f"The last message was to be continued, but {ending}.")
     role = messages[-1].get("role") if messages else None
-    if parameters.get("add_generation_prompt") is False or role not in ("user", "tool"):
+    if role not in ("user", "tool"):
         return None
     missing = f"The prompt does not end where the assistant begins: {ending}."
     header = case.template and case.template.header_after(str(role))
     if not header:
         ends = tuple(case.special[each] for each in case.record.end_ids if each in case.special)
         is_closed = case.template is None and prompt.rstrip().endswith(ends)
-        return fault("assistant header missing", missing) if is_closed else None
+        return _no_header(case, missing) if is_closed else None
     if last and prompt.endswith(last.text + header):
         return None
     expected = _HEADER_PIECES.findall(header)
@@ -170,12 +175,20 @@ def _wrong_ending(case: Case, layout: Layout, messages: list[Message]) -> Findin
     elsewhere = f"elsewhere the template opens an answer with {quote(header, from_end=True)}"
     lacks_line_end = header.endswith("\n") and tail.endswith(header.rstrip("\n"))
     if lacks_line_end or not all(each in remaining for each in expected):
-        return fault("assistant header missing", missing, elsewhere)
+        return _no_header(case, missing, elsewhere)
     opener = markup.MARKER.split(header, 1)[-1].strip() or header.strip()
     if opener and last and last.at >= 0 and tail.count(opener) > 1:
         summary = f"The prompt opens the assistant's turn twice: {ending}."
         return fault("assistant header doubled", summary, elsewhere)
     return None
+
+
+def _no_header(case: Case, summary: str, elsewhere: str | None = None) -> Finding:
+    record, switch = case.record, "add_generation_prompt"
+    is_off = record.parameters.get(switch) is False
+    is_sent = switch in record.requested or switch in record.template_arguments or not record.route
+    reason = f"the {'caller' if is_sent else 'server'} turned {switch} off" if is_off else elsewhere
+    return fault("assistant header missing", summary, reason, by_caller=is_off and is_sent)
 
 
 def _after_last_message(prompt: str, last: MessagePiece | None, header: str) -> str:
@@ -242,6 +255,22 @@ def _documented(tool: object) -> list[str]:
     schema = fields.get("parameters")
     names = schema.get("properties") if isinstance(schema, dict) else None
     return [str(fields.get("description") or ""), *(names if isinstance(names, dict) else ())]
+
+
+def _changed_by_engine(case: Case, prompt: str) -> Finding | None:
+    """What an engine does before its template shows in neither template. Servers skip this."""
+    record = case.record
+    if case.template is None or case.call is None or record.media:
+        return None
+    added, lost = engine_changes(case.template, record, case.time, prompt)
+    if len(added) > 1:
+        shown = quote(prompt[max(prompt.lower().find(added[0]), 0) :])
+        summary = f"The prompt has text from neither the request nor the template: {shown}."
+        return fault("stray text", summary)
+    if lost and record.parameters.get("tool_choice") not in ("none", "named"):
+        words = listed(map(repr, lost[:4]))
+        return fault("tools missing", f"The prompt lacks {words} of the tools' schemas.")
+    return None
 
 
 def _compare(case: Case, prompt: str) -> Finding | None:

@@ -1,5 +1,8 @@
 """Renders a request as the engines would, and finds the line on which two templates differ."""
 
+import calendar
+import json
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from difflib import SequenceMatcher
@@ -8,13 +11,20 @@ from typing import Any
 
 from sgl_otel.diagnose import markup
 from sgl_otel.diagnose.record import Message, Record, RequestText
-from sgl_otel.diagnose.templates.presence import calls_of, texts_of
+from sgl_otel.diagnose.templates.presence import calls_of, spaced, texts_of
 from sgl_otel.diagnose.templates.template import Template, TemplateFailure, with_text_parts
 from sgl_otel.diagnose.wording import contrast
 
 _MAX_TRIED = 12
 _HALF_DAY = 43_200
 _PLAIN_ROLES = ("system", "user", "assistant")
+_WORD = re.compile(r"[^\W\d_]{2,}")
+_ENGINES_WORDS = (
+    "type function name description parameters strict defer_loading id index arguments text "
+    "content true false null none system user assistant tool "
+    "object properties string integer number boolean array dict str int float bool list tuple"
+)
+"""Engines fill in a tool's or a call's optional fields, and respell a schema's types."""
 
 
 def render_request(template: Template, record: Record, time: float) -> str:
@@ -42,6 +52,31 @@ def could_render(template: Template, record: Record, time: float, prompt: str) -
             if template.render(form, time + shift * _HALF_DAY, variables) == prompt:
                 return True
     return False
+
+
+def engine_changes(
+    template: Template, record: Record, time: float, prompt: str
+) -> tuple[list[str], list[str]]:
+    """The prompt's words that the template does not write, and the schemas' words that it lacks.
+
+    Words are compared, since engines differ in blanks, in the order of keys and around a prefill.
+    """
+    if (rendered := _attempt(template, record, time)) in (None, prompt) or not record.text:
+        return [], []
+    tools = markup.functions(record.text.tools).values()
+    dates = " ".join([*calendar.month_name, *calendar.month_abbr, *calendar.day_name])
+    request = json.dumps([record.text.tools, record.text.messages])
+    known, used = _words(f"{rendered} {request} {dates} {_ENGINES_WORDS}"), _words(prompt)
+    schemas = json.dumps([each.get("parameters") for each in tools])
+    offered = _words(schemas).keys() - _words(_ENGINES_WORDS).keys()
+    lost = [each for each in _words(rendered or "") if each in offered and each not in used]
+    return [each for each in used if each not in known], lost
+
+
+def _words(text: str) -> dict[str, None]:
+    """In order, without repeats."""
+    plain = spaced(markup.unescaped(markup.unescaped(text)))
+    return dict.fromkeys(_WORD.findall(markup.MARKER.sub(" ", plain).lower()))
 
 
 def _inputs(record: Record) -> tuple[list[Message], dict[str, Any]]:
