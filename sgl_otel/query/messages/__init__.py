@@ -82,7 +82,7 @@ def prompt_parts(generation: RecordedCall) -> list[FlatPart]:
 
 def reply_parts(generation: RecordedCall) -> list[list[FlatPart]]:
     """For each choice: its reasoning, its text, then its tool calls."""
-    replies, choices = _replies(generation), []
+    replies, choices = reply_messages(generation), []
     for index, completion in enumerate(generation.completions):
         found = message_parts(replies[index]) if index < len(replies) else []
         others = [part for part in found if part.kind not in (TEXT, FIELDS)]
@@ -123,7 +123,7 @@ def _instructions(generation: RecordedCall) -> list[messages.Part]:
     return (request.system if request else []) or messages.read_parts(listed)
 
 
-def _replies(generation: RecordedCall) -> list[messages.Message]:
+def reply_messages(generation: RecordedCall) -> list[messages.Message]:
     """The conventions' attribute comes last, since it is shortened when it is long."""
     body = generation.attributes.get(clients.RESPONSE_BODY)
     request = _request(generation, {}) if body else None
