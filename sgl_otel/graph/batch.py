@@ -11,9 +11,10 @@ import torch
 from sgl_otel._core.guard import contained, containing
 from sgl_otel.graph.base import arena, gate
 from sgl_otel.graph.base.fingerprint import OpenFingerprint
-from sgl_otel.graph.base.record import (
+from sgl_otel.graph.base.step import (
     ACCEPTED_COUNTS,
     ACCEPTED_ROWS,
+    POSITIONS,
     SAMPLED,
     TOKEN_IDS,
     BatchRequest,
@@ -21,7 +22,7 @@ from sgl_otel.graph.base.record import (
 )
 from sgl_otel.graph.options import FLIGHT, FULL
 from sgl_otel.graph.step import copying, recorder, scope
-from sgl_otel.graph.step.rows import Rows, as_integers, pick_rows
+from sgl_otel.graph.step.rows import Rows, add_tokens, as_integers, pick_rows
 
 __all__ = [
     "BatchRequest",
@@ -80,31 +81,25 @@ def batch_step(
     with scope.opened(owner) as block:
         if (step := block.step) is not None:
             with containing("the start of a step"):
-                _describe_batch(step, requests, attributes, samples_later)
-                step.copies.padded_rows = padded_rows
-                rows = Rows(
-                    step.copies.rows, requests, Rows().with_tokens(token_ids, positions).tokens
-                )
-                rows.apply_to(step)
+                step.attributes, step.copies.padded_rows = attributes or {}, padded_rows
+                _set_requests(step, requests)
+                if samples_later and step.is_traced and step.stores_tokens:
+                    step.sampled = threading.Event()
+                add_tokens(step.copies, as_integers({TOKEN_IDS: token_ids, POSITIONS: positions}))
                 pick_rows(step, requests)
         yield
 
 
-def _describe_batch(
-    step: Step,
-    requests: Sequence[BatchRequest],
-    attributes: Mapping[str, object] | None,
-    samples_later: bool,
-) -> None:
-    step.is_served, step.requests, step.attributes = True, requests, attributes or {}
+def _set_requests(step: Step, requests: Sequence[BatchRequest]) -> None:
+    recorder.has_seen_private |= any(request.is_private for request in requests)
+    step.is_served, step.requests = True, requests
+    step.follows_private, step.watched = recorder.has_seen_private, recorder.watched
     sizes = [request.rows for request in requests if request.rows is not None]
     step.copies.rows = sum(sizes) if len(sizes) == len(requests) else None
-    recorder.has_seen_private |= any(request.is_private for request in requests)
-    step.follows_private, step.watched = recorder.has_seen_private, recorder.watched
-    if not step.is_traced:
-        step.copies.wants_values &= step.options.mode != FULL
-    elif samples_later and step.stores_tokens:
-        step.sampled = threading.Event()
+    # A sum over a small batch of embeddings would name its withheld tokens.
+    step.copies.sums_rows = step.keeps_every_row
+    if step.options.mode == FULL and not step.is_traced:
+        step.copies.wants_values = False
 
 
 def note_padded_rows(count: int) -> None:
@@ -127,7 +122,10 @@ def supply_tokens(
     if owner is None or recorder.engine_driven or gate.is_capturing():
         return
     step = owner.implicit.begin(bool(fingerprints)) if block is None else block.step
-    if step is None or step.copies.integers:
+    if step is None:
+        return
+    step.model = recorder.model  # a step that was already open has that of the last forward pass
+    if step.copies.integers:
         return
     rows = Rows(step.copies.rows, step.requests).with_tokens(token_ids, positions)
     if all(rows.count == values.shape[0] * values.shape[1] for values in rows.tokens.values()):
@@ -161,8 +159,7 @@ def record_sampled(
     try:
         if step is not None and step.stores_tokens and TOKEN_IDS in step.copies.integers:
             given = {SAMPLED: token_ids, ACCEPTED_COUNTS: counts, ACCEPTED_ROWS: rows}
-            named = {name: as_integers(name, v) for name, v in given.items() if v is not None}
-            copying.add_integers(step.copies, named)
+            copying.add_integers(step.copies, as_integers(given))
     finally:
         owner.end_sampling()
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from sgl_otel._core.errors import SettingError
 from sgl_otel._core.guard import containing, logger
 from sgl_otel.dumps.control import POLL_SECONDS, WORK_SECONDS, Inbox, Message
-from sgl_otel.graph.base.record import rank
+from sgl_otel.graph.base.step import rank
 from sgl_otel.graph.step.recorder import Recorder
 
 

@@ -6,9 +6,11 @@ import torch
 
 import sgl_otel
 from sgl_otel.dumps import diff
+from sgl_otel.dumps.reader import DumpReader
 from sgl_otel.dumps.series import TraceDumps
 from sgl_otel.graph import gdebug
 from sgl_otel.graph.batch import BatchRequest, batch_step, explicit_only
+from sgl_otel.graph.replayable import capture_graph
 
 TOKENS = torch.arange(8.0)[:, None]
 LOGITS = torch.tensor([[10.0], [20.0], [30.0]])
@@ -71,8 +73,7 @@ def test_a_dump_holds_only_the_traced_rows_unless_the_whole_batch_is_asked_for(r
     assert sizes == {"layers.0.hidden": 8, "layers.1.hidden": 8, "table": 16, "logits": 3}
 
 
-def decode(x, traced, private=""):
-    """Request a has the values 0 to 2, b has 3 to 5, and so on. The fifth row is padding."""
+def decoding(traced, private=""):
     with sgl_otel.region("R") as region:
         pass
     requests = [
@@ -81,11 +82,16 @@ def decode(x, traced, private=""):
         )
         for name in "abcd"
     ]
-    with batch_step(requests, token_ids=torch.arange(70, 75), padded_rows=5):
-        gdebug.capture_tensor("x", x)
+    return batch_step(requests, token_ids=torch.arange(70, 75), padded_rows=5)
+
+
+def decode(x, traced, private="", name="x"):
+    with decoding(traced, private):
+        gdebug.capture_tensor(name, x)
 
 
 ROWS = torch.arange(15.0).view(5, 3)
+"""Request a has the values 0 to 2, b has 3 to 5, and so on. The fifth row is padding."""
 
 
 def test_a_flight_save_holds_the_faulty_and_the_traced_rows_and_ranges_for_the_rest(recorded):
@@ -118,6 +124,44 @@ def test_nothing_is_kept_of_a_private_request_even_when_it_is_the_faulty_one(rec
     assert stored(path) == kept
     info = sgl_otel.load_dump(path).info
     assert (info.bad.request, info.bad.row, 71 in info.token_ids) == ("b", None, False)
+
+
+def test_a_step_saved_for_a_later_fault_names_its_own_bad_row(recorded):
+    gdebug.enable(mode="flight", keep=2)
+    lasting = ROWS.where(ROWS != 10, torch.inf)
+    for x in (lasting, lasting):
+        decode(x, traced="c")
+    decode(ROWS.where(ROWS != 1, torch.inf), traced="c", name="y")
+    dump = recorded.load()[1]
+    assert (dump.info.step, dump.info.bad.request) == (1, "d")
+    assert dump["x"][dump.info.bad.row].tolist() == [9, torch.inf, 11]
+
+
+@pytest.mark.parametrize("how", ["eager", "replayed", "replayed past the arena"])
+def test_statistics_are_of_the_traced_and_the_faulty_rows_alone(device, recorded, how):
+    """From the mean of two embeddings and one of their tokens, the other token follows."""
+    gdebug.enable(mode="stats", arena_bytes=64 if "arena" in how else None)
+    static = ROWS.to(device, copy=True)
+
+    def forward():
+        for name in "xy":
+            gdebug.capture_tensor(name, static)
+
+    run = forward if how == "eager" else capture_graph(forward, device)
+    for faulty in (None, 1, 4):
+        static.copy_(ROWS if faulty is None else ROWS.where(faulty != ROWS, torch.inf))
+        with decoding(traced="c", private="b"):
+            run()
+        with decoding(traced=""):
+            gdebug.capture_tensor("x", ROWS)
+    found = []
+    for path in recorded.files():
+        with DumpReader(str(path)) as reader:
+            summary = reader.summary(reader.taps["y"])
+            assert summary.padding is None
+            ids, real = [request.id for request in reader.info.requests], summary.real
+            found.append((ids, real.min, real.max, real.mean, real.bad_row))
+    assert found == [(["c"], 6, 8, 7, None), (["c", "a"], 0, 8, 4.6, 1), (["c"], 6, 8, 7, None)]
 
 
 def test_full_mode_checks_a_batch_that_it_does_not_write(recorded):

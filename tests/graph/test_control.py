@@ -4,15 +4,17 @@ import json
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 import sgl_otel
 from sgl_otel.cli import main
+from sgl_otel.dumps import control
 from sgl_otel.graph import gdebug
 from sgl_otel.graph.replayable import capture_graph
-from tests.support.programs import cli
+from tests.support.waiting import eventually
 
 ENGINE = """
 import sys, time, torch
@@ -27,7 +29,8 @@ sys.stdin.read()
 
 @pytest.fixture
 def dump(recorded, capsys, monkeypatch):
-    monkeypatch.setattr("sgl_otel.dumps.control._OTHER_REPLIES_SECONDS", 0)
+    monkeypatch.setattr(control, "_FIRST_REPLY_SECONDS", 60)
+    monkeypatch.setattr(control, "_OTHER_REPLIES_SECONDS", 0)
 
     def run(*arguments):
         status = main(["dump", *arguments, "--source", str(recorded.directory)])
@@ -37,7 +40,9 @@ def dump(recorded, capsys, monkeypatch):
 
 
 @pytest.mark.slow
-def test_save_reaches_every_process_that_uses_the_folder(tmp_path):
+def test_save_reaches_every_process_that_uses_the_folder(tmp_path, monkeypatch, capsys):
+    for name in ("_FIRST_REPLY_SECONDS", "_OTHER_REPLIES_SECONDS"):
+        monkeypatch.setattr(control, name, 60)
     variables = {"SGLANG_GRAPH_DEBUG": "1", "SGLANG_GRAPH_DEBUG_MODE": "flight"}
     variables |= {"SGLANG_GRAPH_DEBUG_KEEP": "2", "SGL_OTEL_DIR": str(tmp_path), **os.environ}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
@@ -45,9 +50,14 @@ def test_save_reaches_every_process_that_uses_the_folder(tmp_path):
     with (
         subprocess.Popen(command, env=variables | {"RANK": "0"}, **pipes) as first,
         subprocess.Popen(command, env=variables | {"RANK": "1"}, **pipes) as second,
+        ThreadPoolExecutor() as threads,
     ):
         first.stdout.readline(), second.stdout.readline()
-        replies = json.loads(cli("dump", "save", "--source", tmp_path, "--json").stdout)
+        saving = threads.submit(main, ["dump", "save", "--source", str(tmp_path), "--json"])
+        eventually(lambda: len(list(tmp_path.glob("control/[!.]*.reply"))) == 2)
+        monkeypatch.setattr(control, "_OTHER_REPLIES_SECONDS", 0)
+        assert saving.result() == 0
+        replies = json.loads(capsys.readouterr().out)
         files = sorted(tmp_path.rglob("*.safetensors"), key=lambda path: path.name)
     assert [(r["pid"], r["saved"]) for r in replies["processes"]] == [
         (first.pid, 2),
@@ -84,7 +94,7 @@ def test_a_bad_setting_changes_nothing(recorded, dump, setting, named):
 
 
 def test_with_no_process_the_command_says_so(dump, monkeypatch):
-    monkeypatch.setattr("sgl_otel.dumps.control._FIRST_REPLY_SECONDS", 0)
+    monkeypatch.setattr(control, "_FIRST_REPLY_SECONDS", 0)
     gdebug.disable()
     status, printed = dump("save")
     assert (status, "no process with dumps on" in printed) == (2, True)

@@ -11,8 +11,6 @@ from tests.support import cuda
 from tests.support.dumps import breaks_cuda
 from tests.support.waiting import eventually
 
-A_WHILE = 400_000_000  # cycles: about 0.2 s
-
 
 def pinned(size):
     return torch.zeros(size, pin_memory=True)
@@ -95,25 +93,25 @@ class TestStreams:
     def test_a_copy_to_pinned_memory_lands_later_with_no_further_call(self, device):
         x, host = torch.ones(4, device=device), pinned(4)
         array = host.numpy()
-        torch.cuda._sleep(A_WHILE)
-        host.copy_(x, non_blocking=True)
-        assert not (array == 1).any()
-        assert not torch.cuda.current_stream().query()
+        with cuda.host_ahead():
+            host.copy_(x, non_blocking=True)
+            assert not (array == 1).any()
+            assert not torch.cuda.current_stream().query()
         eventually(lambda: (array == 1).all())
 
     def test_a_copy_to_pageable_or_strided_memory_waits(self, device):
         x = torch.ones(4, device=device)
         for host in (torch.zeros(4), pinned(8)[::2]):
-            torch.cuda._sleep(A_WHILE // 10)
+            torch.cuda._sleep(40_000_000)
             assert host.copy_(x, non_blocking=True).tolist() == [1] * 4
 
     def test_a_copy_from_pinned_memory_reads_it_when_it_runs(self, device):
         late, early = torch.zeros(2, 1, device=device)
         host, pageable = pinned(1), torch.zeros(1)
         early.copy_(pageable, non_blocking=True)
-        torch.cuda._sleep(A_WHILE)
-        late.copy_(host, non_blocking=True)
-        host[0] = pageable[0] = 5
+        with cuda.host_ahead():
+            late.copy_(host, non_blocking=True)
+            host[0] = pageable[0] = 5
         assert (late.item(), early.item()) == (5, 0)
 
     @pytest.mark.parametrize(
@@ -178,11 +176,11 @@ def test_an_assert_is_sticky_and_only_earlier_work_has_run(device):
     ctypes.pythonapi.Py_IncRef(ctypes.py_object((before, after)))  # freeing them would abort
     bad = x * torch.nan
     torch.multinomial(x, 1).item()  # loading a kernel may wait for the device
-    torch.cuda._sleep(A_WHILE)
-    before.copy_(x, non_blocking=True)
-    torch.multinomial(bad, 1)
-    after.copy_(x, non_blocking=True)
-    event = torch.cuda.current_stream().record_event()
+    with cuda.host_ahead():
+        before.copy_(x, non_blocking=True)
+        torch.multinomial(bad, 1)
+        after.copy_(x, non_blocking=True)
+        event = torch.cuda.current_stream().record_event()
     for call in (event.synchronize, event.query, torch.cuda.synchronize, x.cpu, x.zero_):
         with pytest.raises(RuntimeError, match="CUDA error"):
             call()

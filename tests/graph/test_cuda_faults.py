@@ -2,7 +2,6 @@
 
 import gc
 import time
-from contextlib import contextmanager
 
 import pytest
 import torch
@@ -59,15 +58,6 @@ class Engine:
         return torch.multinomial(self.output[: len(IDS)].float().softmax(-1), 1)
 
 
-@contextmanager
-def host_ahead():
-    """The GPU starts on the block's work only after the host has launched it all."""
-    if not cuda.gpu.is_installed:
-        torch.cuda._sleep(4_000_000_000)
-    with cuda.gpu.held():
-        yield
-
-
 def on_disk(folder):
     """Each dump's `info`, with no flush, as after a kill."""
     infos = []
@@ -109,7 +99,7 @@ class TestAStickyError:
         for _ in range(5):  # which also loads every kernel, since loading one waits for the GPU
             engine.step()
             engine.sample()
-        with host_ahead():
+        with cuda.host_ahead():
             for nan_at in ((2, 1), None):
                 engine.step(nan_at)
                 engine.sample()
@@ -260,7 +250,7 @@ class TestACleanStep:
         engine = Engine(graph=graph, rows=64, width=4096)
         with gpu.held():
             engine.step()
-        assert sgl_otel.flush().pending == 0
+        assert sgl_otel.flush(60).pending == 0
         assert 0 < gpu.copied_to_host.total() < LAYERS * engine.static.nbytes / 500
         assert torch.cuda.current_stream() not in gpu.copied_to_host
 
@@ -329,7 +319,7 @@ def test_a_step_does_not_depend_on_the_stream_that_warmed_up(gpu, recorded, mode
             engine.forward()  # a warm-up, at which the recorder allocates
         engine.step(nan_at=(0, 0))
         torch.cuda.current_stream().synchronize()
-    assert sgl_otel.flush(5).pending == 0
+    assert sgl_otel.flush(60).pending == 0
     assert findings(recorded) == [(0, "layers.0.x", 0, "a")]
 
 

@@ -162,6 +162,32 @@ def test_generate_gives_each_row_a_fingerprint_with_no_module_named(recorded, ki
             np.testing.assert_allclose(values, wanted[tap.layer, tap.role], rtol=0.01, atol=1e-6)
 
 
+def test_a_model_with_two_watches_has_late_tokens_in_its_fingerprint(recorded):
+    gdebug.enable(mode="flight")
+    model = tiny("gpt2")
+    with gdebug.watch(model, "**.attn"), gdebug.watch(model, "**.mlp"), sgl_otel.region("R"):
+        model.generate(torch.tensor([[5, 6]]), max_new_tokens=20)
+    assert recorded.fingerprints()["0"].positions.tolist() == [*range(19), 20]
+
+
+def test_a_model_that_was_watched_before_a_new_run_gets_no_default_taps(recorded):
+    model = tiny("gpt2")
+    with gdebug.watch(model, "**.mlp", inputs=False):
+        gdebug.enable(mode="flight")
+        with sgl_otel.region("R"):
+            model.generate(torch.tensor([[5]]), max_new_tokens=1)
+    assert [tap.role for tap in recorded.fingerprints()["0"].taps] == [MLP, MLP]
+
+
+def test_each_step_describes_the_watched_model_that_it_ran(recorded):
+    models = tiny("gpt2"), tiny("gpt2").bfloat16()
+    with gdebug.watch(models[0]), gdebug.watch(models[1]):
+        for model in models:
+            with gdebug.step():
+                model(torch.tensor([[5]]))
+    assert [dump.info.model["dtype"] for dump in recorded.load()] == ["float32", "bfloat16"]
+
+
 @pytest.mark.parametrize("is_in_prompt", [True, False])
 def test_a_credential_leaves_no_fingerprint(recorded, monkeypatch, is_in_prompt):
     def decode(_call, _generation, ids, special):

@@ -2,7 +2,9 @@
 
 import gc
 import weakref
+from contextlib import ExitStack
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -14,6 +16,7 @@ from sgl_otel.graph.selftest.harness import Harness
 from tests.support import cuda_graph
 
 NEEDS_INDUCTOR = "torch.compile with reduce-overhead"
+NEEDS_A_BUSY_GPU = "a step does not wait for the GPU"
 
 
 def model(x, taps=3):
@@ -52,9 +55,28 @@ def test_a_replay_runs_no_python_and_dumps_the_new_input(device, recorded):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [name for name in selftest.CHECKS if name != NEEDS_INDUCTOR])
+@pytest.mark.parametrize(
+    "name", [name for name in selftest.CHECKS if name not in (NEEDS_INDUCTOR, NEEDS_A_BUSY_GPU)]
+)
 def test_the_selftest_passes_with_the_double(gpu, name, tmp_path):
     selftest.run_check(selftest.CHECKS[name], Harness("cuda", tmp_path))
+
+
+def test_the_selftest_finds_no_wait_on_a_double_that_is_busy_until_it_is_asked(gpu, tmp_path):
+    stream, busy = torch.cuda.current_stream(), ExitStack()
+    query = stream.query
+
+    def query_and_go_on():
+        with busy:
+            return query()
+
+    with (
+        mock.patch.object(
+            torch.cuda, "_sleep", side_effect=lambda _: busy.enter_context(gpu.held())
+        ),
+        mock.patch.object(stream, "query", query_and_go_on),
+    ):
+        selftest.run_check(selftest.CHECKS[NEEDS_A_BUSY_GPU], Harness("cuda", tmp_path))
 
 
 @pytest.mark.cuda

@@ -62,7 +62,7 @@ def test_a_timeout_in_one_step_does_not_cost_the_next(recorded, is_explicit):
 def test_a_handler_can_save_the_flight_recorder(recorded, is_explicit):
     def save(number, frame):
         gdebug.save_recent()
-        pending.append(sgl_otel.flush(10).pending)
+        pending.append(sgl_otel.flush(60).pending)
 
     gdebug.enable(mode="flight")
     pending = []

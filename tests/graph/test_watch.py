@@ -1,4 +1,6 @@
 import copy
+import gc
+import weakref
 from dataclasses import dataclass
 from types import SimpleNamespace
 
@@ -114,6 +116,15 @@ def test_removing_leaves_the_model_as_it_was(recorded):
     model = Model()
     gdebug.watch(model, "**").remove()
     assert not any(m._forward_hooks or m._forward_pre_hooks for m in model.modules())
+
+
+def test_a_watch_that_is_never_removed_does_not_keep_its_model_alive(recorded):
+    model = PlainModel()
+    gdebug.watch(model, "norm")
+    reference = weakref.ref(model.norm)
+    del model
+    gc.collect()
+    assert reference() is None
 
 
 def test_a_watched_model_can_be_copied(recorded):

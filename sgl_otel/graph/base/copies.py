@@ -53,7 +53,7 @@ class TapCopy(NamedTuple):
     flag: Flag = None
     row_shape: tuple[int, ...] = ()
     ranges: BufferSlice | None = None
-    totals: BufferSlice | None = None
+    moments: BufferSlice | None = None
     projection: BufferSlice | None = None
     """Of the picked rows, in the tap's dtype."""
 
@@ -65,7 +65,7 @@ class ReplayCopy(NamedTuple):
     values: BufferSlice | None = None
     flag: Flag = None
     ranges: BufferSlice | None = None
-    totals: dict[int, BufferSlice] | None = None
+    moments: dict[int, BufferSlice] | None = None
     projections: dict[int, BufferSlice] | None = None
     """Both by the tap's index in the segment."""
     is_over_budget: bool = False
@@ -99,6 +99,8 @@ class Copies:
         """The size of the bucket, if the engine has told it."""
         self.picked_rows: Sequence[int] = ()
         """Those that are projected for fingerprints."""
+        self.sums_rows = True
+        """In stats mode, whether the device sends two totals of a tap, or each row's moments."""
         self.mode = MODE_EAGER
         self.wants_values = options.mode != STATS
         """False for a step that is only checked."""
@@ -126,9 +128,6 @@ class Copies:
     def leases(self) -> list[Lease]:
         """The memory that holds this step's tensors."""
         return [lease for lease in self._kept.values() if lease.nbytes]
-
-    def has_failed_device(self) -> bool:
-        return any(device.has_failed() for device in list(self.devices.values()))
 
     def close(self) -> None:
         """Accept no more copies."""

@@ -181,3 +181,6 @@ class Devices(dict[torch.device, Device]):
 
     def __missing__(self, device: torch.device) -> Device:
         return self.setdefault(device, Device(device, self._options))
+
+    def any_failed(self) -> bool:
+        return any(device.has_failed() for device in list(self.values()))

@@ -15,7 +15,7 @@ _ROWS_OF_A_PREFILL = 12
 _LONGEST_STRIDE = 16
 
 
-class Token(NamedTuple):
+class ProjectedToken(NamedTuple):
     position: int
     id: int
     is_decoded: bool
@@ -49,8 +49,8 @@ class OpenFingerprint:
         self.has_ended = False
         self._padding, self._end_ids = padding, end_ids
         self._decode_steps = 0
-        self._prefilled: list[Token] = []
-        self._decoded: list[Token] = []
+        self._prefilled: list[ProjectedToken] = []
+        self._decoded: list[ProjectedToken] = []
 
     def pick(self, rows: int, is_decode: bool) -> Sequence[int]:
         """Which of its rows in this step to project.
@@ -67,7 +67,7 @@ class OpenFingerprint:
         stride = min(_LONGEST_STRIDE, 1 << (number >> 4).bit_length())
         return () if number % stride else (0,)
 
-    def add(self, token: Token, capacity: int) -> None:
+    def add(self, token: ProjectedToken, capacity: int) -> None:
         self.has_ended |= token.is_decoded and token.id in self._end_ids
         latest = max(
             (kept[-1].position for kept in (self._prefilled, self._decoded) if kept), default=-1
@@ -85,5 +85,5 @@ class OpenFingerprint:
             gaps = [b.position - a.position for a, b in zip(kept, kept[2:], strict=False)]
             del kept[1 + gaps.index(min(gaps)) if gaps else 0]
 
-    def tokens(self) -> list[Token]:
+    def tokens(self) -> list[ProjectedToken]:
         return sorted(self._prefilled + self._decoded, key=lambda token: token.position)

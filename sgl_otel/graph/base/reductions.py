@@ -1,7 +1,7 @@
 """Reduces a tap on its own device, with operators that a CUDA graph can capture.
 
 Flight mode needs each row's range: its minimum and maximum, which show any NaN or Inf in it.
-Stats mode adds each row's moments, and folds them into totals for real rows and for padding.
+Stats mode adds each row's moments, which it may fold into totals for real rows and for padding.
 """
 
 from __future__ import annotations
@@ -16,8 +16,6 @@ from sgl_otel.graph.base.spec import PACKED, Spec
 
 MAX_ROWS = 1 << 16
 """A tap with more rows, such as a KV pool, is reduced as a single row."""
-
-TOTALS_BYTES = 2 * len(MOMENTS) * 8
 
 _CHUNK = 1 << 24
 """Elements whose moments are computed at once. This bounds the temporary memory."""

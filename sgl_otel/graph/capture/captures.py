@@ -17,7 +17,7 @@ from sgl_otel.graph.base import arena, gate
 from sgl_otel.graph.base.arena import ArenaSlot, GraphSegment
 from sgl_otel.graph.base.spec import OVERFLOW, UNCAPTURED, Place, Spec, keys, spec_of
 from sgl_otel.graph.options import FULL
-from sgl_otel.graph.output.spans import describe_skipped, report_skipped
+from sgl_otel.graph.output.spans import report_skipped, skipped_message
 from sgl_otel.graph.step import recorder
 from sgl_otel.graph.step.recorder import Recorder
 from sgl_otel.graph.step.scope import check_key
@@ -25,11 +25,11 @@ from sgl_otel.spans.base import is_failure
 from sgl_otel.spans.regions import start_in_region
 
 
-class _Thread(threading.local):
+class _CapturingThread(threading.local):
     capture: Capture | None = None
 
 
-thread = _Thread()
+thread = _CapturingThread()
 
 
 class Capture:
@@ -114,7 +114,7 @@ class Capture:
         harmless = ("",) if self._options.mode == FULL else ("", OVERFLOW)
         if skipped := [Skipped(key, s.skipped) for key, s in named if s.skipped not in harmless]:
             report_skipped(span, skipped)
-            warn_once("taps skipped in capture", describe_skipped(skipped))
+            warn_once("taps skipped in capture", skipped_message(skipped))
         if error is not None and is_failure(error):
             span.fail(error)
         span.end()

@@ -12,16 +12,15 @@ from sgl_otel._core.guard import containing, lose, warn_once
 from sgl_otel.dumps.records import BadRow
 from sgl_otel.graph.base.copies import Copies
 from sgl_otel.graph.base.fingerprint import OpenFingerprint
-from sgl_otel.graph.base.record import Step
 from sgl_otel.graph.base.spec import STALE
+from sgl_otel.graph.base.step import Step
 from sgl_otel.graph.base.worker import Worker
 from sgl_otel.graph.options import FLIGHT, FULL, Options
 from sgl_otel.graph.output.detector import Detector
 from sgl_otel.graph.output.fingerprints import Fingerprints
 from sgl_otel.graph.output.flight import History, Repeats
-from sgl_otel.graph.output.silent import SilentModules
 from sgl_otel.graph.output.snapshot import Snapshot
-from sgl_otel.graph.output.spans import StepSpans, describe_bad, describe_skipped
+from sgl_otel.graph.output.spans import StepSpans, non_finite_message, skipped_message
 from sgl_otel.graph.output.withholding import select_rows, with_requests
 from sgl_otel.graph.output.writer import QUEUE_FULL, WRITE_PATIENCE, CheckedStep, Writer
 
@@ -41,11 +40,11 @@ class Checker:
         self.checked = 0
         self._writer, self._wait = writer, options.wait
         self._detector, self._history, self._repeats = Detector(), History(writer), Repeats(writer)
-        self._fingerprints, self._silent = Fingerprints(), SilentModules()
+        self._fingerprints = Fingerprints()
         self._is_waiting_for_gpu = False
 
     def submit(self, step: Step) -> None:
-        if _goes_to_writer(step):
+        if _is_checked_by_writer(step):
             self._writer.worker.submit(lambda: self._handle(step))
             return
         while self._wait and self._writer.worker.pending + self.worker.pending > _MAX_UNWRITTEN:
@@ -123,13 +122,14 @@ class Checker:
         """Returns whether the history or the writer has taken over the step's memory."""
         snapshot, mode = Snapshot(step), step.options.mode
         step.copies.release_results()
-        found = _as_in_dump(step, snapshot, self._detector.check(step, snapshot))
+        in_batch = self._detector.check(step, snapshot)
+        found = _as_in_dump(step, snapshot, in_batch)
         self.checked += 1
         if step.picks:
             with containing("a fingerprint"):
                 self._fingerprints.add(step, snapshot)
         error = None if step.error is None else type(step.error).__name__
-        is_repeat = not _goes_to_writer(step) and self._repeats.is_repeat(step, found, error)
+        is_repeat = not _is_checked_by_writer(step) and self._repeats.is_repeat(step, found, error)
         is_new_fault = bool(found or error) and not is_repeat
         spans = StepSpans(step, snapshot.info, found, is_new_fault)
         if not snapshot.taps and any(tap.reason == STALE for tap in snapshot.lost):
@@ -144,7 +144,7 @@ class Checker:
         spans.blame(found)
         self._warn(step, snapshot, found[0] if found and is_new_fault else None)
         victims = frozenset(bad.request for bad in found)
-        checked = CheckedStep(step, snapshot, spans, next(iter(found), None), error, victims)
+        checked = CheckedStep(step, snapshot, spans, next(iter(in_batch), None), error, victims)
         if mode == FLIGHT:
             self._keep_or_save(checked, is_new_fault)
             return True
@@ -153,7 +153,7 @@ class Checker:
         )
         is_wanted = taps and step.is_traced and not is_backed_up
         if is_wanted or (is_new_fault and snapshot.taps):
-            (self._writer.save if _goes_to_writer(step) else self._writer.submit)(checked)
+            (self._writer.save if _is_checked_by_writer(step) else self._writer.submit)(checked)
             return True
         if is_backed_up and step.is_traced:
             self._writer.drop(spans, "queue_full", QUEUE_FULL)
@@ -163,14 +163,18 @@ class Checker:
 
     def _warn(self, step: Step, snapshot: Snapshot, bad: BadRow | None) -> None:
         if snapshot.lost:
-            lose("taps", describe_skipped(snapshot.lost), len(snapshot.lost))
-        elif not (snapshot.taps or step.error or step.copies.has_failed_device()):
+            lose("taps", skipped_message(snapshot.lost), len(snapshot.lost))
+        elif not (snapshot.taps or step.error or step.copies.devices.any_failed()):
             warn_once("no taps", _NO_TAPS)
         elif step.watched and step.error is None:
-            self._silent.check(step, snapshot)
+            self._detector.warn_of_silent_modules(step, snapshot)
         if bad is not None:
-            key = "non-finite" if _goes_to_writer(step) else f"non-finite in step {step.number}"
-            warn_once(key, f"{describe_bad(bad, snapshot.info)}: dumps are in {self._writer.store}")
+            key = (
+                "non-finite" if _is_checked_by_writer(step) else f"non-finite in step {step.number}"
+            )
+            warn_once(
+                key, f"{non_finite_message(bad, snapshot.info)}: dumps are in {self._writer.store}"
+            )
 
     def _keep_or_save(self, checked: CheckedStep, is_new_fault: bool) -> None:
         if is_new_fault:
@@ -182,7 +186,7 @@ class Checker:
             self._history.add(checked)
 
 
-def _goes_to_writer(step: Step) -> bool:
+def _is_checked_by_writer(step: Step) -> bool:
     return step.wants_every_tensor and not step.copies.queue_was_full
 
 

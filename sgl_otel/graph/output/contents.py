@@ -1,39 +1,21 @@
-"""What goes into a step's dump, in each mode. Token ids that are private are left out here."""
-
-from __future__ import annotations
+"""What goes into a step's dump, in each mode."""
 
 import math
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Collection
+from dataclasses import replace
 
 import numpy as np
 
 from sgl_otel.dumps.dtypes import DTYPES, Array, non_finite, widen
-from sgl_otel.dumps.records import (
-    OTHERS_SUFFIX,
-    RANGE_SUFFIX,
-    UNDIVIDED,
-    RequestRows,
-    Skipped,
-    StepInfo,
-    Tap,
-)
+from sgl_otel.dumps.records import OTHERS_SUFFIX, RANGE_SUFFIX, UNDIVIDED, Skipped, StepInfo, Tap
 from sgl_otel.dumps.statistics import Statistics, Summary, from_moments
 from sgl_otel.dumps.subset import RowSelection
 from sgl_otel.graph.base.copies import BufferSlice
-from sgl_otel.graph.base.record import (
-    ACCEPTED_COUNTS,
-    ACCEPTED_ROWS,
-    POSITIONS,
-    SAMPLED,
-    TOKEN_IDS,
-    BatchRequest,
-    Step,
-)
 from sgl_otel.graph.base.spec import OVERFLOW
+from sgl_otel.graph.base.step import Step
 from sgl_otel.graph.options import FLIGHT, FULL, STATS, variable
 from sgl_otel.graph.output.snapshot import Snapshot, TapData
-from sgl_otel.graph.output.withholding import ranged_rows, select_rows
+from sgl_otel.graph.output.withholding import ShownTokens, ranged_rows, select_rows
 
 _NO_ROOM = {
     FLIGHT: f"the flight recorder had no room for it: raise {variable('queue_bytes')}",
@@ -46,74 +28,101 @@ _PRIVATE = "its statistics would show token ids that are withheld"
 _CODES = {np.dtype(dtype.numpy): code for code, dtype in DTYPES.items()}
 
 
-@dataclass
 class DumpContents:
-    info: StepInfo
-    taps: list[Tap] = field(default_factory=list)
-    tensors: dict[Tap, Array] = field(default_factory=dict)
-    """The bytes of the taps, and of the ranges of their withheld rows."""
-    summaries: list[Summary] | None = None
-    """In stats mode, in place of `tensors`."""
+    """Each `_add` method returns why its tap is not in the dump, or an empty string."""
 
+    def __init__(
+        self,
+        step: Step,
+        snapshot: Snapshot,
+        info: StepInfo,
+        victims: Collection[str | None],
+        without_tensors: str = "",
+    ) -> None:
+        """`without_tensors` is a reason to save only the rows' ranges."""
+        self.taps: list[Tap] = []
+        self.tensors: dict[Tap, Array] = {}
+        """The bytes of the taps, and of the ranges of their withheld rows."""
+        self.summaries: list[Summary] = []
+        """In stats mode, in place of `tensors`."""
+        self.is_statistics = step.options.mode == STATS
+        self._step, self._tokens = step, ShownTokens(step, snapshot, info)
+        self._selection = selection = select_rows(step, info, victims)
+        has_ranges = step.options.mode == FLIGHT or (info.bad and not self.is_statistics)
+        others = ranged_rows(step, info, victims) if selection and has_ranges else None
+        skipped, bad = dict.fromkeys(snapshot.lost), info.bad
+        for data in snapshot.taps:
+            tap = data.tap
+            if selection and bad and bad.tap == tap.key:
+                bad = selection.renumber(bad, tap)
+            if selection and selection.of(tap) is None:
+                reason = UNDIVIDED
+            elif self.is_statistics:
+                reason = self._add_summary(data, info)
+            else:
+                reason = without_tensors or self._add_tensor(data)
+                if reason and has_ranges and (ranges := _ranges(data, selection)) is not None:
+                    self.taps.append(self._store_ranges(tap, RANGE_SUFFIX, ranges))
+                    skipped.pop(Skipped(tap.key, reason), None)
+                    reason = _NOT_KEPT.format(reason)
+                if others and others.rows and (ranges := _ranges(data, others)) is not None:
+                    self._store_ranges(tap, OTHERS_SUFFIX, _powers_of_2(ranges))
+            if reason:
+                skipped[Skipped(tap.key, reason)] = None
+        info = self._tokens.added_to_info()
+        info = selection.describe(info) if selection else info
+        withheld = tuple(others.requests) if others else ()
+        self.info = replace(info, skipped=tuple(skipped), others=withheld, bad=bad)
 
-def contents(
-    step: Step,
-    snapshot: Snapshot,
-    info: StepInfo,
-    victims: Collection[str | None],
-    without_tensors: str = "",
-) -> DumpContents:
-    """`without_tensors` is a reason to save only the rows' ranges."""
-    tokens, selection = _Tokens(step, snapshot, info), select_rows(step, info, victims)
-    result = DumpContents(info, summaries=[] if step.options.mode == STATS else None)
-    has_ranges = step.options.mode == FLIGHT or info.bad is not None
-    others = ranged_rows(step, info, victims) if selection and has_ranges else None
-    skipped = dict.fromkeys(snapshot.lost)
-    for data in snapshot.taps:
-        tap = data.tap
-        if result.summaries is not None:
-            reason = _add_summary(result, result.summaries, data, tokens)
-        elif selection is not None and selection.of(tap) is None:
-            reason = UNDIVIDED
+    def _add_tensor(self, data: TapData) -> str:
+        tap, rows = data.tap, self._selection and self._selection.of(data.tap)
+        if rows and not rows[1]:
+            stored = np.empty(0, np.uint8)
+        elif data.values is None:
+            return OVERFLOW if data.is_over_budget else _NO_ROOM[self._step.options.mode]
+        elif (read := _read(data.values, tap)) is None:
+            return _UNREADABLE
         else:
-            reason = without_tensors or _add_tensor(result, step, data, tokens, selection)
-            if reason and has_ranges and (ranges := _ranges(data, selection)) is not None:
-                result.taps.append(_add_ranges(result, tap, RANGE_SUFFIX, ranges))
-                skipped.pop(Skipped(tap.key, reason), None)
-                reason = _NOT_KEPT.format(reason)
-            if others and others.rows and (ranges := _ranges(data, others)) is not None:
-                _add_ranges(result, tap, OTHERS_SUFFIX, _powers_of_2(ranges))
-        if reason:
-            skipped[Skipped(tap.key, reason)] = None
-    info = tokens.described() if selection is None else selection.describe(tokens.described())
-    withheld = () if others is None else tuple(others.requests)
-    result.info = replace(info, skipped=tuple(skipped), others=withheld)
-    return result
+            stored = self._tokens.masked(tap, read)
+        if rows:
+            dims, kept = rows
+            row = replace(tap, shape=tap.shape[dims:])
+            if DTYPES[tap.dtype].bits and not row.shape:  # a row is half a byte
+                return UNDIVIDED
+            if stored.size:
+                stored = stored.reshape(-1, row.nbytes)[kept].reshape(-1)
+            tap = replace(tap, shape=(len(kept), *row.shape))
+        self.taps.append(tap)
+        self.tensors[tap] = stored
+        return ""
 
+    def _add_summary(self, data: TapData, info: StepInfo) -> str:
+        tap, moments = data.tap, data.moments
+        if not tap.nbytes:
+            summary = Summary(Statistics(0))
+        elif moments is None:
+            return _NO_STATISTICS
+        elif self._tokens.is_hidden_in(tap):
+            return _PRIVATE
+        elif self._selection and (rows := self._selection.of(tap)):
+            dims, kept = rows
+            if len(moments) != math.prod(tap.shape[:dims]):
+                return UNDIVIDED
+            parts, tap = moments[kept].tolist(), replace(tap, shape=(len(kept), *tap.shape[dims:]))
+            bad = (row for row, (_, nan, inf, *_) in enumerate(parts) if nan or inf)
+            summary = Summary(from_moments(parts, next(bad, None)))
+        else:
+            real = 1 if self._step.copies.sums_rows else info.rows or len(moments)
+            summary = _summary(data, moments[:real].tolist(), moments[real:].tolist(), info)
+        self.taps.append(tap)
+        self.summaries.append(summary)
+        return ""
 
-def _add_tensor(
-    result: DumpContents, step: Step, data: TapData, tokens: _Tokens, selection: RowSelection | None
-) -> str:
-    tap, rows = data.tap, selection and selection.of(data.tap)
-    if rows and not rows[1]:
-        stored = np.empty(0, np.uint8)
-    elif data.values is None:
-        return OVERFLOW if data.is_over_budget else _NO_ROOM[step.options.mode]
-    elif (read := _read(data.values, tap)) is None:
-        return _UNREADABLE
-    else:
-        stored = tokens.masked(tap, read)
-    if rows:
-        dims, kept = rows
-        row = replace(tap, shape=tap.shape[dims:])
-        if DTYPES[tap.dtype].bits and not row.shape:  # a row is half a byte
-            return UNDIVIDED
-        if stored.size:
-            stored = stored.reshape(-1, row.nbytes)[kept].reshape(-1)
-        tap = replace(tap, shape=(len(kept), *row.shape))
-    result.taps.append(tap)
-    result.tensors[tap] = stored
-    return ""
+    def _store_ranges(self, tap: Tap, suffix: str, ranges: Array) -> Tap:
+        code = _CODES[ranges.dtype]
+        stored = Tap(tap.key + suffix, tap.name + suffix, tap.layer, code, ranges.shape)
+        self.tensors[stored] = ranges.reshape(-1).view(np.uint8)
+        return stored
 
 
 def _read(values: BufferSlice, tap: Tap) -> Array | None:
@@ -144,118 +153,19 @@ def _powers_of_2(ranges: Array) -> Array:
     return np.where(np.isfinite(wide), rounded, wide).astype(ranges.dtype)
 
 
-def _add_ranges(result: DumpContents, tap: Tap, suffix: str, ranges: Array) -> Tap:
-    stored = Tap(tap.key + suffix, tap.name + suffix, tap.layer, _CODES[ranges.dtype], ranges.shape)
-    result.tensors[stored] = ranges.reshape(-1).view(np.uint8)
-    return stored
-
-
-def _add_summary(
-    result: DumpContents, summaries: list[Summary], data: TapData, tokens: _Tokens
-) -> str:
-    tap, totals = data.tap, data.totals
-    if not tap.nbytes:
-        summary = Summary(Statistics(0))
-    elif totals is None:
-        return _NO_STATISTICS
-    elif tokens.is_hidden_in(tap):
-        return _PRIVATE
-    else:
-        summary = _summary(data, totals, result.info)
-    result.taps.append(tap)
-    summaries.append(summary)
-    return ""
-
-
-def _summary(data: TapData, totals: Sequence[Sequence[float]], info: StepInfo) -> Summary:
+def _summary(
+    data: TapData, first: list[list[float]], rest: list[list[float]], info: StepInfo
+) -> Summary:
+    """`first` has the moments of as many rows as the step has real ones, and `rest` the others'."""
     tap, dims = data.tap, info.row_dims(data.tap)
     count = math.prod(tap.shape[: dims or 1])
     real = info.rows if dims and info.rows is not None else count
     bad: list[int] = []
-    has_any = any(nan or inf for _, nan, inf, *_ in totals)
+    has_any = any(nan or inf for _, nan, inf, *_ in first + rest)
     if has_any and tap.shape and data.ranges is not None and data.ranges.size >= 2 * count:
         bad = np.flatnonzero(non_finite(data.ranges).reshape(count, -1).any(axis=1)).tolist()
-    if real < count and totals[1][0]:
+    if real < count and any(part[0] for part in rest):
         in_real = next((row for row in bad if row < real), None)
         in_padding = next((row for row in bad if row >= real), None)
-        return Summary(from_moments(totals[:1], in_real), from_moments(totals[1:], in_padding))
-    return Summary(from_moments(totals, next(iter(bad), None)))
-
-
-class _Tokens:
-    """Token ids are text, so they follow the privacy settings. In a server, only a traced
-    request's are stored."""
-
-    def __init__(self, step: Step, snapshot: Snapshot, info: StepInfo) -> None:
-        self._step, self._info = step, info
-        self._integers = snapshot.integers
-        self._ids, self._positions = map(snapshot.integers.get, (TOKEN_IDS, POSITIONS))
-        self._shown = np.full(info.rows or 0, step.stores_tokens and not step.is_served)
-        for request, rows in zip(step.requests, info.requests, strict=True):
-            if self._shows(request) and rows.start is not None:
-                self._shown[rows.start : rows.stop] = True
-
-    def described(self) -> StepInfo:
-        info, count = self._info, len(self._shown)
-        ids = positions = None
-        if self._ids is not None and self._shown.any():
-            pairs = zip(self._ids[:count].tolist(), self._shown, strict=True)
-            ids = tuple(token if is_shown else None for token, is_shown in pairs)
-        if self._positions is not None and count:
-            positions = tuple(self._positions[:count].tolist())
-        return replace(info, token_ids=ids, positions=positions, requests=tuple(self._requests()))
-
-    def is_hidden_in(self, tap: Tap) -> bool:
-        """Whether a tap could be the token ids themselves, such as an embedding's input."""
-        is_all_shown = self._shown.all() and not self._step.is_served
-        if self._ids is None or is_all_shown or tap.dtype not in ("I64", "I32"):
-            return False
-        return int(np.prod(tap.shape)) in (self._info.rows, self._info.padded_rows)
-
-    def masked(self, tap: Tap, stored: Array) -> Array:
-        """A tap that is the token ids gets -1 for withheld rows, and for padding's stale ids."""
-        if self._ids is None or not self.is_hidden_in(tap):
-            return stored
-        values, count = stored.view(DTYPES[tap.dtype].numpy), len(self._shown)
-        if not np.array_equal(values[:count], self._ids[:count]):
-            return stored
-        masked = np.full_like(values, -1)
-        masked[:count][self._shown] = values[:count][self._shown]
-        return masked.view(np.uint8)
-
-    def _shows(self, request: BatchRequest) -> bool:
-        is_asked = request.context is not None and not request.is_private
-        return self._step.stores_tokens and (is_asked or not self._step.is_served)
-
-    def _requests(self) -> Iterator[RequestRows]:
-        for at, request in enumerate(self._step.requests):
-            rows = self._info.requests[at]
-            if self._shows(request):
-                rows = replace(rows, prefix_ids=tuple(request.prefix_ids) or None)
-                rows = self._with_sampled(rows, at) if request.samples else rows
-            yield replace(
-                rows,
-                prompt_tokens=request.prompt_tokens,
-                is_resumed=request.is_resumed,
-                adapter=request.adapter,
-                has_media=request.has_media,
-            )
-
-    def _with_sampled(self, rows: RequestRows, at: int) -> RequestRows:
-        sampled, counts, tree = map(self._integers.get, (SAMPLED, ACCEPTED_COUNTS, ACCEPTED_ROWS))
-        if sampled is None or at >= len(sampled if counts is None else counts):
-            return rows
-        if counts is None:
-            return replace(rows, sampled=int(sampled[at]))
-        if (count := int(counts[at])) < 1:
-            return rows
-        rows = replace(rows, sampled=int(sampled.reshape(len(counts), -1)[at, count - 1]))
-        if not self._step.requests[at].is_decode or rows.start is None or rows.stop is None:
-            return rows
-        path = (
-            np.arange(count)
-            if tree is None
-            else tree.reshape(len(counts), -1)[at, :count] - rows.start
-        )
-        is_own = ((path >= 0) & (path < rows.stop - rows.start)).all()
-        return replace(rows, accepted=tuple(path.tolist())) if is_own else rows
+        return Summary(from_moments(first, in_real), from_moments(rest, in_padding))
+    return Summary(from_moments(first + rest, next(iter(bad), None)))

@@ -1,4 +1,4 @@
-"""Finds NaN and Inf in a step's real rows, and the requests that those rows belong to."""
+"""Finds NaN and Inf in a step's real rows, and watched modules that a step left unchecked."""
 
 from __future__ import annotations
 
@@ -8,13 +8,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from sgl_otel._core.guard import warn_once
 from sgl_otel.dumps.dtypes import DTYPES, Array, non_finite, widen
 from sgl_otel.dumps.records import BadRow, Tap
-from sgl_otel.graph.base.record import POSITIONS, BatchRequest, Step
+from sgl_otel.graph.base.step import POSITIONS, BatchRequest, Step
 from sgl_otel.graph.options import FULL
 from sgl_otel.graph.output.snapshot import Snapshot, TapData
 
 _MAY_BE_MASKED = re.compile("mask|bias|score|logit|prob", re.IGNORECASE)
+_WATCHED_PART = re.compile(r"(?:^|(?<=\.))(?:input|output)\b")
 
 
 class Detector:
@@ -25,6 +27,8 @@ class Detector:
 
     def __init__(self) -> None:
         self._is_masked: dict[str, bool] = {}
+        self._tap_counts: set[int] = set()
+        """Those that steps have had. Comparing every step's keys would cost more."""
 
     def check(self, step: Step, snapshot: Snapshot) -> list[BadRow]:
         """The first bad row of each request, and of no request, in execution order."""
@@ -36,10 +40,25 @@ class Detector:
             values = _checkable(data, step, snapshot) if is_suspect else None
             if values is not None and (flags := non_finite(values)).any():
                 rows = self._bad_rows(data.tap, values, flags, snapshot)
-                for bad in _attribute(data.tap, rows, step.requests, snapshot):
+                for bad in _by_request(data.tap, rows, step.requests, snapshot):
                     found.setdefault(bad.request, bad)
             self._is_masked.setdefault(data.tap.key, False)
         return list(found.values())
+
+    def warn_of_silent_modules(self, step: Step, snapshot: Snapshot) -> None:
+        if len(snapshot.taps) in self._tap_counts or step.options.names or step.options.layers:
+            return
+        self._tap_counts.add(len(snapshot.taps))
+        keys = (data.tap.key for data in snapshot.taps)
+        fired = {key[: part.start()] for key in keys for part in _WATCHED_PART.finditer(key)}
+        if silent := [path for prefix, path in step.watched.items() if prefix not in fired]:
+            listed = ", ".join(map(repr, silent[:5])) + (", ..." if len(silent) > 5 else "")
+            warn_once(
+                f"silent {listed}",
+                f"{len(silent)} watched modules did not fire in step {step.number} ({listed}), so "
+                "nothing checks them there: a fused or compiled path skips them. Watch the "
+                "modules around them",
+            )
 
     def _bad_rows(self, tap: Tap, values: Array, flags: Array, snapshot: Snapshot) -> Array | None:
         """None if the tap is bad, but was not reduced finely enough to tell in which rows."""
@@ -75,7 +94,7 @@ def _row_count(tap: Tap, snapshot: Snapshot) -> int:
     return math.prod(tap.shape[: snapshot.info.row_dims(tap) or 1])
 
 
-def _attribute(
+def _by_request(
     tap: Tap, rows: Array | None, requests: Sequence[BatchRequest], snapshot: Snapshot
 ) -> list[BadRow]:
     if rows is None or not len(rows):

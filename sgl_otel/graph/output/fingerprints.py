@@ -16,8 +16,8 @@ from sgl_otel.dumps.fingerprint import ATTENTION, COLUMNS, NORM, Fingerprint, Pr
 from sgl_otel.dumps.fingerprint.encoding import MAX_TAPS, token_capacity
 from sgl_otel.dumps.header import as_model
 from sgl_otel.dumps.records import ModelInfo
-from sgl_otel.graph.base.fingerprint import OpenFingerprint, Token
-from sgl_otel.graph.base.record import POSITIONS, TOKEN_IDS, Step
+from sgl_otel.graph.base.fingerprint import OpenFingerprint, ProjectedToken
+from sgl_otel.graph.base.step import POSITIONS, TOKEN_IDS, Step
 from sgl_otel.graph.output.ranks import RankExchange
 from sgl_otel.graph.output.snapshot import Snapshot, TapData
 from sgl_otel.spans.span import RecordingSpan, start_span
@@ -50,7 +50,9 @@ class Fingerprints:
         for (fingerprint, row, is_decoded), own in zip(step.picks, values, strict=True):
             if not fingerprint.has_ended:  # an engine may run a step too many
                 self._open[fingerprint] = model, step.rank
-            token = Token(int(positions[row]), int(token_ids[row]), is_decoded, taps, own.copy())
+            token = ProjectedToken(
+                int(positions[row]), int(token_ids[row]), is_decoded, taps, own.copy()
+            )
             fingerprint.add(token, capacity)
 
     @contained

@@ -9,7 +9,7 @@ from dataclasses import replace
 from sgl_otel._core.guard import warn_once
 from sgl_otel.dumps.records import BadRow
 from sgl_otel.graph.base.pool import Lease, Pool
-from sgl_otel.graph.base.record import Step
+from sgl_otel.graph.base.step import Step
 from sgl_otel.graph.options import variable
 from sgl_otel.graph.output.writer import CheckedStep, Writer
 

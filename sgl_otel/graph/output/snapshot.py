@@ -1,11 +1,10 @@
-"""What has reached the host from one step: each tap's ranges, totals or place in memory."""
+"""What has reached the host from one step: each tap's ranges, moments or place in memory."""
 
 from __future__ import annotations
 
 import math
-import struct
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -19,23 +18,22 @@ from sgl_otel.dumps.records import Skipped, StepInfo, Tap
 from sgl_otel.dumps.statistics import MOMENTS
 from sgl_otel.graph.base import reductions
 from sgl_otel.graph.base.copies import BufferSlice, IntegerCopy, ReplayCopy, TapCopy, has_arrived
-from sgl_otel.graph.base.record import Step
 from sgl_otel.graph.base.spec import CODES, OVERFLOW, PACKED, STALE, Spec, keys, source_order
+from sgl_otel.graph.base.step import Step
 from sgl_otel.graph.options import FULL
 
 _OVERWRITTEN = "its graph was replayed {} times in one step, and only the last replay is saved"
 _NOT_ARRIVED = "a CUDA error came before it had reached the host"
-_MOMENTS = struct.Struct(f"{len(MOMENTS)}d")
 
 
 @dataclass(slots=True)
 class TapData:
     tap: Tap
     values: BufferSlice | None
-    totals: Sequence[Sequence[float]] | None
-    """The `MOMENTS` of the real rows, and those of the others."""
     is_over_budget: bool
     row_shape: tuple[int, ...]
+    moments: Array | None = None
+    """`[parts, MOMENTS]`. The parts are its rows, or the real rows' total and the others'."""
     projection: Array | None = None
     """`[picked rows, COLUMNS]`."""
     flat_ranges: Array | None = None
@@ -74,10 +72,13 @@ class Snapshot:
             if reason and (reason != OVERFLOW or step.wants_every_tensor):
                 self.lost.append(Skipped(tap.key, reason))
             if reason in ("", OVERFLOW):
-                data = TapData(tap, copy.values, _totals(copy), bool(reason), copy.row_shape)
+                data = TapData(tap, copy.values, bool(reason), copy.row_shape)
                 self.taps.append(data)
+                if copy.moments is not None:
+                    count = 2 if step.copies.sums_rows else math.prod(copy.row_shape)
+                    data.moments = _copy_of(copy.moments, "F64", count, len(MOMENTS))
                 if copy.projection is not None:
-                    data.projection = _projection(copy.projection, tap, len(step.picks))
+                    data.projection = _copy_of(copy.projection, tap.dtype, len(step.picks), COLUMNS)
                 if copy.ranges is not None:
                     reduced[copy.spec.dtype].append((data, copy.ranges))
         self.all_ranges = [_gather_ranges(dtype, taps) for dtype, taps in reduced.items()]
@@ -129,7 +130,7 @@ def _replayed_taps(part: ReplayCopy, step: Step) -> Iterator[TapCopy]:
             None,
             reductions.row_shape(spec),
             part.ranges.plus(ranges or 0) if part.ranges and has_ranges else None,
-            part.totals.get(index) if part.totals else None,
+            part.moments.get(index) if part.moments else None,
             part.projections.get(index) if part.projections else None,
         )
 
@@ -158,19 +159,13 @@ def _gather_ranges(tapped: torch.dtype, taps: list[tuple[TapData, BufferSlice]])
     return gathered
 
 
-def _totals(copy: TapCopy) -> Sequence[Sequence[float]] | None:
-    if copy.totals is None:
-        return None
-    return list(_MOMENTS.iter_unpack(copy.totals.read(reductions.TOTALS_BYTES).data))
-
-
-def _projection(block: BufferSlice, tap: Tap, rows: int) -> Array:
-    dtype, shape = DTYPES[tap.dtype], (rows, COLUMNS)
+def _copy_of(block: BufferSlice, code: str, *shape: int) -> Array:
+    dtype = DTYPES[code]
     return dtype.view(block.read(dtype.nbytes(shape)).copy(), shape)
 
 
 def _integers(copy: IntegerCopy) -> Array | None:
-    return copy.block.read(8 * copy.size).copy().view(np.int64) if has_arrived(copy.flag) else None
+    return _copy_of(copy.block, "I64", copy.size) if has_arrived(copy.flag) else None
 
 
 @lru_cache(maxsize=64)

@@ -3,25 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from sgl_otel._core.names import graph as names
 from sgl_otel.dumps.records import BadRow, Skipped, StepInfo
-from sgl_otel.graph.base.record import Step
+from sgl_otel.graph.base.step import Step
 from sgl_otel.graph.options import FLIGHT
 from sgl_otel.graph.output.withholding import select_rows, with_requests
 from sgl_otel.spans.base import LiveSpan
 from sgl_otel.spans.regions import region_name, start_in_region
 from sgl_otel.spans.span import start_span
-
-
-@dataclass(frozen=True)
-class Link:
-    uri: str
-    size: int
-    upload_failed: str | None = None
-    """Why the URI is of the local copy."""
-
 
 MAX_ROUTINE_SPANS = 8
 """In flight mode, a batch with more traced requests gets its spans only if it is saved. Spans are
@@ -35,7 +26,7 @@ class StepSpans:
     """
 
     def __init__(
-        self, step: Step, info: StepInfo, found: Sequence[BadRow] = (), is_new_fault: bool = False
+        self, step: Step, info: StepInfo, found: Sequence[BadRow], is_new_fault: bool
     ) -> None:
         """A new fault must show on some span, whichever request it hit."""
         self._step, self._info = step, info
@@ -118,7 +109,7 @@ class StepSpans:
                         names.BAD_POSITION: bad.position,
                     }
                 )
-                span.fail(describe_bad(bad, self._info), names.NON_FINITE)
+                span.fail(non_finite_message(bad, self._info), names.NON_FINITE)
                 self._has_failed.add(span)
 
     def mark_repeat(self) -> None:
@@ -132,15 +123,11 @@ class StepSpans:
                 span.fail(message, reason)
         self.end()
 
-    def link(self, link: Link) -> None:
+    def link(self, uri: str, size: int, upload_failed: str | None = None) -> None:
+        """`upload_failed` is why the URI is of the local copy."""
+        link = {names.DUMP_URI: uri, names.DUMP_BYTES: size}
         for span, _ in self._spans:
-            span.set(
-                {
-                    names.DUMP_URI: link.uri,
-                    names.DUMP_BYTES: link.size,
-                    names.DUMP_UPLOAD_FAILED: link.upload_failed,
-                }
-            )
+            span.set({**link, names.DUMP_UPLOAD_FAILED: upload_failed})
         self.end()
 
     def end(self) -> None:
@@ -168,15 +155,15 @@ class StepSpans:
 def report_skipped(span: LiveSpan, skipped: Sequence[Skipped]) -> None:
     if skipped:
         span.set({names.TAPS_SKIPPED: len(skipped)})
-        span.fail(describe_skipped(skipped), names.TAPS_LOST)
+        span.fail(skipped_message(skipped), names.TAPS_LOST)
 
 
-def describe_skipped(skipped: Sequence[Skipped]) -> str:
+def skipped_message(skipped: Sequence[Skipped]) -> str:
     others = f", nor were {len(skipped) - 1} more" if len(skipped) > 1 else ""
     return f"tap {skipped[0].key!r} was not saved{others} ({skipped[0].reason})"
 
 
-def describe_bad(bad: BadRow, info: StepInfo) -> str:
+def non_finite_message(bad: BadRow, info: StepInfo) -> str:
     row = "" if bad.row is None else f", row {bad.row}"
     request = "" if bad.request is None else f", request {bad.request!r}"
     position = "" if bad.position is None else f", position {bad.position}"

@@ -49,7 +49,9 @@ class Store:
 
     def save(self, dump: DumpContents, budget: int) -> tuple[Path, int]:
         """The file and its size. It appears whole or not at all."""
-        metadata = encode_metadata(dump.info, dump.taps, dump.summaries)
+        metadata = encode_metadata(
+            dump.info, dump.taps, dump.summaries if dump.is_statistics else None
+        )
         tensors, size = {}, len(json.dumps(metadata)) + 32
         for tap, data in dump.tensors.items():
             tensors[tap.key] = tensor_spec(tap, data)
@@ -65,8 +67,7 @@ class Store:
         return path, size
 
     def has_deleted(self, step: int, rank: int) -> bool:
-        name = file_name(step, rank)
-        return self.url is None and not (self.folder / name).exists()
+        return self.url is None and not (self.folder / file_name(step, rank)).exists()
 
     def note_dropped(self, count: int) -> Path | None:
         with suppress(OSError):

@@ -11,7 +11,7 @@ from sgl_otel.dumps.locations import filesystem, without_credentials
 from sgl_otel.dumps.records import StepInfo
 from sgl_otel.graph.base.worker import Worker
 from sgl_otel.graph.output.budget import DumpBudget, OverBudget
-from sgl_otel.graph.output.spans import Link, StepSpans
+from sgl_otel.graph.output.spans import StepSpans
 
 MAX_BACKLOG = 4096
 """Each waiting file keeps its spans open."""
@@ -21,8 +21,7 @@ _ATOMIC_PUT = frozenset({"s3", "s3a", "gs", "gcs", "az", "abfs", "oss"})
 
 class Uploader:
     def __init__(self, url: str) -> None:
-        self.url = url
-        self._shown = without_credentials(url)
+        self.url, self._shown = url, without_credentials(url)
         self._system, self._folder = filesystem(url)
         self._waiting: dict[Path, tuple[int, StepSpans]] = {}
         self._budget = DumpBudget(url.rpartition("/")[0])
@@ -72,7 +71,7 @@ class Uploader:
             # Whoever pops the entry links it. After close() that is the local file, which stays.
             if (entry := self._waiting.pop(path, None)) is not None:
                 size, spans = entry
-                spans.link(Link(f"{self._shown}/{path.name}", size))
+                spans.link(f"{self._shown}/{path.name}", size)
                 path.unlink(missing_ok=True)
                 self._count(f"{self.url}/{path.name}", size, info, budget)
             return None
@@ -109,4 +108,4 @@ class Uploader:
                 f"dumps were not uploaded to {self._shown} ({self._cause}): "
                 f"their spans link to {path.parent}",
             )
-            spans.link(Link(path.as_uri(), size, self._cause))
+            spans.link(path.as_uri(), size, self._cause)

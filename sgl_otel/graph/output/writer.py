@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import time
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from safetensors import SafetensorError
 
 from sgl_otel._core.guard import lose
 from sgl_otel.dumps.records import BadRow, StepInfo
-from sgl_otel.graph.base.record import Step
+from sgl_otel.graph.base.step import Step
 from sgl_otel.graph.base.worker import Worker
 from sgl_otel.graph.options import STATS, Options, variable
 from sgl_otel.graph.output.budget import OverBudget
-from sgl_otel.graph.output.contents import contents
+from sgl_otel.graph.output.contents import DumpContents
 from sgl_otel.graph.output.snapshot import Snapshot
-from sgl_otel.graph.output.spans import Link, StepSpans
+from sgl_otel.graph.output.spans import StepSpans
 from sgl_otel.graph.output.store import Store
 from sgl_otel.graph.output.upload import Uploader
 
@@ -34,6 +35,7 @@ class CheckedStep:
     snapshot: Snapshot
     spans: StepSpans
     bad: BadRow | None
+    """Its row is numbered as in the batch, since a later fault may add rows to the dump."""
     error: str | None
     victims: frozenset[str | None]
     """The requests whose rows went bad, in it or in the step for which it is saved."""
@@ -56,7 +58,7 @@ class Writer:
         """Runs on the writer thread."""
         spans = checked.spans
         try:
-            info = self._describe(checked)
+            info = self._step_info(checked)
             path, size = self._write(checked, info)
         except OverBudget:
             self.drop(spans, "disk_budget", _OVER_BUDGET)
@@ -68,7 +70,7 @@ class Writer:
             self.drop(spans, "write_failed", f"a dump could not be read back: {error}")
         else:
             if self._uploader is None:
-                spans.link(Link(path.as_uri(), size))
+                spans.link(path.as_uri(), size)
             else:
                 self._uploader.add(path, size, spans, info, self.disk_bytes)
         finally:
@@ -105,7 +107,7 @@ class Writer:
             self._uploader.close(UPLOAD_PATIENCE)
         return stuck
 
-    def _describe(self, checked: CheckedStep) -> StepInfo:
+    def _step_info(self, checked: CheckedStep) -> StepInfo:
         return replace(
             checked.spans.identify(),
             run=self.store.run,
@@ -117,11 +119,10 @@ class Writer:
         )
 
     def _write(self, checked: CheckedStep, info: StepInfo) -> tuple[Path, int]:
-        step, snapshot = checked.step, checked.snapshot
+        contents = partial(DumpContents, checked.step, checked.snapshot, info, checked.victims)
         try:
-            return self.store.save(contents(step, snapshot, info, checked.victims), self.disk_bytes)
+            return self.store.save(contents(), self.disk_bytes)
         except OverBudget:
-            if step.options.mode == STATS or not (checked.bad or checked.error):
+            if checked.step.options.mode == STATS or not (checked.bad or checked.error):
                 raise
-            ranges = contents(step, snapshot, info, checked.victims, _OVER_BUDGET)
-            return self.store.save(ranges, self.disk_bytes)
+            return self.store.save(contents(without_tensors=_OVER_BUDGET), self.disk_bytes)

@@ -1,7 +1,7 @@
 """Queues the copies and reductions of one step's taps. Nothing here waits for a GPU.
 
 Full mode copies each tensor to the host. Flight mode copies it to the history on its own device,
-and sends the host only its rows' ranges. Stats mode sends ranges and totals, and keeps no tensor.
+and sends the host only its rows' ranges. Stats mode sends ranges and moments, and keeps no tensor.
 In any mode, a tensor that is not copied to the host is reduced to ranges, so that it is checked.
 """
 
@@ -91,7 +91,7 @@ def _tap(copies: Copies, spec: Spec, tensor: torch.Tensor, place: Place) -> TapC
     if not must_reduce:  # the host's copy is checked
         return TapCopy(spec, place, values, copies.flag_now(device))
     shape, dtype = reductions.row_shape(spec, copies.rows), reductions.range_dtype(spec.dtype)
-    ranges = totals = projection = None
+    ranges = moments = projection = None
     with copies.on_side_stream(device) as flag:
         if spec.room and spec.dtype not in PACKED:
             rows = tensor.reshape(math.prod(shape), -1)
@@ -100,12 +100,12 @@ def _tap(copies: Copies, spec: Spec, tensor: torch.Tensor, place: Place) -> TapC
                 reductions.row_ranges(rows, out)
                 ranges = copies.send(device, out)
             if mode == STATS:
-                totals = _send_totals(copies, device, reductions.row_moments(rows))
+                moments = copies.send(device, _summed(copies, reductions.row_moments(rows)))
             if copies.picked_rows and can_project(spec, copies.rows):
                 picked = rows.index_select(0, _picked_rows(copies, device))
                 projection = copies.send(device, device.projector.project(picked))
     spec = spec if fits else spec.skip(OVERFLOW)
-    return TapCopy(spec, place, values, flag, shape, ranges, totals, projection)
+    return TapCopy(spec, place, values, flag, shape, ranges, moments, projection)
 
 
 def _replay(copies: Copies, copy: ReplayCopy) -> ReplayCopy:
@@ -119,17 +119,16 @@ def _replay(copies: Copies, copy: ReplayCopy) -> ReplayCopy:
         source = arena.values.bytes.narrow(0, segment.values.start, size)
         values.buffer.bytes.narrow(0, values.offset, size).copy_(source, device.is_gpu)
         values = values.plus(-segment.values.start)
-    totals: dict[int, BufferSlice] = {}
+    moments: dict[int, BufferSlice] = {}
     with copies.on_side_stream(device) as flag:
         for stack in segment.stacks if mode != FULL or values is None else ():
             if stack.ranges is not None:
                 reductions.row_ranges(stack.rows, stack.ranges)
             if mode == STATS:
-                block = _send_totals(copies, device, reductions.row_moments(stack.rows))
-                for n, index in enumerate(stack.indices):
-                    totals[index] = block.plus(n * reductions.TOTALS_BYTES)
-        for index, moments in segment.moments.items() if mode == STATS else ():
-            totals[index] = _send_totals(copies, device, moments)
+                summed = _summed(copies, reductions.row_moments(stack.rows))
+                moments |= _send_stack(copies, device, stack.indices, summed)
+        for index, in_graph in segment.moments.items() if mode == STATS else ():
+            moments[index] = copies.send(device, _summed(copies, in_graph))
         projections = _project_segment(copies, device, segment) if copies.picked_rows else None
         source = arena.ranges.bytes.narrow(0, segment.ranges.start, len(segment.ranges))
         ranges = copies.send(device, source).plus(-segment.ranges.start)
@@ -137,7 +136,7 @@ def _replay(copies: Copies, copy: ReplayCopy) -> ReplayCopy:
         values=values,
         flag=flag,
         ranges=ranges,
-        totals=totals,
+        moments=moments,
         projections=projections,
         is_over_budget=not fits,
     )
@@ -149,11 +148,6 @@ def _project_segment(
     """Taps of one width and dtype, as all of a model's blocks are, take one product together."""
     blocks: dict[int, BufferSlice] = {}
     picked, needed = _picked_rows(copies, device), copies.rows or 0
-
-    def send(indices: Sequence[int], projected: torch.Tensor) -> None:
-        block, size = copies.send(device, projected), projected.nbytes // len(indices)
-        blocks.update((index, block.plus(n * size)) for n, index in enumerate(indices))
-
     alike: dict[tuple[torch.dtype, int], list[Stack]] = defaultdict(list)
     for stack in segment.stacks:
         if stack.rows.shape[1] >= needed and can_project(segment.slots[stack.indices[0]].spec):
@@ -165,10 +159,11 @@ def _project_segment(
             stacks, torch.split(rows, [len(s.indices) for s in stacks]), strict=True
         ):
             torch.index_select(stack.rows, 1, picked, out=out)
-        send(indices, device.projector.project(rows.view(-1, width)))
+        projected = device.projector.project(rows.view(-1, width))
+        blocks |= _send_stack(copies, device, indices, projected)
     for stack in segment.projected:
         if stack.rows.shape[1] >= needed:
-            send(stack.indices, stack.rows.index_select(1, picked))
+            blocks |= _send_stack(copies, device, stack.indices, stack.rows.index_select(1, picked))
     return blocks
 
 
@@ -181,5 +176,13 @@ def _picked_rows(copies: Copies, device: Device) -> torch.Tensor:
     return pinned.to(device.device, non_blocking=True)
 
 
-def _send_totals(copies: Copies, device: Device, moments: torch.Tensor) -> BufferSlice:
-    return copies.send(device, reductions.totals(moments, copies.rows))
+def _send_stack(
+    copies: Copies, device: Device, indices: Sequence[int], stacked: torch.Tensor
+) -> dict[int, BufferSlice]:
+    """One copy for the results of several taps. Returns each tap's part, by its index."""
+    block, size = copies.send(device, stacked), stacked.nbytes // len(indices)
+    return {index: block.plus(at * size) for at, index in enumerate(indices)}
+
+
+def _summed(copies: Copies, moments: torch.Tensor) -> torch.Tensor:
+    return reductions.totals(moments, copies.rows) if copies.sums_rows else moments

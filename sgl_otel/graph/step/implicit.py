@@ -15,8 +15,8 @@ from typing import Protocol
 import torch
 
 from sgl_otel._core.guard import warn_once
-from sgl_otel.graph.base.record import Step
 from sgl_otel.graph.base.spec import Place, Spec
+from sgl_otel.graph.base.step import Step
 from sgl_otel.graph.step import copying
 
 WARM_UPS = 3
@@ -24,7 +24,7 @@ WARM_UPS = 3
 _IDLE_SECONDS = 1.0
 
 
-class _Owner(Protocol):
+class _StepRecorder(Protocol):
     def next_number(self) -> int | None: ...
     def new_step(self) -> Step: ...
     def submit(self, step: Step) -> None: ...
@@ -32,7 +32,7 @@ class _Owner(Protocol):
 
 
 class ImplicitSteps:
-    def __init__(self, owner: _Owner) -> None:
+    def __init__(self, owner: _StepRecorder) -> None:
         self._owner = owner
         self._open: dict[int, Step] = {}
         """By thread."""

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from sgl_otel._core.guard import lose
 from sgl_otel.graph.base.copies import Copies
 from sgl_otel.graph.base.device import Devices
-from sgl_otel.graph.base.record import Step
+from sgl_otel.graph.base.step import Step
 from sgl_otel.graph.options import Options
 from sgl_otel.graph.output.checker import Checker
 from sgl_otel.graph.output.writer import Writer
@@ -75,7 +75,7 @@ class Recorder:
 
     def close(self) -> None:
         self.flush(0)
-        if any(device.has_failed() for device in list(self.devices.values())):
+        if self.devices.any_failed():
             self.checker.save_recent()
         if stuck := self.checker.close() + self.writer.close():
             lose("dumps", f"{stuck} dumps were still waiting for the GPU or the disk", stuck)

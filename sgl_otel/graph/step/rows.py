@@ -13,8 +13,8 @@ import numpy as np
 import torch
 
 from sgl_otel._core.errors import SettingError
-from sgl_otel.graph.base.copies import Integers
-from sgl_otel.graph.base.record import POSITIONS, TOKEN_IDS, BatchRequest, PickedRow, Step
+from sgl_otel.graph.base.copies import Copies, Integers
+from sgl_otel.graph.base.step import POSITIONS, TOKEN_IDS, BatchRequest, PickedRow, Step
 from sgl_otel.graph.options import FLIGHT
 from sgl_otel.graph.step import copying
 
@@ -41,9 +41,7 @@ class Rows:
 
     def with_tokens(self, token_ids: object, positions: object) -> Rows:
         """Tokens give the number of rows. A `[batch, tokens]` grid also gives the requests."""
-        given = {TOKEN_IDS: token_ids, POSITIONS: positions}
-        tokens = {name: as_integers(name, v) for name, v in given.items() if v is not None}
-        if not tokens:
+        if not (tokens := as_integers({TOKEN_IDS: token_ids, POSITIONS: positions})):
             return self
         shape, count, requests = next(iter(tokens.values())).shape, self.count, self.requests
         if len(shape) == 2 and (count is None or count == len(requests) == shape[0]):
@@ -54,18 +52,16 @@ class Rows:
 
     def apply_to(self, step: Step) -> None:
         """Fill in what the step has not been told yet."""
-        copies = step.copies
-        if copies.rows is None and not step.requests:
-            copies.rows, step.requests = self.count, self.requests
-        if self.tokens and copies.rows is not None:
-            copying.add_integers(
-                copies,
-                {
-                    name: values
-                    for name, values in self.tokens.items()
-                    if name not in copies.integers and math.prod(values.shape) >= copies.rows
-                },
-            )
+        if step.copies.rows is None and not step.requests:
+            step.copies.rows, step.requests = self.count, self.requests
+        add_tokens(step.copies, self.tokens)
+
+
+def add_tokens(copies: Copies, tokens: Mapping[str, Integers]) -> None:
+    """Those that the step lacks, if they cover its real rows."""
+    if tokens and copies.rows is not None:
+        whole = {name: v for name, v in tokens.items() if math.prod(v.shape) >= copies.rows}
+        copying.add_integers(copies, {name: whole[name] for name in whole.keys() - copies.integers})
 
 
 def pick_rows(step: Step, requests: Sequence[BatchRequest]) -> None:
@@ -82,7 +78,11 @@ def pick_rows(step: Step, requests: Sequence[BatchRequest]) -> None:
     step.picks, step.copies.picked_rows = picks, [pick.row for pick in picks]
 
 
-def as_integers(name: str, values: Any) -> Integers:
+def as_integers(given: Mapping[str, object]) -> dict[str, Integers]:
+    return {name: _integers(name, values) for name, values in given.items() if values is not None}
+
+
+def _integers(name: str, values: Any) -> Integers:
     if isinstance(values, torch.Tensor):
         if not (values.is_floating_point() or values.is_complex()) and values.ndim <= 2:
             return values

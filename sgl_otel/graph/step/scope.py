@@ -12,7 +12,7 @@ from sgl_otel._core.errors import SettingError
 from sgl_otel._core.guard import contained, containing
 from sgl_otel.graph.base import arena, gate
 from sgl_otel.graph.base.arena import GraphSegment
-from sgl_otel.graph.base.record import Step
+from sgl_otel.graph.base.step import Step
 from sgl_otel.graph.step import copying, recorder
 from sgl_otel.graph.step.recorder import CRASH_SECONDS, Recorder
 from sgl_otel.graph.step.rows import RequestIds, Rows

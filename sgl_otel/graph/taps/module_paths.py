@@ -14,7 +14,7 @@ _TRANSPARENT = "_orig_mod"  # what torch.compile wraps a module in
 
 
 @dataclass(frozen=True)
-class Found:
+class PlacedModule:
     module: object
     paths: tuple[str, ...]
     """Its spellings, the usual one first."""
@@ -22,7 +22,7 @@ class Found:
     """The numbered module that holds it. A module that layers share is found once in each."""
 
 
-def find_modules(model: object) -> Iterator[Found]:
+def find_modules(model: object) -> Iterator[PlacedModule]:
     return _walk(model, ("",), (), None, set())
 
 
@@ -44,7 +44,7 @@ def _walk(
     parents: tuple[int, ...],
     layer: object | None,
     seen: set[tuple[int, int]],
-) -> Iterator[Found]:
+) -> Iterator[PlacedModule]:
     if id(node) in parents or (id(node), id(layer)) in seen:
         return
     seen.add((id(node), id(layer)))
@@ -52,7 +52,7 @@ def _walk(
     # An object that is only a list of layers, as mini-sglang's OPList, may be spelt without it.
     is_list = paths != ("",) and len(children) == 1 and isinstance(children[0][1], list | tuple)
     if _has_forward(node) and not isinstance(node, _CONTAINERS):
-        yield Found(node, paths, layer)
+        yield PlacedModule(node, paths, layer)
         if layer is None and any(part.isdecimal() for part in paths[0].split(".")):
             layer = node
     for name, child in children:

@@ -27,13 +27,13 @@ _NO_LAYER = -1
 _is_jit_tracing = torch._C._is_tracing
 
 
-class _Thread(threading.local):
+class _TappingThread(threading.local):
     tracing = False
     """A tracer is running the operator on example values, which are not data."""
     before_tap: Callable[[torch.Tensor], None] | None = None
 
 
-thread = _Thread()
+thread = _TappingThread()
 
 fired: set[tuple[str, int | None]] = set()
 """The name and layer of every tap that has run."""

@@ -6,7 +6,7 @@ import inspect
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -22,8 +22,8 @@ from sgl_otel.graph.taps.description import transformers_info
 
 
 class _Forward(threading.local):
-    is_supplied = False
-    """The outer model has supplied the tokens that its base model is about to get."""
+    supplied: object = None
+    """The keyword arguments of the outer model's running call, whose tokens the step has."""
     fingerprints: Sequence[batch.OpenFingerprint] = ()
 
 
@@ -42,31 +42,27 @@ _followed: list[int] = []
 """The id of the model of each open `watch`."""
 
 
-def follow_tokens(watched: Any) -> list[Callable[[], None]]:
-    """Hook a transformers model that reads token ids, and return what undoes that."""
+def follow_tokens(undo: ExitStack, watched: Any) -> None:
+    """Hook a transformers model that reads token ids."""
     model = getattr(watched, "_orig_mod", watched) if isinstance(watched, torch.nn.Module) else None
     base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
     if not isinstance(model, base) or model.main_input_name != "input_ids":
-        return []
+        return
     if model.config.is_encoder_decoder:  # one step has two sequences
-        return []
-    description = vars(transformers_info(model))
-    batch.describe_model(description)
+        return
+    batch.describe_model(vars(transformers_info(model)))
+    undo.callback(batch.describe_model, None)
     options: dict[str, Any] = {"with_kwargs": True, "prepend": True}
-    hooks = [
-        watched.register_forward_pre_hook(_before_model, **options),
-        watched.register_forward_hook(_after_model, always_call=True),
-    ]
+    undo.enter_context(watched.register_forward_pre_hook(_before_model, **options))
+    undo.enter_context(watched.register_forward_hook(_after_model, always_call=True))
     if model.base_model is not watched:
-        hooks.append(model.base_model.register_forward_pre_hook(_before_base, **options))
-    undo = [hook.remove for hook in hooks]
-    undo += [partial(batch.describe_model, None), partial(_release, id(watched))]
+        undo.enter_context(model.base_model.register_forward_pre_hook(_before_base, **options))
     _followed.append(id(watched))
+    undo.callback(_release, id(watched))
     patcher.apply(_COMPILED_MODULES)
     if hasattr(model, "generate") and "generate" not in vars(model):
         vars(model)["generate"] = wrapper = partial(_generate, model)
-        undo.append(partial(_restore_generate, model, wrapper))
-    return undo
+        undo.callback(_restore_generate, model, wrapper)
 
 
 def _release(model_id: int) -> None:
@@ -89,18 +85,19 @@ _COMPILED_MODULES = patcher.Integration(
 
 
 def _before_model(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    if recorder.current is not None and not is_dynamo_compiling():
+    """Each `watch` of the model adds this hook, and only the first may begin a step."""
+    if not is_dynamo_compiling() and recorder.current and _forward.supplied is not kwargs:
         _supply(getattr(model, "_orig_mod", model), args, kwargs)
-        _forward.is_supplied = True
+        _forward.supplied = kwargs
 
 
 def _after_model(*_: object) -> None:
     if not is_dynamo_compiling():
-        _forward.is_supplied = False
+        _forward.supplied = None
 
 
 def _before_base(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    if recorder.current is not None and not is_dynamo_compiling() and not _forward.is_supplied:
+    if not is_dynamo_compiling() and recorder.current and _forward.supplied is None:
         _supply(model, args, kwargs)
 
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 import difflib
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +18,7 @@ from sgl_otel.dumps.fingerprint import find_blocks
 from sgl_otel.graph.options import within
 from sgl_otel.graph.step import recorder
 from sgl_otel.graph.taps import op
-from sgl_otel.graph.taps.module_paths import Found, find_modules, match_path
+from sgl_otel.graph.taps.module_paths import PlacedModule, find_modules, match_path
 from sgl_otel.graph.taps.tokens import follow_tokens
 from sgl_otel.graph.taps.unpack import tap_inputs, tap_output
 
@@ -92,10 +93,8 @@ class _Shared:
 class Watch:
     """The taps that one call of `watch` added. As a context manager, it removes them on exit."""
 
-    def __init__(
-        self, model: object, targets: list[_Target], undo: list[Callable[[], None]]
-    ) -> None:
-        self._model, self._targets, self._undo = model, targets, undo
+    def __init__(self, targets: list[_Target], undo: ExitStack) -> None:
+        self._targets, self._undo = targets, undo
 
     @property
     def paths(self) -> list[str]:
@@ -105,21 +104,14 @@ class Watch:
     @property
     def silent(self) -> list[str]:
         """The watched modules, in selected layers, none of whose taps has fired."""
-        layers = None if recorder.current is None else recorder.current.options.layers
-        fired = list(op.fired)
-        return [
-            target.path
-            for target in self._targets
-            if (target.layer is None or within(layers, target.layer))
-            and not any(target.owns(*tap) for tap in fired)
-        ]
+        return _silent(self._targets)
 
     def remove(self) -> None:
         """Leave the model as it was. Graphs that were captured meanwhile keep their taps."""
-        if self._undo and recorder.current is not None:
-            self._report()
-        while self._undo:
-            self._undo.pop()()
+        if recorder.current is not None:
+            _warn_of_silent(self._targets)
+        _set_active([targets for targets in _active if targets is not self._targets])
+        self._undo.close()
 
     def __enter__(self) -> Watch:
         return self
@@ -127,17 +119,9 @@ class Watch:
     def __exit__(self, *_: object) -> None:
         self.remove()
 
-    def _report(self) -> None:
-        if silent := self.silent:
-            listed = ", ".join(map(repr, silent[:5])) + (", ..." if len(silent) > 5 else "")
-            warn_once(
-                f"silent {listed}",
-                f"{len(silent)} watched modules never fired ({listed}): they were not called, not "
-                "selected, or watched only after their graph was captured or compiled",
-            )
 
-
-_active: list[Watch] = []
+_active: list[list[_Target]] = []
+"""The targets of each watch. The watch itself would keep its model alive."""
 
 
 def watch(model: object, *patterns: str, inputs: bool = True, outputs: bool = True) -> Watch:
@@ -165,43 +149,60 @@ def watch(model: object, *patterns: str, inputs: bool = True, outputs: bool = Tr
             raise SettingError(_no_match(pattern, modules))
         chosen |= dict.fromkeys(found.paths[0] for found in hits)
     targets = list(_targets(list(chosen), only_first=not patterns))
-    undo: list[Callable[[], None]] = []
-    result = Watch(model, targets, undo)
-    try:
+    with ExitStack() as undo:
         for module, hooks in _hooks(modules, targets):
             is_caller = isinstance(hooks, _Caller)
-            undo += _attach(module, hooks, inputs or is_caller, outputs or is_caller)
-        undo += follow_tokens(model)
-    except BaseException:
-        targets.clear()
-        result.remove()
-        raise
-    op.fired -= {tap for tap in list(op.fired) if any(t.owns(*tap) for t in targets)}
-    roles = {block.path: block.role for block in blocks}
-    for target in targets:
-        if role := roles.get(target.path):
-            for name in ("output", "output.0"):
-                recorder.roles[target.prefix + name, target.layer] = role
-    _set_active([*_active, result])
-    undo.append(lambda: _set_active([each for each in _active if each is not result]))
-    return result
+            _attach(undo, module, hooks, inputs or is_caller, outputs or is_caller)
+        follow_tokens(undo, model)
+        op.fired -= {tap for tap in list(op.fired) if any(t.owns(*tap) for t in targets)}
+        roles = {block.path: block.role for block in blocks}
+        for target in targets:
+            if role := roles.get(target.path):
+                for name in ("output", "output.0"):
+                    recorder.roles[target.prefix + name, target.layer] = role
+        _set_active([*_active, targets])
+        return Watch(targets, undo.pop_all())
 
 
 def is_watched(model: torch.nn.Module) -> bool:
-    """Whether it, a part of it, or its compiled wrapper is."""
-    watched = {id(getattr(each._model, "_orig_mod", each._model)) for each in _active}
-    return bool(watched) and any(id(module) in watched for module in model.modules())
+    """Whether any part of it has our hooks. They outlast `configure()`, and a copy has them too."""
+    return any(
+        isinstance(getattr(hook, "__self__", None), _Target | _Shared)
+        for module in model.modules()
+        for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
+    )
 
 
 def report_silent() -> None:
-    for each in _active:
-        each._report()
+    for targets in _active:
+        _warn_of_silent(targets)
     _set_active([])
 
 
-def _set_active(watches: list[Watch]) -> None:
+def _silent(targets: list[_Target]) -> list[str]:
+    layers = None if recorder.current is None else recorder.current.options.layers
+    fired = list(op.fired)
+    return [
+        target.path
+        for target in targets
+        if (target.layer is None or within(layers, target.layer))
+        and not any(target.owns(*tap) for tap in fired)
+    ]
+
+
+def _warn_of_silent(targets: list[_Target]) -> None:
+    if silent := _silent(targets):
+        listed = ", ".join(map(repr, silent[:5])) + (", ..." if len(silent) > 5 else "")
+        warn_once(
+            f"silent {listed}",
+            f"{len(silent)} watched modules never fired ({listed}): they were not called, not "
+            "selected, or watched only after their graph was captured or compiled",
+        )
+
+
+def _set_active(watches: list[list[_Target]]) -> None:
     _active[:] = watches
-    recorder.watched = {t.key_prefix: t.path for each in watches for t in each._targets}
+    recorder.watched = {t.key_prefix: t.path for targets in watches for t in targets}
 
 
 def _targets(paths: list[str], only_first: bool) -> Iterator[_Target]:
@@ -220,14 +221,14 @@ def _targets(paths: list[str], only_first: bool) -> Iterator[_Target]:
 
 
 def _hooks(
-    modules: list[Found], targets: list[_Target]
-) -> Iterator[tuple[Found, _Target | _Shared | _Caller]]:
+    modules: list[PlacedModule], targets: list[_Target]
+) -> Iterator[tuple[PlacedModule, _Target | _Shared | _Caller]]:
     """The hooks that each module needs."""
     by_path = {target.path: target for target in targets}
-    by_module: dict[int, list[Found]] = defaultdict(list)
+    by_module: dict[int, list[PlacedModule]] = defaultdict(list)
     for found in modules:
         by_module[id(found.module)].append(found)
-    callers: dict[str, Found] = {}
+    callers: dict[str, PlacedModule] = {}
     for places in by_module.values():
         if not (watched := [by_path[p.paths[0]] for p in places if p.paths[0] in by_path]):
             continue
@@ -251,16 +252,19 @@ def _hooks(
 
 
 def _attach(
-    found: Found, target: _Target | _Shared | _Caller, inputs: bool, outputs: bool
-) -> list[Callable[[], None]]:
+    undo: ExitStack,
+    found: PlacedModule,
+    target: _Target | _Shared | _Caller,
+    inputs: bool,
+    outputs: bool,
+) -> None:
     module: Any = found.module
     if isinstance(module, torch.nn.Module):
-        hooks = []
         if inputs:
-            hooks.append(module.register_forward_pre_hook(target.before, with_kwargs=True))
+            undo.enter_context(module.register_forward_pre_hook(target.before, with_kwargs=True))
         if outputs:
-            hooks.append(module.register_forward_hook(target.after))
-        return [hook.remove for hook in hooks]
+            undo.enter_context(module.register_forward_hook(target.after))
+        return
     if not hasattr(module, "__dict__"):
         raise SettingError(f"{found.paths[0]} has __slots__: call capture_tensor in its forward")
     original, own = module.forward, vars(module).get("forward", _ABSENT)
@@ -274,7 +278,8 @@ def _attach(
             target.after(module, args, output)
         return output
 
-    def undo() -> None:
+    @undo.callback
+    def restore() -> None:
         live.clear()  # a wrapper that someone put around ours stays, and ours only passes calls on
         if vars(module).get("forward") is forward:
             del vars(module)["forward"]
@@ -282,10 +287,9 @@ def _attach(
                 vars(module)["forward"] = own
 
     vars(module)["forward"] = forward
-    return [undo]
 
 
-def _no_match(pattern: str, modules: list[Found]) -> str:
+def _no_match(pattern: str, modules: list[PlacedModule]) -> str:
     paths = [found.paths[0] for found in modules if found.paths[0]]
     near = difflib.get_close_matches(pattern, paths, n=3, cutoff=0.3) or paths[:3]
     advice = f"try one such as {', '.join(near)}" if near else "it holds none with a forward method"

@@ -25,7 +25,7 @@ import torch
 from tests.support.cuda import api, functions
 from tests.support.cuda.runtime import gpu
 
-__all__ = ["gpu", "install", "installed"]
+__all__ = ["gpu", "host_ahead", "install", "installed"]
 
 
 @contextmanager
@@ -50,6 +50,15 @@ def installed(unified=False):
         functions.Interceptor(),
     ):
         yield gpu
+
+
+@contextmanager
+def host_ahead():
+    """The GPU, real or not, starts on the block's work only after the host has launched it all."""
+    if not gpu.is_installed:
+        torch.cuda._sleep(4_000_000_000)
+    with gpu.held():
+        yield
 
 
 _for_good = ExitStack()

@@ -45,6 +45,10 @@ class BatchRequest(NamedTuple):
     """Nothing of its rows may be kept, whatever the options."""
     fingerprint: OpenFingerprint | None = None
 
+    @property
+    def is_traced(self) -> bool:
+        return self.context is not None and not self.is_private
+
 
 class PickedRow(NamedTuple):
     """A row of a step that goes into a fingerprint."""
@@ -74,7 +78,7 @@ class Step:
     is_served: bool = False
     """Whether it is a server's batch, whose requests belong to different callers."""
     follows_private: bool = False
-    """A private request has run, and the padding rows may still hold its tokens."""
+    """It or an earlier step has a private request, whose tokens the padding may still hold."""
     sampled: threading.Event | None = None
     """Set once the sampled tokens have been added, if they come after the step's end."""
     parent: Context = field(default_factory=contexts.get_current)
@@ -90,8 +94,12 @@ class Step:
     @property
     def is_traced(self) -> bool:
         """Whether it has rows that someone has asked to keep."""
-        asked = (r.context is not None and not r.is_private for r in self.requests)
-        return not self.is_served or any(asked)
+        return not self.is_served or any(request.is_traced for request in self.requests)
+
+    @property
+    def keeps_every_row(self) -> bool:
+        """Those of the padding too, which go on computing the tokens of earlier requests."""
+        return not self.is_served or (self.options.whole_batch and not self.follows_private)
 
     @property
     def wants_every_tensor(self) -> bool:
