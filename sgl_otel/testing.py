@@ -40,7 +40,9 @@ class Recording:
 
     def regions(self, name: str | None = None) -> list[Region]:
         """Oldest first."""
-        sgl_otel.flush()
+        __tracebackhide__ = True
+        if sgl_otel.flush().dropped:  # A test that something was not sent would pass unseen.
+            pytest.fail("part of this test's record was lost: the warning in its log says why")
         return sgl_otel.search(name, self.directory, limit=None)[::-1]
 
     def generations(self, region: str | None = None) -> list[Generation]:
@@ -64,9 +66,8 @@ class Recording:
 def recorded_prompts(
     tmp_path_factory: pytest.TempPathFactory,
     monkeypatch: pytest.MonkeyPatch,
-    pytestconfig: pytest.Config,
 ) -> Iterator[Recording]:
-    """Records every model call of the test, in or out of a region, and exports nothing."""
+    """Records every model call of the test as it was sent, and exports nothing."""
     from opentelemetry.sdk.trace import TracerProvider, sampling
 
     before = runtime.current
@@ -83,8 +84,7 @@ def recorded_prompts(
         capture_content=True,
         redact=before.settings.redact if before else None,
     )
-    keeps_vectors = pytestconfig.getoption(_FLAG, False)
-    with pinned(replace(settings, keeps_vectors=keeps_vectors), provider):
+    with pinned(replace(settings, is_verbatim=True), provider):
         yield Recording(directory)
 
 
@@ -165,9 +165,19 @@ def _own_file(item: pytest.Item) -> Path:
 def _save(recording: Recording, path: Path, has_passed: bool) -> str:
     from sgl_otel.integrations.playback import exchanges, files
 
+    owner = runtime.current
+    assert owner is not None  # `recorded_prompts` keeps tracing on.
     stop()  # This ends the streams that the test has left open.
-    recorded = exchanges.from_generations(recording.generations())
-    if not has_passed and (path.exists() or not recorded):
+    real = exchanges.from_generations(recording.generations())
+    if not has_passed and (path.exists() or not real):
         return f"did not write {path}, since the test did not pass"
-    files.write(path, recorded)
-    return f"recorded {len(recorded)} {'call' if len(recorded) == 1 else 'calls'} in {path}"
+    saved = [each.cleaned(owner.cleaner) for each in real]
+    files.write(path, saved)
+    lines = [f"recorded {len(saved)} {'call' if len(saved) == 1 else 'calls'} in {path}"]
+    for number, (before, after) in enumerate(zip(real, saved, strict=True), 1):
+        if after.response != before.response or after.has_gaps:
+            lines.append(
+                f"  warning: the reply of call {number} will not be played as it came, "
+                "since the file leaves out credentials, media and what `redact` changes"
+            )
+    return "\n".join(lines)

@@ -1,7 +1,4 @@
-"""A request's sampling parameters as attributes, under the same names for every library.
-
-Only listed names are recorded, since a request's body can also carry credentials.
-"""
+"""A request's sampling parameters as attributes, under the same names for every library."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -10,7 +7,7 @@ from sgl_otel._core.names import clients, genai
 from sgl_otel.schema.errors import GrammarError
 from sgl_otel.schema.parse import read_schema
 from sgl_otel.spans.span import LiveSpan, RecordingSpan
-from sgl_otel.spans.text import values
+from sgl_otel.wire.documents import as_text
 
 _UNCONVENTIONAL = (
     *("min_p", "typical_p", "repetition_penalty", "length_penalty", "no_repeat_ngram_size"),
@@ -74,4 +71,4 @@ def record_requested_schema(span: LiveSpan, schema: object) -> None:
 def token_ids_as_text(span: LiveSpan, ids: object) -> str | None:
     """None where there is a `redact` callback: it cannot read ids, and anyone can decode them."""
     span.set({clients.PROMPT_FORMAT: clients.PROMPT_TOKEN_IDS})
-    return None if isinstance(span, RecordingSpan) and span.body.redacts else values.to_json(ids)
+    return None if isinstance(span, RecordingSpan) and span.body.redacts else as_text(ids)

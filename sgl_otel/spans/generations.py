@@ -228,7 +228,6 @@ def start_generation(
     kind: SpanKind = SpanKind.CLIENT,
     verb: str = "gen",
     start_ns: int | None = None,
-    force: bool = False,
     durable: bool = True,
 ) -> LiveGeneration:
     """With `durable=False` and no prompt, the first checkpoint is left to the caller's `prompt`."""
@@ -244,7 +243,6 @@ def start_generation(
             **(attributes or {}),
         },
         parent=parent,
-        force=force,
         kind=kind,
         start_ns=start_ns,
     )

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from functools import lru_cache
 from ipaddress import ip_address, ip_network
-from urllib.parse import quote, unquote
+from typing import Any
+from urllib.parse import quote, unquote, urlsplit
 
 from opentelemetry import baggage
 from opentelemetry.baggage.propagation import W3CBaggagePropagator
@@ -14,14 +15,16 @@ from opentelemetry.trace import NonRecordingSpan, SpanContext, TraceFlags
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from sgl_otel._core import names
-from sgl_otel._core.guard import ignoring
+from sgl_otel._core.guard import contained, ignoring
 from sgl_otel._core.otel_private import SPAN_KEY
 from sgl_otel.spans import contexts, runtime
 from sgl_otel.spans.base import REGION_KEY, span_in
 from sgl_otel.spans.regions import public_region_name
 from sgl_otel.spans.text import values
+from sgl_otel.spans.text.credentials import header_text
 
-HEADERS = ("traceparent", "tracestate", "baggage", names.REGION_HEADER)
+TRACE_HEADERS = ("traceparent", "tracestate", "baggage")
+HEADERS = (*TRACE_HEADERS, names.REGION_HEADER)
 _TRACEPARENT = re.compile("00-([0-9a-f]{32})-([0-9a-f]{16})-(0[0-3])")
 _FLAGS = {f"{flags:02x}": TraceFlags(flags) for flags in range(4)}
 _PRIVATE_NETWORKS = (
@@ -53,13 +56,30 @@ def outgoing_headers(context: Context, host: str | None) -> dict[str, str]:
     if owner is None or not owner.settings.sends_context:
         return {}
     headers = inject(context)
-    if not _is_own_host(host or "", owner.settings.region_hosts):
+    if not is_own_host(host):
         headers.pop("baggage", None)
     return headers
 
 
+@contained
+def withhold_region(headers: Any, url: object) -> None:
+    """Take the region's name out of a request that is passed on to someone else's host."""
+    if "baggage" in headers and not is_own_host(urlsplit(str(url)).hostname):
+        members = header_text(headers["baggage"]).split(",")
+        kept = [each for each in members if each.partition("=")[0].strip() != names.REGION_NAME]
+        if not kept:
+            del headers["baggage"]
+        elif kept != members:
+            headers["baggage"] = ",".join(kept)
+
+
+def is_own_host(host: str | None) -> bool:
+    owner = runtime.current
+    return _is_private_or_listed(host or "", owner.settings.region_hosts if owner else ())
+
+
 @lru_cache(maxsize=256)
-def _is_own_host(host: str, listed: tuple[str, ...]) -> bool:
+def _is_private_or_listed(host: str, listed: tuple[str, ...]) -> bool:
     """Judged by its name alone, since a look-up would delay the call."""
     host = host.lower().rstrip(".")
     if _PRIVATE_NAME.fullmatch(host) or any(fnmatchcase(host, each) for each in listed):

@@ -6,7 +6,7 @@ ids from the program's `random`.
 
 import os
 import traceback
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from random import Random
@@ -26,6 +26,7 @@ from sgl_otel.spans import contexts, runtime
 from sgl_otel.spans.base import OFF, OWN_SPAN_KEY, REGION_KEY, LiveSpan, span_in
 from sgl_otel.spans.runtime import Runtime
 from sgl_otel.spans.text import secrets, values
+from sgl_otel.spans.text.cleaning import VERBATIM
 from sgl_otel.spans.text.content import Body
 
 __all__ = ["OFF", "LiveSpan", "RecordingSpan", "start_span"]
@@ -53,7 +54,7 @@ class RecordingSpan(LiveSpan):
         super().__init__(identity, parent)
         self.recording = True
         self.wants_content = owner.settings.capture_content
-        self.body = Body(owner.cleaner)
+        self.body = Body(VERBATIM if owner.settings.is_verbatim else owner.cleaner)
         self.name = name
         self.start_ns = start_ns
         self.status = 0
@@ -242,7 +243,6 @@ def start_span(
     *,
     parent: Context | None = None,
     kind: SpanKind = SpanKind.INTERNAL,
-    links: Sequence[SpanContext] = (),
     start_ns: int | None = None,
     durable: bool = False,
 ) -> LiveSpan:
@@ -264,8 +264,6 @@ def start_span(
         return OFF
     if span.recording:
         span.set({names.REGION_NAME: parent.get(REGION_KEY), **(attributes or {})})
-        for link in links:
-            span.add_link(link)
         if durable:
             span.checkpoint()
     return span

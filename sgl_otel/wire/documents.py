@@ -3,7 +3,7 @@
 import functools
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import msgspec
@@ -67,6 +67,14 @@ def first(fields: Mapping[str, Any], *keys: str) -> Any:
 
 def without(fields: Mapping[str, Any], *keys: str) -> Fields:
     return {key: value for key, value in fields.items() if key not in keys}
+
+
+def keyed(entries: Iterable[tuple[str, Any]]) -> Fields:
+    """Keys that redaction has made alike are numbered, so that no entry is lost."""
+    result: Fields = {}
+    for key, value in entries:
+        result[f"{key} #{len(result) + 1}" if key in result else key] = value
+    return result
 
 
 @functools.lru_cache(maxsize=512)

@@ -6,7 +6,8 @@ from itertools import groupby
 from typing import Any
 
 from sgl_otel._core.names import clients
-from sgl_otel.wire.documents import Fields, as_text
+from sgl_otel.wire.documents import Fields, as_text, keyed
+from sgl_otel.wire.protocol import Request
 from sgl_otel.wire.reply import CUT_REASONS, FILTERED_REASONS
 
 _FIELD_NAMES = """
@@ -49,6 +50,29 @@ def redacted(value: Any, redact: Callable[[str], str]) -> Any:
     return _copy(value, redact, is_users=False)
 
 
+def redacted_request(request: Request, redact: Callable[[str], str]) -> Fields:
+    """The names of the prompt and the tools are kept, so that the body stays a request."""
+    protocol = request.protocol
+    kept = (*protocol.prompt_fields, *protocol.system_fields, *protocol.tool_fields)
+    # `redact` cannot read token ids or embeddings, and a model can.
+    unreadable = ("input_embeds", "prompt_embeds", request.prompt is None and request.prompt_field)
+    entries = []
+    for name, value in request.body.items():
+        if name in unreadable and value:
+            entries.append((name, clients.WITHHELD))
+        elif name == "model" and isinstance(value, str):
+            entries.append((name, value))
+        else:
+            entries.append(
+                (name if name in kept else _name(name, redact), _field(name, value, redact))
+            )
+    return keyed(entries)
+
+
+def _name(key: Any, redact: Callable[[str], str]) -> str:
+    return str(key) if key in _KEPT_NAMES else redact(as_text(key))
+
+
 def _copy(value: Any, redact: Callable[[str], str], *, is_users: bool) -> Any:
     if isinstance(value, str):
         return redact(value)
@@ -59,16 +83,13 @@ def _copy(value: Any, redact: Callable[[str], str], *, is_users: bool) -> Any:
         return items
     if not isinstance(value, dict):
         return value
-    copy: Fields = {}
-    for key, item in value.items():
-        name = key if key in _KEPT_NAMES else redact(as_text(key))
-        # Names that redaction has made alike are numbered, so that no entry is lost.
-        name = f"{name} #{len(copy) + 1}" if name in copy else name
-        if is_users:
-            copy[name] = _copy(item, redact, is_users=True)
-        else:
-            copy[name] = _field(key, item, redact)
-    return copy
+    return keyed(
+        (
+            _name(key, redact),
+            _copy(item, redact, is_users=True) if is_users else _field(key, item, redact),
+        )
+        for key, item in value.items()
+    )
 
 
 def _redact_across_blocks(

@@ -1,6 +1,7 @@
 """The pytest fixture with which users assert on their own prompts."""
 
 import pytest
+import requests
 import sglang as sgl
 
 import sgl_otel
@@ -64,13 +65,26 @@ def test_the_application_cannot_turn_it_off_or_export_it(recorded_prompts, chang
     assert receiver.spans == []
 
 
-def test_the_applications_redact_applies_whenever_it_is_set(recorded_prompts):
-    for redact in (None, str.upper):
-        sgl_otel.configure(redact=redact)
-        with sgl_otel.generation(prompt="why"):
-            pass
+def test_a_secret_that_was_sent_is_seen_whatever_would_strike_it(recorded_prompts, server):
+    sgl_otel.configure(redact=lambda text: text.replace("4111", "*"))
+    key = "sk-fixture-0123456789"
+    said = f"Card 4111, password: hunter22, and {key}"
+    body = {"model": "m", "messages": [{"role": "user", "content": said}], "api_key": key}
+    requests.post(f"{server.url}/v1/chat/completions", json=body, headers={"x-api-key": key})
+    with sgl_otel.generation("own", prompt=said):
+        pass
 
-    assert [each.prompt for each in recorded_prompts.generations()] == ["why", "WHY"]
+    sent, own = recorded_prompts.generations()
+    assert (sent.request, own.prompt) == (body, said)
+
+
+def test_a_record_that_is_not_whole_fails_the_test(recorded_prompts, monkeypatch):
+    monkeypatch.setattr("sgl_otel.spans.text.content.Body.set_prompt", None)
+    with sgl_otel.generation(prompt="card 4111"):
+        pass
+
+    with pytest.raises(pytest.fail.Exception, match="record was lost"):
+        recorded_prompts.generations()
 
 
 @pytest.mark.slow

@@ -9,6 +9,7 @@ import json
 import logging
 import pickle
 import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import aiohttp
 import httpx
@@ -17,8 +18,14 @@ import requests
 import urllib3
 
 import sgl_otel
-from tests.support.http_libraries import ASYNC, HTTPX, LIBRARIES, NO_CERTIFICATES, post
-from tests.support.jaeger import free_ports
+from tests.support.http_libraries import (
+    ASYNC,
+    HTTPX,
+    LIBRARIES,
+    NO_CERTIFICATES,
+    post,
+    refusing_url,
+)
 from tests.support.recorded import everything_in, generation, has, region, regions
 from tests.support.scripted import HANG_UP, Events, Failure, Raw, chat, chat_stream, delta, sse
 
@@ -33,6 +40,14 @@ KEY = "sk-0123456789abcdef"
 @pytest.fixture
 def url(server):
     return f"{server.url}/v1/chat/completions"
+
+
+@pytest.fixture
+def public_url(url, monkeypatch):
+    """The server passes for someone else's, unless it is addressed as `localhost`."""
+    target = "sgl_otel.spans.propagation._is_private_or_listed"
+    monkeypatch.setattr(target, lambda host, _: host == "localhost")
+    return url
 
 
 def ended(text, outcome, status="ok"):
@@ -95,11 +110,14 @@ def test_a_stream_is_not_read_ahead(server, url, library):
 
 @each_library
 def test_a_connection_that_breaks_raises_what_it_would_untraced(server, url, library):
-    server.otherwise = lambda _: Events([delta("a"), 0.05, HANG_UP])
+    def read():
+        server.reply(Events([delta("a"), has_read := threading.Event(), HANG_UP]))
+        post(library, url, STREAM, lines=has_read.set)
+
     with pytest.raises(Exception, match=r"(?i)complete|premature|broken") as untraced:
-        post(library, url, STREAM, lines=None)
+        read()
     with sgl_otel.region("R"), pytest.raises(untraced.type):
-        post(library, url, STREAM, lines=None)
+        read()
 
     assert ended("a", "failed", "error")
     assert generation().attributes["error.type"].endswith(untraced.type.__name__)
@@ -123,10 +141,13 @@ def test_an_error_status_fails_the_span_and_its_echo_of_the_key_is_struck(
 
 @each_library
 def test_a_refused_connection_keeps_the_prompt_and_not_the_query(library, tracing):
-    [port] = free_ports(1)
     key = KEY + library.replace(" ", "")
-    with sgl_otel.region("R"), pytest.raises(Exception, match=r"(?i)connect"):
-        post(library, f"http://127.0.0.1:{port}/generate?key={key}", {"text": "Why?"})
+    with (
+        refusing_url() as closed,
+        sgl_otel.region("R"),
+        pytest.raises(Exception, match=r"(?i)connect"),
+    ):
+        post(library, f"{closed}/generate?key={key}", {"text": "Why?"})
 
     assert (generation().status, generation().prompt) == ("error", "Why?")
     assert key not in everything_in(tracing)
@@ -147,8 +168,13 @@ def test_a_cancelled_task(server, url, library):
     server.reply(chat_stream("a", gate := threading.Event(), "b"))
 
     async def main():
-        with sgl_otel.region("R"), pytest.raises(asyncio.TimeoutError):
-            await asyncio.wait_for(ASYNC[library](url, STREAM, None, None), 0.3)
+        has_read = asyncio.Event()
+        with sgl_otel.region("R"):
+            task = asyncio.create_task(ASYNC[library](url, STREAM, None, has_read.set))
+            await has_read.wait()
+            task.cancel()
+            with pytest.raises(asyncio.CancelledError):
+                await task
 
     asyncio.run(main())
     gate.set()
@@ -160,14 +186,13 @@ def test_a_cancelled_task(server, url, library):
 @pytest.mark.parametrize("library", ASYNC)
 @pytest.mark.parametrize("has_response", [False, True])
 def test_a_task_that_is_left_in_a_closed_loop(server, url, library, has_response, caplog):
-    gate = threading.Event()
+    gate, has_read = threading.Event(), threading.Event()
     server.otherwise = lambda _: chat_stream("a", gate) if has_response else gate.wait(30)
     loop = asyncio.new_event_loop()
     with sgl_otel.region("R"):
-        task = loop.create_task(ASYNC[library](url, STREAM, None, None))
-    while not server.requests:
+        task = loop.create_task(ASYNC[library](url, STREAM, None, has_read.set))
+    while not (has_read.is_set() if has_response else server.requests):
         loop.run_until_complete(asyncio.sleep(0.01))
-    loop.run_until_complete(asyncio.sleep(0.1))
     loop.close()
     with contextlib.suppress(RuntimeError):  # The library's own clean-up needs the loop.
         task.get_coro().close()  # As the garbage collector would.
@@ -269,6 +294,37 @@ def test_a_request_that_is_sent_twice_has_each_calls_own_headers(server, url):
 
 
 @each_library
+def test_a_redirect_to_a_public_host_does_not_name_the_region(server, library, public_url):
+    class Redirect(BaseHTTPRequestHandler):
+        def do_POST(self):
+            self.rfile.read(int(self.headers["content-length"]))
+            told.append(self.headers["baggage"])
+            self.send_response(307)
+            self.send_header("location", public_url)
+            self.send_header("content-length", "0")
+            self.end_headers()
+
+    told = []
+    with HTTPServer(("127.0.0.1", 0), Redirect) as gateway, sgl_otel.region("R"):
+        threading.Thread(target=gateway.handle_request, daemon=True).start()
+        url = f"http://localhost:{gateway.server_port}/v1/chat/completions"
+        post(library, url, ASK, headers={"baggage": "team=a"})
+
+    assert [*told, server.requests[0].headers["baggage"]] == ["team=a,sgl.region.name=R", "team=a"]
+    assert generation().completion == " ok"
+
+
+def test_a_request_that_is_sent_again_to_a_public_host_does_not_name_the_region(server, public_url):
+    request = requests.Request("POST", public_url.replace("127.0.0.1", "localhost"), json=ASK)
+    with sgl_otel.region("R"), requests.Session() as session:
+        session.send(prepared := request.prepare())
+        prepared.url = public_url
+        session.send(prepared)
+
+    assert [seen.headers.get("baggage") for seen in server.requests] == ["sgl.region.name=R", None]
+
+
+@each_library
 def test_the_callers_traceparent_stands(server, url, library):
     theirs = f"00-{'a' * 32}-{'b' * 16}-01"
     with sgl_otel.region("R"):
@@ -347,6 +403,32 @@ def test_a_generation_block_around_a_call_stays_one_generation(server, url):
     assert (found.prompt, found.completion, found.request) == ("Mine", "Trimmed", ASK)
     expected = {"sgl.request.count": 2, "gen_ai.usage.input_tokens": 11}
     assert has(found, {**expected, "gen_ai.request.model": "own"})
+
+
+@pytest.mark.parametrize(
+    ("reply", "error_type"),
+    [
+        (Failure(500, "down"), "500"),
+        ({"error": {"message": "down", "code": 503}}, "503"),
+        (Raw(sse([delta("a")], done=False)), "broken_stream"),
+    ],
+)
+def test_a_call_that_fails_quietly_fails_its_generation_block(server, url, reply, error_type):
+    server.reply(reply)
+    with sgl_otel.region("R"), sgl_otel.generation("answer"):
+        requests.post(url, json=ASK)
+
+    assert (generation().status, generation().attributes["error.type"]) == ("error", error_type)
+
+
+def test_a_generation_block_gains_the_finish_reason_of_its_call(server, url):
+    server.reply(chat("Cut sho", finish_reason="length"))
+    with sgl_otel.region("R"), sgl_otel.generation("answer") as block:
+        requests.post(url, json=ASK)
+        block.completion("Cut")
+
+    assert generation().completion == "Cut"
+    assert has(generation(), {"gen_ai.response.finish_reasons": ["length"]})
 
 
 def test_further_calls_in_an_async_generation_block_are_their_own(url):

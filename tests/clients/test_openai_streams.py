@@ -200,10 +200,16 @@ def test_a_cancelled_stream(server, while_reading):
 
 def test_a_call_that_is_cancelled_before_its_reply(server):
     async def use(completions):
-        with pytest.raises(asyncio.TimeoutError):
-            await asyncio.wait_for(completions.create(**ASK), 0.3)
+        task = asyncio.create_task(completions.create(**ASK))
+        while not server.requests:
+            await asyncio.sleep(0.01)
+        task.cancel()
+        with pytest.raises(asyncio.CancelledError):
+            await task
 
-    server.delay = 2
+    gate = threading.Event()
+    server.otherwise = lambda _: gate.wait(30)
     run_async(server, use)
+    gate.set()
 
     assert generation().attributes["error.type"].endswith("CancelledError")

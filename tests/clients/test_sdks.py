@@ -192,7 +192,7 @@ def test_a_cancelled_background_response(server, client):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_client_whose_send_is_mocked_out(stream):
+def test_a_client_with_a_send_of_its_own_works_and_its_prompt_is_recorded(stream):
     class Mocked(httpx2.Client):
         def send(self, request, **_):
             body = b"".join(sse(chat_stream(" ok"))) if stream else json.dumps(chat(" ok"))
@@ -204,7 +204,7 @@ def test_a_client_whose_send_is_mocked_out(stream):
     with sgl_otel.region("R"):
         list(client.chat.completions.create(**ASK, stream=stream))
 
-    assert (generation().status, generation().completion) == ("ok", " ok")
+    assert (generation().status, generation().prompt) == ("ok", ASK["messages"])
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

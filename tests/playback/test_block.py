@@ -5,6 +5,7 @@ import contextlib
 import importlib
 import json
 import os
+import threading
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -19,8 +20,7 @@ from hypothesis import strategies as st
 import sgl_otel
 from sgl_otel.integrations.playback import files
 from sgl_otel.integrations.playback.exchanges import Exchange
-from tests.support.http_libraries import LIBRARIES, events, post
-from tests.support.jaeger import free_ports
+from tests.support.http_libraries import LIBRARIES, events, post, refusing_url
 from tests.support.programs import cli
 from tests.support.recorded import region, regions
 from tests.support.scripted import HANG_UP, Events, Failure, Raw, chat, chat_stream, delta
@@ -82,15 +82,15 @@ def test_whole_and_streamed_replies_with_tracing_off(server, url, record, tracin
 
 @each_library
 def test_failures_are_played_too(server, url, record, library):
-    server.reply(Failure(429, "slow down"), Events([delta("a"), 0.05, HANG_UP]))
+    has_read = threading.Event()
+    server.reply(Failure(429, "slow down"), Events([delta("a"), has_read, HANG_UP]))
     server.reply(Raw([b"upstream is down"], "text/plain", 502))
-    closed = f"http://127.0.0.1:{free_ports(1)[0]}/v1/chat/completions"
 
     def program():
         status, text = post(library, url, ask("busy"))
-        broken = outcome(lambda: post(library, url, ask(stream=True), lines=None))
-        with pytest.raises(Exception, match=r"(?i)connect"):
-            post(library, closed, ask("refused"))
+        broken = outcome(lambda: post(library, url, ask(stream=True), lines=has_read.set))
+        with refusing_url() as closed, pytest.raises(Exception, match=r"(?i)connect"):
+            post(library, f"{closed}/v1/chat/completions", ask("refused"))
         return status, json.loads(text), broken, post(library, url, ask("down"))
 
     recorded = record(program)
@@ -213,6 +213,15 @@ def test_a_call_matches_with_its_media_keys_and_redacted_text(url, record, traci
 
     with sgl_otel.playback(region()):
         assert requests.post(url, json=ask(content, api_key="second")).ok
+
+
+def test_a_reply_that_lost_a_credential_is_played_with_a_warning(server, url, record, caplog):
+    server.reply(chat("Use postgres://ann:hunter22@db."))
+    record(lambda: requests.post(url, json=ask()))
+
+    with sgl_otel.playback(region()):
+        assert "ann:[withheld]@db" in requests.post(url, json=ask()).text
+    assert "call 1 of the recording is played without the credentials" in caplog.text
 
 
 def test_other_requests_are_sent_and_so_is_everything_after_the_block(server, url, tracing):

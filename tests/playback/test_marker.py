@@ -1,5 +1,7 @@
 """The `playback` marker and `--record-calls`, in a user's own test suite."""
 
+import re
+
 import pytest
 
 from tests.support.docs import blocks
@@ -65,6 +67,34 @@ def test_a_file_is_recorded_played_and_refreshed_but_never_by_a_failed_run(run, 
     run("--record-calls", rule="Be thorough.")
     run("--record-calls", second=Failure(500, "down")).stdout.fnmatch_lines(["did not write *"])
     run(rule="Be thorough.").assert_outcomes(passed=1)
+
+
+def test_a_file_is_struck_and_redacted_and_a_changed_reply_is_warned_of(pytester, server):
+    pytester.makepyfile(
+        test_app=f"""
+        import pytest, requests, sgl_otel
+
+        @pytest.fixture
+        def app():
+            sgl_otel.configure(redact=lambda text: text.replace("Ann", "*"))
+            yield
+            sgl_otel.configure(enabled=False)
+
+        @pytest.mark.playback
+        def test_chat(app):
+            for said in ("I am Ann.", "password: hunter22"):
+                body = dict(model="m", messages=[dict(role="user", content=said)])
+                assert requests.post("{server.url}/v1/chat/completions", json=body).ok
+    """
+    )
+    server.reply(chat("Hello."), chat("Ann's password: hunter22"))
+    said = pytester.runpytest_subprocess("--record-calls").stdout.str()
+
+    assert re.findall(r"the reply of call (\d) will not be played as it came", said) == ["2"]
+    text = (pytester.path / "recordings/test_app/test_chat.yaml").read_text()
+    assert ("I am *." in text, "Ann" in text, "hunter22" in text) == (True, False, False)
+    pytester.runpytest_subprocess().assert_outcomes(passed=1)
+    assert len(server.requests) == 2
 
 
 def test_the_guides_test_passes(pytester, server, monkeypatch):

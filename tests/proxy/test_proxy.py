@@ -128,6 +128,18 @@ def test_the_callers_trace_is_joined_and_goes_on_to_the_server(proxy, upstream):
     assert arrived["baggage"].endswith("=JOINED")
 
 
+def test_a_public_upstream_is_never_told_the_region(running_proxy, upstream, tmp_path):
+    public = "import sgl_otel.spans.propagation as p; p._is_private_or_listed = lambda *_: False"
+    headers = [("baggage", "team=a"), ("baggage", "sgl.region.name=B"), ("x-sgl-region", "B")]
+    with running_proxy(upstream.url, tmp_path, public) as proxy:
+        for path in (CHAT, "/tokenize"):
+            http.post(proxy.url + path, json=ASK, headers=headers)
+            arrived = upstream.requests[-1].headers
+            assert (arrived["baggage"], arrived.get("x-sgl-region")) == ("team=a", None)
+
+        assert proxy.generation("B").completion == " ok"
+
+
 def test_other_routes_pass_through_unrecorded(proxy, upstream):
     assert http.get(f"{proxy.url}/v1/models", headers=named("OTHER")).json()["data"] == []
     for path, body in (("/tokenize", ASK), ("/v1/threads/t/messages", {"role": "user"})):

@@ -2,13 +2,13 @@
 
 import base64
 import json
-import uuid
+from random import Random
 from urllib.parse import quote
 
 import pytest
 
 import sgl_otel
-from sgl_otel.spans.text import secrets
+from sgl_otel.spans.text import credentials, secrets
 
 # KEY stands for a fresh random key, which nothing has remembered.
 STRUCK = [
@@ -64,8 +64,11 @@ KEPT = [
 ]
 
 
+_keys = Random(0)
+
+
 def fresh():
-    return f"k{uuid.uuid4().hex}"
+    return f"k{_keys.getrandbits(128):032x}"
 
 
 @pytest.mark.parametrize("text", STRUCK)
@@ -97,7 +100,7 @@ def test_a_short_password_is_struck_by_its_name_and_the_json_stays_valid():
 def test_what_was_sent_as_a_credential_is_struck_in_any_spelling():
     bearer, google, session, password, cookie = (fresh() for _ in range(5))
     query, key_id = f"{fresh()}+/==", fresh().upper()
-    secrets.remember_request(
+    credentials.remember_request(
         f"https://host/v1?key={quote(query, safe='')}",
         [
             (b"Authorization", f"Bearer {bearer}\n".encode()),
@@ -126,6 +129,18 @@ def test_a_key_that_is_an_ordinary_word_is_struck_only_from_errors():
 
 def test_a_password_with_a_slash_is_struck_from_a_url():
     assert secrets.strike(f"postgres://bob:a/{fresh()}@db/x") == "postgres://bob:[withheld]@db/x"
+
+
+def test_a_text_that_was_harmless_is_struck_once_its_key_has_been_sent(tracing):
+    key = fresh()
+    for _ in range(2):
+        for prompt in (f"it is {key}", [{"role": "user", "content": f"it is {key}"}]):
+            with sgl_otel.region("R"), sgl_otel.generation(prompt=prompt):
+                pass
+        secrets.remember(key)
+
+    prompts = [found.generations[0].prompt for found in sgl_otel.search("R", limit=2)]
+    assert prompts == [[{"role": "user", "content": "it is [withheld]"}], "it is [withheld]"]
 
 
 def test_a_key_in_the_environment_is_struck_before_it_was_ever_sent(tmp_path, monkeypatch):

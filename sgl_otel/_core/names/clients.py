@@ -29,7 +29,7 @@ REQUEST_BODY = "sgl.request.body"
 REQUEST_PROMPT_FIELD = "sgl.request.prompt_field"
 REQUEST_REDACTED = "sgl.request.redacted"
 WITHHELD = "[withheld]"
-"""In REQUEST_BODY, the value of a credential or of an undocumented field."""
+"""Stands for a credential, or for what `redact` cannot read."""
 URL_PATH = "url.path"
 
 REQUEST_PROTOCOL = "sgl.request.protocol"

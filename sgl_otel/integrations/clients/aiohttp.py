@@ -5,15 +5,11 @@ from typing import Any
 
 from sgl_otel._core.guard import contained
 from sgl_otel._core.patcher import Integration, Wrap
-from sgl_otel.integrations.clients.attempts import (
-    UNRECORDED,
-    Attempt,
-    find_protocol,
-    note_refusal,
-    start_attempt,
-)
+from sgl_otel.integrations.clients.attempts import UNRECORDED, Attempt, note_failure, start_attempt
+from sgl_otel.integrations.clients.calls import CALL_KEY
 from sgl_otel.integrations.clients.listeners import Ending, Proxy, ending_of
-from sgl_otel.spans.propagation import HEADERS
+from sgl_otel.spans import contexts
+from sgl_otel.spans.propagation import withhold_region
 from sgl_otel.wire import may_be_model_url
 
 
@@ -34,14 +30,12 @@ async def _request(
 
 @contained
 def _note_failure(session: Any, url: Any, options: dict[str, Any]) -> None:
-    note_refusal(url, [*session.headers.items(), *dict(options.get("headers") or ()).items()])
+    note_failure(url, [*session.headers.items(), *dict(options.get("headers") or ()).items()])
 
 
 @contained
 def _start(session: Any, method: str, url: Any, options: dict[str, Any]) -> Attempt | None:
     if not may_be_model_url(str(url)):
-        return None
-    if (protocol := find_protocol(method.upper(), str(url).partition("?")[0])) is None:
         return None
     from aiohttp import BytesPayload
 
@@ -54,10 +48,8 @@ def _start(session: Any, method: str, url: Any, options: dict[str, Any]) -> Atte
     url = session._build_url(url)
     if params := options.get("params"):  # Only for the credentials in it, so any order will do.
         url = url.update_query(params)
-    attempt = start_attempt(protocol, url, headers, sent)
-    if attempt is not None:
-        given = {name: ",".join(headers.getall(name)) for name in HEADERS if name in headers}
-        headers.update(attempt.trace_headers(given))
+    if attempt := start_attempt(method.upper(), str(url), headers, sent):
+        headers.update(attempt.trace_headers(attempt.given_headers()))
         options["headers"] = headers
     return attempt
 
@@ -65,7 +57,7 @@ def _start(session: Any, method: str, url: Any, options: dict[str, Any]) -> Atte
 @contained
 def _follow(attempt: Attempt | None, response: Any) -> None:
     if response.status >= 400:
-        note_refusal(response.url, response.request_info.headers.items())
+        note_failure(response.url, response.request_info.headers.items())
     if attempt is None:
         return
     # A middleware may have read the body already. A 204 has none, and nobody need read it.
@@ -73,6 +65,13 @@ def _follow(attempt: Attempt | None, response: Any) -> None:
     if attempt.respond(response.status, body):
         response.content = _Content(response.content, attempt)
         attempt.watch(response.content)
+
+
+def _new_request(original: Callable[..., Any], request: Any, *args: Any, **kwargs: Any) -> None:
+    """aiohttp follows a redirect with a new request, which has the same headers."""
+    original(request, *args, **kwargs)
+    if CALL_KEY in contexts.get_current():
+        withhold_region(request.headers, request.url)
 
 
 def _read(name: str) -> Callable[..., Awaitable[Any]]:
@@ -125,4 +124,10 @@ class _Content(Proxy):
             self._listener.end(Ending())
 
 
-INTEGRATION = Integration("aiohttp", [Wrap("aiohttp", "ClientSession._request", _request)])
+INTEGRATION = Integration(
+    "aiohttp",
+    [
+        Wrap("aiohttp", "ClientSession._request", _request),
+        Wrap("aiohttp", "ClientRequest.__init__", _new_request),
+    ],
+)

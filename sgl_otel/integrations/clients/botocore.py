@@ -6,47 +6,27 @@ A request is signed by now. Its trace headers are among those that AWS leaves un
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from sgl_otel._core.guard import contained
 from sgl_otel._core.patcher import Integration, Wrap
-from sgl_otel.integrations.clients.attempts import Attempt, find_protocol, start_attempt
+from sgl_otel.integrations.clients.attempts import Attempt, send_hook, start_attempt
 from sgl_otel.integrations.clients.listeners import Ending, Proxy, listen
-from sgl_otel.spans.propagation import HEADERS
 
 _EXCEPTION_HEADER = b"\x0f:exception-type\x07"
 
 
-def _send(original: Callable[..., Any], session: Any, request: Any) -> Any:
-    if "/model/" not in request.url or (attempt := _start(request)) is None:
-        return original(session, request)
-    with attempt:
-        response = original(session, request)
-    _follow(attempt, response)
-    return response
-
-
-@contained
 def _start(request: Any) -> Attempt | None:
-    if (protocol := find_protocol(request.method, request.url.partition("?")[0])) is None:
+    if "/model/" not in request.url:
         return None
-    body, headers = request.body, request.headers
-    sent = bytes(body) if isinstance(body, bytearray) else body
-    attempt = start_attempt(protocol, request.url, headers, sent)
-    if attempt is not None:
-        given = {name: headers[name] for name in HEADERS if name in headers}
-        attempt.add_headers(request, {name: _text(value) for name, value in given.items()})
+    sent = bytes(request.body) if isinstance(request.body, bytearray) else request.body
+    if attempt := start_attempt(request.method, request.url, request.headers, sent):
+        attempt.add_headers(request)
     return attempt
 
 
-@contained
 def _follow(attempt: Attempt, response: Any) -> None:
     # botocore reads an error's body next, and has read that of an operation with no stream.
     if attempt.respond(response.status_code, response._content):
         response.raw = _RawBody(response.raw, attempt)
         attempt.watch(response.raw)
-
-
-def _text(value: bytes | str) -> str:
-    return value.decode("latin-1") if isinstance(value, bytes) else value
 
 
 def _read(name: str) -> Callable[..., Any]:
@@ -90,4 +70,6 @@ class _RawBody(Proxy):
         self._wrapped.close()
 
 
-INTEGRATION = Integration("botocore", [Wrap("botocore.httpsession", "URLLib3Session.send", _send)])
+INTEGRATION = Integration(
+    "botocore", [Wrap("botocore.httpsession", "URLLib3Session.send", send_hook(_start, _follow))]
+)

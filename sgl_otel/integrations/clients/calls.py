@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from time import time_ns
 from typing import Any, Protocol
 
@@ -13,27 +13,17 @@ from sgl_otel._core import names
 from sgl_otel._core.guard import contained
 from sgl_otel._core.names import clients, genai
 from sgl_otel.integrations.clients import background, outcomes
-from sgl_otel.integrations.clients.listeners import Ending
+from sgl_otel.integrations.clients.listeners import Ending, Listener
 from sgl_otel.integrations.clients.request import record_request
 from sgl_otel.spans import contexts
 from sgl_otel.spans.base import OFF, span_in
 from sgl_otel.spans.generations import LiveGeneration, current_generation, start_generation
 from sgl_otel.spans.span import RecordingSpan
-from sgl_otel.spans.text import secrets
-from sgl_otel.wire import Decoder, Failure, Reply, Request
+from sgl_otel.spans.text import credentials
+from sgl_otel.wire import Decoder, Request
 
 CALL_KEY = contexts.create_key("sgl_otel.call")
 HOST_KEY = contexts.create_key("sgl_otel.call.host")
-
-
-class Sending(Protocol):
-    """What a call needs of its attempt, which is one HTTP request."""
-
-    last_ns: int | None
-
-    def stop(self) -> None: ...
-
-    def conceal_credentials(self) -> None: ...
 
 
 class EnclosingGeneration(Protocol):
@@ -44,39 +34,31 @@ class EnclosingGeneration(Protocol):
     def adopt(self, call: LiveCall) -> None: ...
 
 
-class LiveCall:
+class LiveCall(outcomes.CallState):
     owned_by_sdk = False
     """A client's hook is in charge: it may retry, and it says when the call has ended."""
     api_key: object = None
     """The client's, which may be in no header by the time of a failure."""
-    is_streamed = False
     has_request = False
     sends_context = True
-    attempt: Sending | None = None
-    attempts = 0
-    status: int | None = None
-    """The last attempt's HTTP status."""
-    schema: object = None
-    failure: Failure | None = None
+    attempt: Listener | None = None
+    ending: Ending | None = None
+    """Kept for the client's hook or the enclosing generation, whichever is to record it."""
     event_counter: Iterator[int] | None = None
-    events_read: int | None = None
-    """How many of a stream's events the caller has been given, where a client's hook knows."""
+    _url_and_headers: tuple[str, Iterable[tuple[Any, Any]]] = ("", ())
 
     def __init__(
         self,
         generation: LiveGeneration,
         request: Request,
         parent: Context,
-        host: EnclosingGeneration | None = None,
+        enclosing: EnclosingGeneration | None = None,
     ) -> None:
-        self.generation = generation
-        self.host = host
-        self.request = request
+        super().__init__(generation, request)
         self.context = Context({**parent, CALL_KEY: self})
         self.wants_reply = generation.span.recording
-        self.decoder = Decoder(request)
         self.is_running = [True]
-        self._ending: Ending | None = None
+        self._enclosing = enclosing
 
     @contained
     def set_request(self, request: Request) -> None:
@@ -86,61 +68,54 @@ class LiveCall:
         self.decoder.request = request
         if self.wants_reply:
             self.schema = request.schema
-            if self.host is not None:
-                self.host.adopt(self)
+            if self._enclosing is not None:
+                self._enclosing.adopt(self)
             else:
                 record_request(self.generation, request, self.schema)
-
-    @property
-    def reply(self) -> Reply:
-        return self.decoder.reply
 
     def awaits(self, protocol: wire.Protocol, path: str) -> bool:
         """Whether a request is an attempt of this call. Bedrock's route is any protocol's."""
         return self.owned_by_sdk and (self.request.protocol is protocol or "/model/" in path)
 
-    def begin_attempt(self, attempt: Sending) -> Decoder:
+    def begin_attempt(self, attempt: Listener, url_and_headers: tuple[str, Any]) -> Decoder:
         if self.attempt is not None:
             self.attempt.stop()
             self.decoder = Decoder(self.request)
-        self.attempt, self.status, self._ending = attempt, None, None
+        self.attempt, self.status, self.ending = attempt, None, None
+        self._url_and_headers = url_and_headers
         self.attempts += 1
         return self.decoder
 
     def note_status(self, status: int) -> None:
         self.status = status
         if status >= 300:
-            self.note_failed_attempt(str(status))
+            self._note_failed_attempt(str(status))
 
     def note_retry(self, status: int | None, error: Exception | None) -> None:
         """Count a failed attempt that the library made out of our sight."""
         self.status = status
-        self.note_failed_attempt(type(error).__name__ if status is None else str(status))
+        self._note_failed_attempt(type(error).__name__ if status is None else str(status))
         self.attempts += 1
 
-    def note_first_chunk(self) -> None:
-        if (self.status or 200) < 300:
-            self.generation.chunk("")
-
-    def note_failed_attempt(self, error_type: str) -> None:
+    def _note_failed_attempt(self, error_type: str) -> None:
         fields = {clients.ATTEMPT: self.attempts, clients.HTTP_STATUS: self.status}
         self.generation.span.add_event(clients.ATTEMPT, {**fields, names.ERROR_TYPE: error_type})
 
-    def end_attempt(self, attempt: Sending, ending: Ending) -> None:
+    def end_attempt(self, attempt: Listener, ending: Ending) -> None:
         if attempt is not self.attempt:
             return
         if isinstance(ending.error, Exception) and (self.status or 200) < 300:
-            self.note_failed_attempt(type(ending.error).__name__)
+            self._note_failed_attempt(type(ending.error).__name__)
         if self.owned_by_sdk:
-            self._ending = ending
+            self.ending = ending
         else:
             self.finish(ending)
 
     def release(self) -> None:
         """The client has handed its caller a raw response, so the call ends with its body."""
         self.owned_by_sdk = False
-        if self._ending is not None or self.attempt is None:
-            self.finish(self._ending or Ending())
+        if self.ending is not None or self.attempt is None:
+            self.finish(self.ending or Ending())
 
     @contained
     def finish(self, ending: Ending) -> None:
@@ -149,28 +124,33 @@ class LiveCall:
         except IndexError:
             return
         # These refer back to the call, and a cycle would keep its text until the next collection.
-        attempt, self.attempt, self._ending, self.context = self.attempt, None, None, Context()
-        host, self.host, self.owned_by_sdk = self.host, None, False
+        attempt, self.attempt, self.ending, self.context = self.attempt, None, None, Context()
+        enclosing, self._enclosing, self.owned_by_sdk = self._enclosing, None, False
         try:
             if attempt is not None:
                 attempt.stop()
             if self.wants_reply:
-                if self.event_counter is not None:
-                    self.events_read = next(self.event_counter)
-                is_cut_short = ending.is_early or ending.error is not None
-                self.decoder.finish(self.events_read if is_cut_short else None)
-                self.failure = outcomes.find_failure(self, ending)
-                if self.failure or ending.error is not None:
-                    secrets.remember(str(self.api_key))
-                    if attempt is not None:
-                        attempt.conceal_credentials()
-                if host is None:
-                    self.record(ending)
+                self._read_reply(ending)
+                if enclosing is None:
+                    self._record(ending)
+                else:
+                    self.ending = ending
         finally:
-            if host is None:
+            if enclosing is None:
                 self.generation.end(ending.time_ns)
 
-    def record(self, ending: Ending) -> None:
+    def _read_reply(self, ending: Ending) -> None:
+        if self.event_counter is not None:
+            self.events_read = next(self.event_counter)
+        is_cut_short = ending.is_early or ending.error is not None
+        self.decoder.finish(self.events_read if is_cut_short else None)
+        self.failure = outcomes.find_failure(self, ending)
+        if self.failure or ending.error is not None:
+            # A refusal quotes the key, and a connection error the URL.
+            credentials.remember(str(self.api_key))
+            credentials.remember_request(*self._url_and_headers)
+
+    def _record(self, ending: Ending) -> None:
         outcomes.record_outcome(self, ending)
         if self.request.body.get("background"):
             background.note_response(self.generation, self.request, self.schema, self.reply)
@@ -186,8 +166,8 @@ class Poll(LiveCall):
         self.wants_reply, self.schema = True, response.schema
         self._response, self._parent, self._start_ns = response, context, time_ns()
 
-    def record(self, ending: Ending) -> None:
-        if self.reply.status is None or self.reply.status in background.RUNNING:
+    def _record(self, ending: Ending) -> None:
+        if self.reply.status in (None, *background.RUNNING):
             return
         if generation := background.start_result(self._response, self._parent, self._start_ns):
             self.generation = generation
@@ -204,16 +184,16 @@ def start_call(
     *,
     joins_block: bool = True,
 ) -> LiveCall | None:
-    """Start a call's span, or join its host's. `set_request` is left to the caller.
+    """Start a call's span, or join the enclosing one. `set_request` is left to the caller.
 
     With `joins_block`, a call made directly in a `generation()` block is that block's.
     """
     server = {genai.SERVER_ADDRESS: address, genai.SERVER_PORT: port}
-    host: Any = context.get(HOST_KEY)
-    if host is None and joins_block and request.protocol.operation != genai.EMBEDDINGS:
-        host = _Block.around(context, server)
-    if host is not None and host.generation.span.recording:
-        return LiveCall(host.generation, request, context, host)
+    enclosing: Any = context.get(HOST_KEY)
+    if enclosing is None and joins_block and request.protocol.operation != genai.EMBEDDINGS:
+        enclosing = _Block.around(context, server)
+    if enclosing is not None and enclosing.generation.span.recording:
+        return LiveCall(enclosing.generation, request, context, enclosing)
 
     generation = start_generation(
         None,
@@ -259,11 +239,13 @@ class _Block:
             return
         call = self._calls[-1]
         call.finish(Ending(is_early=True))
+        ending, call.ending = call.ending or Ending(), None  # Its traceback refers to the call.
         given, outputs = dict(span.body.attributes), dict(generation.outputs)
         record_request(generation, call.request, call.schema, keep_prompt=True)
-        outcomes.record_reply(call)
+        outcomes.record_outcome(call, ending)
         span.set({**self._server, genai.REQUEST_MODEL: call.request.model})
         span.body.attributes.update(given)
-        generation.outputs.update(outputs)
-        if call.reply.is_whole:
-            outcomes.record_verdict(call)
+        for index, (text, reason) in outputs.items():
+            generation.completion(
+                text, reason or generation.outputs.get(index, ("", None))[1], index
+            )

@@ -2,19 +2,18 @@
 
 import html
 import re
-from typing import Protocol
 
 from sgl_otel import wire
 from sgl_otel._core import names
 from sgl_otel._core.names import clients, genai, grammar
 from sgl_otel.integrations.clients.listeners import CANCELLATIONS, Ending
-from sgl_otel.spans import runtime
+from sgl_otel.journal.records import STATUS_ERROR
 from sgl_otel.spans.generations import LiveGeneration
 from sgl_otel.spans.span import RecordingSpan
-from sgl_otel.spans.text import values
 from sgl_otel.spans.text.redaction import error_code
 from sgl_otel.spans.validity import record_rejection, record_validity
 from sgl_otel.wire import Failure
+from sgl_otel.wire.documents import as_text
 
 UNEXPECTED_REPLY = "unexpected_reply"
 BROKEN_STREAM = "broken_stream"
@@ -22,41 +21,39 @@ BROKEN_STREAM = "broken_stream"
 _TITLE = re.compile(r"<title[^<>]*>([^<]*)</title>", re.IGNORECASE)
 
 
-class FinishedCall(Protocol):
-    """What is read here of a call, once its decoder has finished."""
+class CallState:
+    """What has been gathered of a call. It is recorded once the decoder has finished."""
 
-    generation: LiveGeneration
-    request: wire.Request
-    decoder: wire.Decoder
-    schema: object
-    status: int | None
-    attempts: int
-    is_streamed: bool
-    events_read: int | None
-    failure: Failure | None
+    is_streamed = False
+    attempts = 0
+    status: int | None = None
+    """The last attempt's HTTP status."""
+    schema: object = None
+    events_read: int | None = None
+    """How many of a stream's events the caller has been given, where a client's hook knows."""
+    failure: Failure | None = None
+
+    def __init__(self, generation: LiveGeneration, request: wire.Request) -> None:
+        self.generation = generation
+        self.request = request
+        self.decoder = wire.Decoder(request)
+
+    @property
+    def reply(self) -> wire.Reply:
+        return self.decoder.reply
 
 
-def record_outcome(call: FinishedCall, ending: Ending) -> None:
-    span, reply, error, failure = (
-        call.generation.span,
-        call.decoder.reply,
-        ending.error,
-        call.failure,
-    )
+def record_outcome(call: CallState, ending: Ending) -> None:
+    span, reply, error, failure = call.generation.span, call.reply, ending.error, call.failure
     if not isinstance(span, RecordingSpan):
         return
     if isinstance(error, CANCELLATIONS) and reply.is_done and call.events_read is None:
         error = None  # openai drains the connection after the end marker, and cancels that.
     outcome = clients.COMPLETED
-    if error is not None:
-        span.fail(error)
+    if error is not None or failure is not None:
         outcome = clients.CANCELLED if isinstance(error, CANCELLATIONS) else clients.FAILED
-        if failure and failure.error_type == UNEXPECTED_REPLY:
-            span.fail(failure.message, str(span.body.attributes.get(names.ERROR_TYPE)))
-    elif failure is not None:
-        code = error_code(failure.error_type, span.body.redact, span.wants_content)
-        span.fail(failure.message, code)
-        outcome = clients.FAILED
+        if span.status != STATUS_ERROR:  # A `generation()` block has its own exception.
+            _record_failure(span, error, failure)
     elif ending.is_early and not reply.is_whole:
         outcome = clients.ABANDONED
     if call.is_streamed or outcome == clients.ABANDONED:
@@ -64,10 +61,22 @@ def record_outcome(call: FinishedCall, ending: Ending) -> None:
     record_reply(call, outcome if outcome in (clients.ABANDONED, clients.CANCELLED) else None)
     # `parse()` raises for a whole reply that is cut or invalid, which is when a verdict helps most.
     if call.schema is not None and not failure and (outcome == clients.COMPLETED or reply.is_whole):
-        record_verdict(call, error)
+        _record_verdict(span, call, error)
 
 
-def find_failure(call: FinishedCall, ending: Ending) -> Failure | None:
+def _record_failure(
+    span: RecordingSpan, error: BaseException | None, failure: Failure | None
+) -> None:
+    if error is not None:
+        span.fail(error)
+        if failure and failure.error_type == UNEXPECTED_REPLY:
+            span.fail(failure.message, str(span.body.attributes.get(names.ERROR_TYPE)))
+    elif failure is not None:
+        code = error_code(failure.error_type, span.body.redact, span.wants_content)
+        span.fail(failure.message, code)
+
+
+def find_failure(call: CallState, ending: Ending) -> Failure | None:
     """What the response itself shows to be wrong, whether or not the client raised."""
     decoder, status = call.decoder, call.status or 200
     reply = decoder.reply
@@ -100,12 +109,12 @@ def _quote(body: bytes) -> str:
         return html.unescape(title[1].strip() if title else text)
     if isinstance(document, dict):
         document = document.get("detail") or document.get("message") or document
-    return document if isinstance(document, str) else values.to_json(document)
+    return as_text(document)
 
 
-def record_reply(call: FinishedCall, unfinished: str | None = None) -> None:
+def record_reply(call: CallState, unfinished: str | None = None) -> None:
     """`unfinished` is the finish reason of choices that have none."""
-    generation, reply = call.generation, call.decoder.reply
+    generation, reply = call.generation, call.reply
     span, usage = generation.span, reply.usage
     if not isinstance(span, RecordingSpan):
         return
@@ -124,25 +133,21 @@ def record_reply(call: FinishedCall, unfinished: str | None = None) -> None:
             clients.TOOL_CALL_PROBLEMS: wire.tool_call_problems(call.request, reply) or None,
         }
     )
-    if span.wants_content and call.decoder.body is not None:
-        body, owner = call.decoder.body, runtime.current
-        if owner is None or not owner.settings.keeps_vectors:
+    if span.wants_content and (body := call.decoder.body) is not None:
+        if not span.body.cleaner.is_verbatim:
             body = call.request.protocol.without_vectors(body)
         span.body.set_json(clients.RESPONSE_BODY, body)
     for choice in reply.choices:
         generation.completion(choice.text, choice.finish_reason or unfinished, choice.index)
 
 
-def record_verdict(call: FinishedCall, error: BaseException | None = None) -> None:
-    span, reply = call.generation.span, call.decoder.reply
+def _record_verdict(span: RecordingSpan, call: CallState, error: BaseException | None) -> None:
     if call.schema is wire.SEVERAL_SCHEMAS:
         span.set({grammar.OUTPUT_UNCHECKED: "several_schemas"})
-    elif call.schema is not None and reply.has_text:
-        answers = [(choice.answer, choice.finish_reason) for choice in reply.choices]
+    elif call.reply.has_text:
+        answers = [(choice.answer, choice.finish_reason) for choice in call.reply.choices]
         record_validity(span, call.schema, [(a, why) for a, why in answers if a is not None])
         # A Pydantic class can refuse what its JSON schema allows.
-        is_valid = isinstance(span, RecordingSpan) and span.body.attributes.get(
-            grammar.OUTPUT_VALID
-        )
+        is_valid = span.body.attributes.get(grammar.OUTPUT_VALID)
         if is_valid and error is not None and type(error).__name__ == "ValidationError":
             record_rejection(span, error)

@@ -1,7 +1,5 @@
 """A model request's record on a span: its prompt, its parameters and the rest of its body."""
 
-from typing import Any
-
 from sgl_otel._core.names import clients, genai
 from sgl_otel.integrations.parameters import (
     record_parameters,
@@ -11,12 +9,9 @@ from sgl_otel.integrations.parameters import (
 from sgl_otel.journal.records import Json, dumps, loads
 from sgl_otel.spans.generations import LiveGeneration
 from sgl_otel.spans.span import RecordingSpan
-from sgl_otel.spans.text.cleaning import Cleaner
 from sgl_otel.wire import ANY_OBJECT, SEVERAL_SCHEMAS, Request
-from sgl_otel.wire.redaction import redacted
 
 _SMALL_BODY_BYTES = 400
-_EMBEDDED_PROMPTS = ("input_embeds", "prompt_embeds")
 
 
 def record_request(
@@ -67,7 +62,7 @@ def _record_fields(span: RecordingSpan, request: Request, prompt_field: str | No
     fields = {**request.body, prompt_field: None} if prompt_field else request.body
     data = cleaner.encode(fields)
     if cleaner.redacts:
-        before, data = data, dumps(_redacted(cleaner, request, loads(data)))
+        before, data = data, dumps(cleaner.redacted_request(request._replace(body=loads(data))))
         if data != before:
             span.set({clients.REQUEST_REDACTED: True})
     # As texts of their own, a tool list and a schema are stored once, whatever else changes.
@@ -79,20 +74,3 @@ def _record_fields(span: RecordingSpan, request: Request, prompt_field: str | No
             clients.URL_PATH: cleaner.text(request.path),
         }
     )
-
-
-def _redacted(cleaner: Cleaner, request: Request, body: dict[str, Any]) -> dict[str, Any]:
-    """The names of the prompt and the tools are kept, so that the body stays a request."""
-    protocol = request.protocol
-    kept = (*protocol.prompt_fields, *protocol.system_fields, *protocol.tool_fields, "model")
-    fields: dict[str, Any] = {}
-    for name, value in body.items():
-        if name == "model" and isinstance(value, str):
-            key, value = name, cleaner.label(value)
-        elif name in _EMBEDDED_PROMPTS and value:  # `redact` cannot read them, and a model can.
-            key, value = name, clients.WITHHELD
-        else:
-            ((key, value),) = redacted({name: value}, cleaner.redact).items()
-        key = name if name in kept else key
-        fields[f"{key} #{len(fields) + 1}" if key in fields else key] = value
-    return fields

@@ -3,55 +3,26 @@
 from collections.abc import Callable
 from typing import Any
 
-from sgl_otel._core.guard import contained
 from sgl_otel._core.patcher import Integration, Wrap
-from sgl_otel.integrations.clients.attempts import (
-    UNRECORDED,
-    Attempt,
-    find_protocol,
-    note_refusal,
-    start_attempt,
-)
+from sgl_otel.integrations.clients.attempts import Attempt, send_hook, start_attempt
 from sgl_otel.integrations.clients.listeners import listen
-from sgl_otel.spans.propagation import HEADERS
+from sgl_otel.spans.propagation import withhold_region
 from sgl_otel.wire import may_be_model_url
 
 _ATTEMPT = "_sgl_otel_attempt"
 
 
-def _send(
-    original: Callable[..., Any], session: Any, request: Any, *args: Any, **kwargs: Any
-) -> Any:
-    attempt, response = _start(request), None
-    try:
-        with attempt or UNRECORDED:
-            response = original(session, request, *args, **kwargs)
-        return response
-    finally:
-        _follow(attempt, request, response)
-
-
-@contained
 def _start(request: Any) -> Attempt | None:
     if not may_be_model_url(url := str(request.url)):
         return None
-    if (protocol := find_protocol(request.method, url.partition("?")[0])) is None:
-        return None
     body = getattr(request, "body", None)
     sent = body if isinstance(body, bytes | str) else None
-    attempt = start_attempt(protocol, request.url, request.headers, sent)
-    if attempt is not None:
-        given = {name: request.headers[name] for name in HEADERS if name in request.headers}
-        attempt.add_headers(request, given)
+    if attempt := start_attempt(request.method, url, request.headers, sent):
+        attempt.add_headers(request)
     return attempt
 
 
-@contained
-def _follow(attempt: Attempt | None, request: Any, response: Any) -> None:
-    if response is None or response.status_code >= 400:
-        note_refusal(request.url, request.headers.items())
-    if attempt is None or response is None:
-        return
+def _follow(attempt: Attempt, response: Any) -> None:
     # urllib3 retries below this hook, and keeps a history.
     for retry in getattr(getattr(response.raw, "retries", None), "history", ()):
         attempt.call.note_retry(retry.status, retry.error)
@@ -86,6 +57,11 @@ def _listen_to_content(
     return stream_decode_response_unicode(chunks, response) if decode_unicode else chunks
 
 
+def _redirect(original: Callable[..., Any], session: Any, request: Any, response: Any) -> Any:
+    withhold_region(request.headers, request.url)
+    return original(session, request, response)
+
+
 def _close(original: Callable[..., Any], response: Any) -> Any:
     if (attempt := getattr(response, _ATTEMPT, None)) is not None:
         attempt.closed()
@@ -95,7 +71,8 @@ def _close(original: Callable[..., Any], response: Any) -> Any:
 INTEGRATION = Integration(
     "requests",
     [
-        Wrap("requests", "Session.send", _send),
+        Wrap("requests", "Session.send", send_hook(_start, _follow)),
+        Wrap("requests", "Session.rebuild_method", _redirect),
         Wrap("requests", "Response.iter_content", _iter_content),
         Wrap("requests", "Response.close", _close),
     ],

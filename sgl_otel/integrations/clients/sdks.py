@@ -106,7 +106,7 @@ def _fail(library: str, call: LiveCall, error: BaseException) -> None:
 
 @contained
 def _note_unsent_request(library: str, call: LiveCall) -> None:
-    """The client failed before it sent anything, or a test has mocked out its `send`."""
+    """The client failed before it sent anything, or its `send` was replaced."""
     if not call.has_request:
         unset = (sys.modules[library].Omit, sys.modules[library].NotGiven)
         body = {name: v for name, v in call.request.body.items() if not isinstance(v, unset)}
@@ -115,15 +115,13 @@ def _note_unsent_request(library: str, call: LiveCall) -> None:
 
 def _follow(library: str, call: LiveCall, result: Any) -> None:
     try:
-        if call.attempt is None:
+        if not call.has_request:
             _note_unsent_request(library, call)
         module, kinds = sys.modules[library], type(result).__mro__
         if call.wants_reply and (module.Stream in kinds or module.AsyncStream in kinds):
             _StreamListener(call, result, is_async=module.AsyncStream in kinds)
-            return
-        if call.attempt is None and hasattr(result, "to_json"):  # A test has mocked out `send`.
-            call.decoder.feed(result.to_json(warnings=False).encode())
-        call.release()
+        else:
+            call.release()
     except BaseException as error:
         call.finish(Ending(error if is_interruption(error) else None))
         contain("a client's result", error)
@@ -138,8 +136,6 @@ class _StreamListener(Listener):
         call.event_counter = counter = itertools.count()
         # `next` takes the event as its default. A method would add a seventh to our cost.
         self.take = partial(next, counter)  # type: ignore[method-assign]
-        if call.attempt is None:  # A test has mocked out `send`.
-            call.decoder.feed(vars(self._response).get("_content", b""))
         stream._iterator = (AsyncListen if is_async else listen)(stream._iterator, self)
         self.watch(stream._iterator)
         # The client's stream helpers close the response, and not the stream.

@@ -9,7 +9,10 @@ from sgl_otel import wire
 from sgl_otel._core import names
 from sgl_otel._core.errors import Error
 from sgl_otel._core.names import clients, genai
+from sgl_otel.journal.records import loads
 from sgl_otel.query.records import Generation
+from sgl_otel.spans.text.cleaning import Cleaner
+from sgl_otel.wire.documents import as_text
 
 
 class PlaybackError(Error):
@@ -40,6 +43,26 @@ class Exchange(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_f
     @property
     def has_failed(self) -> bool:
         return self.status != 200 or self.error is not None
+
+    @property
+    def has_gaps(self) -> bool:
+        """Whether the reply has lost a credential or media."""
+        text = as_text(self.response)
+        return clients.WITHHELD in text or ";sha256=" in text
+
+    def cleaned(self, cleaner: Cleaner) -> "Exchange":
+        """As a trace would have it."""
+        return msgspec.structs.replace(
+            self,
+            path=cleaner.text(self.path),
+            request=dict(cleaned_request(self.sent, cleaner).body),
+            response=loads(cleaner.redacted(cleaner.encode(self.response))),
+        )
+
+
+def cleaned_request(request: wire.Request, cleaner: Cleaner) -> wire.Request:
+    request = request._replace(body=loads(cleaner.encode(request.body)))
+    return request._replace(body=cleaner.redacted_request(request)) if cleaner.redacts else request
 
 
 def from_generations(generations: Iterable[Generation]) -> list[Exchange]:

@@ -7,14 +7,13 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from sgl_otel import wire
+from sgl_otel._core.guard import warn_once
 from sgl_otel.integrations.playback import matching
 from sgl_otel.integrations.playback.answers import Answer, answer_for
-from sgl_otel.integrations.playback.exchanges import Exchange, PlaybackError
+from sgl_otel.integrations.playback.exchanges import Exchange, PlaybackError, cleaned_request
 from sgl_otel.integrations.playback.matching import Lines, RequestMatcher
 from sgl_otel.spans import runtime
-from sgl_otel.spans.text import media, secrets
-from sgl_otel.wire.documents import json_bytes
-from sgl_otel.wire.redaction import redacted
+from sgl_otel.spans.text.cleaning import Cleaner
 
 __tracebackhide__ = True
 
@@ -62,9 +61,12 @@ class Player:
                 self.plays[index] += 1
         if index is None:
             raise self.miss(self._explain(lines, request))
-        if problem := self.exchanges[index].problem:
-            raise self.miss(f"call {index + 1} of {self._label} cannot be played, since {problem}")
-        return self.exchanges[index]
+        exchange, call = self.exchanges[index], f"call {index + 1} of {self._label}"
+        if exchange.problem:
+            raise self.miss(f"{call} cannot be played, since {exchange.problem}")
+        if exchange.has_gaps:
+            warn_once(call, f"{call} is played without the credentials or media of its real reply")
+        return exchange
 
     def miss(self, message: str) -> PlaybackError:
         if (message := f"Not sent: {message}") not in self.misses:
@@ -73,13 +75,10 @@ class Player:
 
     def _as_recorded(self, request: wire.Request) -> Lines:
         """A recording has no credentials and no media, and may have been redacted."""
-        body = wire.parse_json(secrets.strike_json(json_bytes(media.without_media(request.body))))
-        lines = self._matcher.lines(request._replace(body=body))
-        owner = runtime.current
-        if lines in self._unplayed or owner is None or owner.settings.redact is None:
+        lines, owner = self._matcher.lines(cleaned_request(request, Cleaner(None))), runtime.current
+        if lines in self._unplayed or owner is None or not owner.cleaner.redacts:
             return lines
-        body = redacted(body, owner.cleaner.redact) | {"model": body.get("model")}
-        return self._matcher.lines(request._replace(body=body))
+        return self._matcher.lines(cleaned_request(request, owner.cleaner))
 
     def _next(self, lines: Lines, is_retry: bool) -> int | None:
         unplayed, last = self._unplayed[lines], self._last_played.get(lines)

@@ -5,19 +5,20 @@ import zlib
 from collections.abc import Iterator
 
 from multidict import CIMultiDict, MultiMapping
-from opentelemetry.context import Context
 from yarl import URL
 
 from sgl_otel import wire
 from sgl_otel._core import names
 from sgl_otel._core.guard import contained, ignoring
-from sgl_otel.integrations.clients.attempts import Attempt, find_protocol, start_attempt
+from sgl_otel.integrations.clients import background
+from sgl_otel.integrations.clients.attempts import Attempt, start_attempt
 from sgl_otel.integrations.clients.calls import start_call
 from sgl_otel.integrations.clients.listeners import Ending
-from sgl_otel.spans.base import REGION_KEY
-from sgl_otel.spans.propagation import extract
-from sgl_otel.spans.regions import LazyRegion, region_name
+from sgl_otel.spans.base import OFF
+from sgl_otel.spans.propagation import extract, is_own_host, withhold_region
+from sgl_otel.spans.regions import region_name, start_region
 from sgl_otel.spans.span import RecordingSpan
+from sgl_otel.spans.text import credentials
 
 MAX_REQUEST_BYTES = 128 << 20
 """A longer body is passed on as it comes, and is not recorded."""
@@ -57,27 +58,13 @@ class ProxiedCall:
     def _write_prompt(self) -> None:
         call = self._attempt.call
         if not call.has_request and call.generation.span.recording:
-            self._attempt.conceal_credentials()  # First, since the body may repeat them.
             call.set_request(call.request)
-
-
-class _CallRegion(LazyRegion):
-    """The region that the caller has named. Its own span for it, if any, is not in this record."""
-
-    def __init__(self, name: str, caller: Context) -> None:
-        super().__init__(Context({key: v for key, v in caller.items() if key != REGION_KEY}))
-        self._name = name
-
-    def current_name(self) -> str:
-        return self._name
-
-    def public_name(self) -> str:
-        return self._name
 
 
 @contained
 def is_model_route(method: str, url: URL) -> bool:
-    return find_protocol(method, url.raw_path) is not None
+    is_call = method == "POST" and wire.protocol_at(url.raw_path) is not None
+    return is_call or background.polled_at(url.raw_path) is not None
 
 
 @contained
@@ -86,36 +73,47 @@ def start(method: str, url: URL, headers: CIMultiDict[str], body: bytes) -> Prox
     if headers.get("content-encoding", "identity") != "identity":
         with ignoring(zlib.error):
             body = zlib.decompressobj(_GZIP_OR_DEFLATE).decompress(body, MAX_REQUEST_BYTES)
-    request = wire.request_at(url.raw_path, wire.parse_json(body))
-    attempt = (
-        _start_poll(method, url, headers) if request is None else _start(request, url, headers)
-    )
+    if request := wire.request_at(url.raw_path, wire.parse_json(body)):
+        attempt = _start(request, url, headers)
+    else:  # A poll for a background response, whose result is recorded below its request.
+        attempt = start_attempt(method, str(url), headers, None)
     if attempt is None:
         return None
-    if "SignedHeaders=" not in headers.get("authorization", ""):
-        given = {name: headers[name] for name in ("tracestate", "baggage") if name in headers}
+    if not _is_signed(headers):
+        given = attempt.given_headers()
+        given.pop("traceparent", None)  # It is our span's parent.
         headers.update(attempt.trace_headers(given))
         headers.popall(names.REGION_HEADER, None)  # The baggage has it, for a server of one's own.
         _offer_readable_encodings(headers)
     return ProxiedCall(attempt)
 
 
+def keep_region_private(url: URL, headers: CIMultiDict[str]) -> None:
+    """The program names its region to us, on loopback, and the upstream may be someone else's."""
+    if not (is_own_host(url.host) or _is_signed(headers)):
+        headers.popall(names.REGION_HEADER, None)
+        if "baggage" in headers:
+            headers["baggage"] = ",".join(headers.getall("baggage"))
+            withhold_region(headers, url)
+
+
+def _is_signed(headers: CIMultiDict[str]) -> bool:
+    return "SignedHeaders=" in headers.get("authorization", "")
+
+
 def _start(request: wire.Request, url: URL, headers: CIMultiDict[str]) -> Attempt | None:
+    credentials.remember_request(str(url), headers.items())  # The body may repeat them.
     caller = extract(headers)
-    region = _CallRegion(name, caller) if (name := region_name(caller)) else None
-    call = start_call(request, url.host, url.port or 0, region.context if region else caller)
+    # The caller's own span for its region, if it has one, is not in this record.
+    region = start_region(name, parent=caller) if (name := region_name(caller)) else OFF
+    call = start_call(request, url.host, url.port or 0, caller if region is OFF else region.context)
     if call is None:
+        region.end()
         return None
-    if region is not None and isinstance(call.generation.span, RecordingSpan):
+    if region.recording and isinstance(call.generation.span, RecordingSpan):
         call.generation.span.own_region = region
     call.is_streamed = request.is_streamed
     return Attempt(call, str(url), headers, None)
-
-
-def _start_poll(method: str, url: URL, headers: CIMultiDict[str]) -> Attempt | None:
-    """For a background response, whose result is recorded below its request."""
-    protocol = find_protocol(method, url.raw_path)
-    return None if protocol is None else start_attempt(protocol, url, headers, None)
 
 
 def _offer_readable_encodings(headers: CIMultiDict[str]) -> None:

@@ -61,6 +61,7 @@ class _Relay:
         path, _, query = request.raw_path.partition("?")
         url, headers = self._upstream.url_for(path, query), _end_to_end(request.headers)
         if request.headers.get("upgrade", "").lower() == "websocket":
+            recording.keep_region_private(url, headers)
             return await self._pass_websocket(request, url, headers)
         if request.headers.get("expect", "").lower() == "100-continue":
             await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
@@ -75,6 +76,7 @@ class _Relay:
                 record = recording.start(request.method, url, headers, sent)
         elif 0 < (request.content_length or 0) <= _SHORT_BODY_BYTES:
             body = await request.content.read()
+        recording.keep_region_private(url, headers)
         ending = Ending(is_early=True)
         try:
             response, ending = await self._pass_on(request, url, headers, body, record)

@@ -34,16 +34,21 @@ class _Credential:
 
 _remembered: dict[str, _Credential] = {}
 """Oldest first. It has no lock: each access is one atomic operation."""
+changes = 0
+"""Counts new ones. A text that held no credential may hold the next."""
 
 
 def remember(value: object) -> None:
     """Strike this value from whatever is recorded from now on."""
+    global changes
     if not isinstance(value, str) or len(value := value.strip()) < MIN_LENGTH:
         return
-    credential = _remembered.get(value) or _credential(value)
+    known = _remembered.get(value)
     if len(_remembered) > MAX_REMEMBERED // 2:
-        _remembered.pop(value, None)  # To make it the newest.
-    _remembered[value] = credential
+        _remembered.pop(value, None)  # To put it last.
+    _remembered[value] = known or _credential(value)
+    if known is None:
+        changes += 1
     if len(_remembered) > MAX_REMEMBERED:
         for oldest in list(_remembered)[:-MAX_REMEMBERED]:
             _remembered.pop(oldest, None)
@@ -60,7 +65,7 @@ def remember_request(url: str, headers: Iterable[tuple[Any, Any]]) -> None:
     """Remember the credentials in a request's URL and headers, which may be text or bytes."""
     for name, value in headers:
         if secret_names.is_credential_header(name):
-            _remember_header(value.decode("latin-1") if isinstance(value, bytes) else str(value))
+            _remember_header(header_text(value))
     if "@" in url and (userinfo := _USERINFO.search(url)):
         user, _, password = userinfo[1].partition(":")
         remember(unquote(password or user))
@@ -68,6 +73,10 @@ def remember_request(url: str, headers: Iterable[tuple[Any, Any]]) -> None:
         for name, value in parse_qsl(url.partition("?")[2]):
             if secret_names.of_parameter(name) != "never":
                 remember(value)
+
+
+def header_text(value: object) -> str:
+    return value.decode("latin-1") if isinstance(value, bytes) else str(value)
 
 
 def strike(text: str, *, ordinary_too: bool = False) -> str:

@@ -14,19 +14,9 @@ from urllib.parse import unquote
 from sgl_otel._core.guard import ignoring
 from sgl_otel._core.names.clients import WITHHELD
 from sgl_otel.spans.text import credentials, secret_names
-from sgl_otel.spans.text.credentials import remember, remember_environment, remember_request
+from sgl_otel.spans.text.credentials import remember as remember
+from sgl_otel.spans.text.credentials import remember_environment as remember_environment
 from sgl_otel.spans.text.secret_names import Secrecy, is_opaque, is_secret
-
-__all__ = [
-    "remember",
-    "remember_environment",
-    "remember_request",
-    "strike",
-    "strike_error",
-    "strike_field",
-    "strike_json",
-    "strike_name",
-]
 
 _ASSIGNED = (
     r"""(\\*["']|)(?:\]|\*\*)? {0,8}(?::|=>?)(?![:=])"""

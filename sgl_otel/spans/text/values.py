@@ -1,13 +1,12 @@
 """Turns any Python value into one that OTLP, and the backends behind it, can carry."""
 
 import dataclasses
-import json
 import math
 import numbers
 import re
 from array import array
 from collections import UserList, deque
-from collections.abc import Callable, Collection, Iterable, Mapping, MappingView
+from collections.abc import Callable, Collection, Mapping, MappingView
 from types import SimpleNamespace
 from typing import Any, cast
 
@@ -15,8 +14,9 @@ import msgspec
 
 from sgl_otel._core.guard import reraise_interruption
 from sgl_otel._core.sizes import MAX_VALUE_BYTES, clip, fits
-from sgl_otel.journal.records import Scalar, Value
+from sgl_otel.journal.records import Scalar, Value, to_json
 from sgl_otel.spans.text import media, secret_names, secrets
+from sgl_otel.wire.documents import keyed
 
 MAX_NAME_BYTES = 1_000
 MAX_DEPTH = 100
@@ -44,14 +44,6 @@ def safe_str(value: object) -> str:
         if isinstance(value, int):  # Python refuses to print thousands of decimal digits.
             return hex(value)
         return f"<unprintable {type(value).__name__}>"
-
-
-def to_json(value: object) -> str:
-    try:
-        return msgspec.json.encode(value).decode()
-    except (TypeError, ValueError, RecursionError) as error:  # Lone surrogates, or no JSON at all.
-        reraise_interruption(error)
-        return json.dumps(plain(value), ensure_ascii=False, separators=(",", ":"))
 
 
 def plain(value: object, text: Callable[[str], str] = safe_str) -> Any:
@@ -194,14 +186,6 @@ def _content_of(value: Any) -> Collection[Any] | None:
 
 def _is_secret_name(name: object) -> bool:
     return secret_names.of_field(str(name)) != "never"
-
-
-def keyed(entries: Iterable[tuple[str, Any]]) -> dict[str, Any]:
-    """Keys that redaction has made alike are numbered, so that no entry is lost."""
-    result: dict[str, Any] = {}
-    for key, value in entries:
-        result[f"{key} #{len(result) + 1}" if key in result else key] = value
-    return result
 
 
 def to_value(

@@ -7,6 +7,7 @@ from typing import Any
 from sgl_otel._core import names
 from sgl_otel._core.guard import contained, ignoring
 from sgl_otel._core.names import genai, tools
+from sgl_otel.journal.records import to_json
 from sgl_otel.spans import runtime
 from sgl_otel.spans.base import OFF, LiveSpan
 from sgl_otel.spans.regions import region, start_in_region
@@ -100,7 +101,7 @@ def _set_value(span: LiveSpan, key: str, value: object) -> None:
 def _set_copy(span: LiveSpan, key: str, copy: object) -> None:
     """Text stays as it is, and any structure becomes JSON."""
     copy = media.without_media(copy)
-    span.set_text(key, copy if isinstance(copy, str) else values.to_json(copy))
+    span.set_text(key, copy if isinstance(copy, str) else to_json(copy))
 
 
 def _positional_names(function: Callable[..., Any]) -> list[str]:
