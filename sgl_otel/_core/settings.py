@@ -28,8 +28,8 @@ class Settings:
     trace_all: bool = False
     capture_content: bool = True
     redact: Callable[[str], str] | None = None
-    keeps_vectors: bool = False
-    """Embeddings are recorded only in a test, which may have to play them back."""
+    is_verbatim: bool = False
+    """For a test's own record: calls keep their credentials and vectors, and are not redacted."""
     sends_context: bool = True
     region_hosts: tuple[str, ...] = ()
     """Patterns of the public hosts that may be told a region's name."""

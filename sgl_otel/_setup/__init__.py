@@ -157,7 +157,8 @@ def start(
 ) -> None:
     if _pin is None:
         _start(settings, provider, integrations)
-    elif runtime.current is None or runtime.current.settings.redact is not settings.redact:
+    elif runtime.current is None or settings.redact not in (None, runtime.current.settings.redact):
+        # No later call takes `redact` away: the test's playback file is yet to be written.
         _start(replace(_pin[0], redact=settings.redact), _pin[1])
 
 
