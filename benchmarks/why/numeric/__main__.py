@@ -29,6 +29,7 @@ from sgl_otel.diagnose.why import diagnose
 from sgl_otel.query.ids import resolve
 
 HEALTHY = {"sglang": 48, "sglang-tp2": 12, "vllm": 16, "smollm2": 24, "gpt2": 40, "granite": 24}
+HEALTHY |= {"random-moe": 24}
 SOME_FAULTS = {"sglang-tp2": (0, 3), "vllm": (1, 2), "smollm2": (0, 2), "granite": (0, 2)}
 """The first fault and the stride, for the engines that are slow on a CPU."""
 SAMPLING = (

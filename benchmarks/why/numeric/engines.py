@@ -30,7 +30,12 @@ CHECKPOINTS = {
     "smollm2": "HuggingFaceTB/SmolLM2-360M-Instruct",
     "gpt2": "openai-community/gpt2",
     "granite": "ibm-granite/granite-3.1-1b-a400m-instruct",
+    "random-moe": "openai-community/gpt2",  # for its tokenizer
 }
+RANDOM_MOE = {"hidden_size": 128, "num_hidden_layers": 6, "initializer_range": 0.08}
+RANDOM_MOE |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32}
+RANDOM_MOE |= {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+"""A hard case: a rerouted token loses half its MLP, and nothing damps that in later layers."""
 
 
 class Served:
@@ -83,12 +88,18 @@ class InProcess:
             CHECKPOINTS[name], padding_side="left"
         )
         self._tokenizer.pad_token = self._tokenizer.eos_token
+        checkpoint = CHECKPOINTS[name]
+        if name == "random-moe":
+            checkpoint, size = folder / "checkpoint", len(self._tokenizer)
+            config = transformers.AutoConfig.for_model("qwen3_moe", vocab_size=size, **RANDOM_MOE)
+            random = transformers.AutoModelForCausalLM.from_config(config)
+            random.bfloat16().save_pretrained(checkpoint)
         model = self.model = transformers.AutoModelForCausalLM.from_pretrained(
-            CHECKPOINTS[name], dtype=torch.bfloat16, experts_implementation="eager"
+            checkpoint, dtype=torch.bfloat16, experts_implementation="eager"
         ).requires_grad_(False)
         self._planted = planted = Planted(model)
         self.layers = planted.layers
-        self.features = {"gpt2": set(), "smollm2": {"rope"}, "granite": {"rope", "experts"}}[name]
+        self.features = {"gpt2": set(), "smollm2": {"rope"}}.get(name, {"rope", "experts"})
         model.register_forward_pre_hook(self._note_step, with_kwargs=True)
 
         def with_fault(*args, **kwargs):
