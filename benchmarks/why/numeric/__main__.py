@@ -83,7 +83,7 @@ def record(name, folder, options):
                 engine.plant(kind, layer)
             engine.answer(f"case-{number}", prompts, sampling)
             case = {"region": f"case-{number}", "fault": kind, "layer": layer}
-            if kind and FAULTS[kind].is_in_layer and name in CHECKPOINTS:
+            if kind and FAULTS[kind].is_in_layer and name in CHECKPOINTS and options.verify:
                 first = verify(engine.dump(folder / "full", prompts)).first_divergence
                 case["verified"] = first and first.layer
                 shutil.rmtree(folder / "full")
@@ -110,6 +110,7 @@ def main() -> int:
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--healthy", type=float, default=1, help="the share of them to run")
     parser.add_argument("--all-faults", action="store_true", help="in the slow engines too")
+    parser.add_argument("--no-verify", dest="verify", action="store_false", help="no full taps")
     options = parser.parse_args()
     rows = defaultdict(Counter)
     with tempfile.TemporaryDirectory() as scratch:

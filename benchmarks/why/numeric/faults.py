@@ -157,7 +157,10 @@ def wrong_epsilon(planted, _):
 
 
 def wrong_softmax_scale(planted, layer):
-    name, weight = next(planted.block(layer, ATTENTION).named_parameters())
+    attention = planted.block(layer, ATTENTION)
+    if hasattr(attention, "q_norm"):  # which would undo a scale of the projection before it
+        return changed(attention.q_norm.weight.data, lambda gains: gains * 2**-0.5)
+    name, weight = next(attention.named_parameters())
     weight = weight.data.T if "c_attn" in name else weight.data
     return changed(weight[: weight.shape[1]], lambda queries: queries * 2**-0.5)
 
