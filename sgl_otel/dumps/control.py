@@ -4,8 +4,6 @@ A command is `control/ID.command`. Each process answers in `control/ID.PROCESS.r
 an empty file, and again when it has finished. The sender deletes them all afterwards.
 """
 
-from __future__ import annotations
-
 import json
 import os
 import secrets

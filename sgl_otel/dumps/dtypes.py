@@ -1,7 +1,5 @@
 """Every dtype that safetensors has, as numpy sees it."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -34,6 +32,15 @@ class Dtype:
         if self.bits == 4:
             data = np.stack([data & 0x0F, data >> 4], axis=-1)
         return data.view(self.numpy).reshape(shape)
+
+    def pack(self, values: Array) -> Array:
+        """The flat bytes that `view` reads."""
+        data: Array = np.ascontiguousarray(values).reshape(-1).view(np.uint8)
+        return data[::2] | data[1::2] << 4 if self.bits else data
+
+    def torch_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """torch counts two 4-bit values as one element."""
+        return (*shape[:-1], shape[-1] // 2) if self.bits else shape
 
 
 DTYPES = {

@@ -4,8 +4,6 @@ The safetensors library does it where it can. It opens only local paths, and giv
 fp4, so those are read as byte ranges.
 """
 
-from __future__ import annotations
-
 import math
 import os
 from dataclasses import dataclass
@@ -25,7 +23,7 @@ _MOST_MAPPED = 32 << 20
 
 
 @dataclass(frozen=True)
-class _Entry:
+class _StoredTensor:
     dtype: str
     shape: tuple[int, ...]
     data_offsets: tuple[int, int]
@@ -107,13 +105,15 @@ def open_tensors(location: str) -> LocalFile | RangedFile:
     return RangedFile(location) if is_remote(location) else LocalFile(location)
 
 
-def _parse(file: IO[bytes], size: int, where: str) -> tuple[dict[str, str], dict[str, _Entry], int]:
+def _parse(
+    file: IO[bytes], size: int, where: str
+) -> tuple[dict[str, str], dict[str, _StoredTensor], int]:
     """The header's metadata and entries, and the offset at which the tensors begin."""
     length = _header_bytes(file, size, where)
     try:
         fields = parse(b"{" + file.read(length - 1), dict[str, Any])
         metadata = msgspec.convert(fields.pop(METADATA, None) or {}, dict[str, str])
-        entries = msgspec.convert(fields, dict[str, _Entry])
+        entries = msgspec.convert(fields, dict[str, _StoredTensor])
     except (ValueError, msgspec.ValidationError) as error:
         raise damaged(where, error) from None
     if size < 8 + length + max((entry.data_offsets[1] for entry in entries.values()), default=0):

@@ -3,8 +3,6 @@
 Every header is parsed and checked here, so that the code that reads its records can trust them.
 """
 
-from __future__ import annotations
-
 import json
 import math
 import re

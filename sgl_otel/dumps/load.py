@@ -1,10 +1,6 @@
 """Loads one step's tensors into torch or numpy."""
 
-from __future__ import annotations
-
 from typing import Any, Literal
-
-import numpy as np
 
 from sgl_otel._core.errors import SettingError, require
 from sgl_otel.dumps.dtypes import DTYPES, Array
@@ -46,12 +42,10 @@ def load_dump(
             raise reader.no_tensors()
         dump = Dump()
         dump.info = reader.info
-        for key, tap in reader.taps.items():
-            values = reader.whole(tap) if padding else reader.real(tap)
-            dump[key] = _tensor(values, tap) if framework == "pt" else values
-            if padding and (others := reader.others(tap)) is not None:
-                values = reader.whole(others)
-                dump[others.key] = _tensor(values, others) if framework == "pt" else values
+        for tap in reader.taps.values():
+            for each in filter(None, (tap, reader.others(tap) if padding else None)):
+                values = reader.whole(each) if padding else reader.real(each)
+                dump[each.key] = _tensor(values, each) if framework == "pt" else values
     return dump
 
 
@@ -60,10 +54,7 @@ def _tensor(values: Array, tap: Tap) -> Any:
     stored = DTYPES[tap.dtype]
     if (dtype := getattr(torch, stored.name, None)) is None:
         raise DumpError(f"this torch has no {stored.name}, for {tap.key}: use framework='np'")
-    shape = values.shape
-    data: Array = np.ascontiguousarray(values).reshape(-1).view(np.uint8)
-    if stored.bits == 4:  # torch keeps two values in each byte
-        shape, data = (*shape[:-1], shape[-1] // 2), data[::2] | data[1::2] << 4
+    shape, data = stored.torch_shape(values.shape), stored.pack(values)
     if not data.size:
         return torch.empty(shape, dtype=dtype)
     return torch.from_numpy(data).view(dtype).view(shape)

@@ -1,7 +1,5 @@
 """Where dumps live: paths, `file://` URIs, fsspec URLs and members of an export."""
 
-from __future__ import annotations
-
 import os
 import re
 import zipfile

@@ -1,7 +1,5 @@
 """What a dump says about its step and its taps."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field

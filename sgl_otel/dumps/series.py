@@ -1,7 +1,5 @@
 """The dump files of a run or of a trace, in order."""
 
-from __future__ import annotations
-
 import os
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence

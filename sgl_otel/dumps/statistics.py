@@ -1,7 +1,5 @@
 """Summaries of a tap's values, real rows and padding apart."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -51,14 +49,14 @@ def measure(values: Array, rows: Sequence[int] | None = None) -> Statistics:
     finite = widen(values).ravel()
     if finite.dtype.kind == "c":
         finite = np.abs(finite)
-    nan = inf = 0
+    nan, inf, row = 0, 0, None
     if (bad := non_finite(values)).any():
         nan = int(np.isnan(finite).sum())
         inf = int(bad.sum()) - nan
         finite = finite[~bad.ravel()]
-    row = first_row(bad) if nan or inf else None
-    if row is not None and rows is not None:
-        row = rows[row]
+        if bad.ndim:
+            first = int(np.unravel_index(bad.argmax(), bad.shape)[0])
+            row = first if rows is None else rows[first]
     if not finite.size:
         return Statistics(values.size, nan, inf, bad_row=row)
     low, high = float(finite.min()), float(finite.max())
@@ -79,8 +77,3 @@ def from_moments(parts: Sequence[Sequence[float]], bad_row: int | None) -> Stati
     # The limits matter only for float64 values whose sums overflow.
     mean, rms = min(high, max(low, total / finite)), min(max(high, -low), (squares / finite) ** 0.5)
     return Statistics(int(count), int(nan), int(inf), low, high, mean, rms, bad_row)
-
-
-def first_row(mask: Array) -> int | None:
-    """The row of the first true element of a mask that has one. A scalar has no rows."""
-    return int(np.unravel_index(mask.argmax(), mask.shape)[0]) if mask.ndim else None

@@ -1,11 +1,8 @@
 """A dump with only some of its batch's requests."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-import numpy as np
 import safetensors
 
 from sgl_otel.dumps.dtypes import DTYPES, Array
@@ -65,7 +62,7 @@ class RowSelection:
 def tensor_spec(tap: Tap, data: Array) -> safetensors.TensorSpec:
     """`data` is the tap's bytes, and must outlive the result."""
     dtype = DTYPES[tap.dtype]
-    shape = (*tap.shape[:-1], tap.shape[-1] // 2) if dtype.bits else tap.shape
+    shape = dtype.torch_shape(tap.shape)
     return safetensors.TensorSpec(
         dtype=dtype.name, shape=shape, data_ptr=data.ctypes.data, data_len=data.nbytes
     )
@@ -87,14 +84,11 @@ def subset(location: str, keep: Callable[[RequestRows], bool]) -> bytes | None:
         stored: dict[Tap, Array] = {}
         for tap in reader.taps.values():
             values = reader.take(tap, *rows) if (rows := selection.of(tap)) else None
-            is_packed = bool(DTYPES[tap.dtype].bits)
-            if values is None or (is_packed and values.shape[-1] % 2):
+            dtype = DTYPES[tap.dtype]
+            if values is None or (dtype.bits and values.shape[-1] % 2):
                 skipped.append(Skipped(tap.key, UNDIVIDED))
-                continue
-            data = np.ascontiguousarray(values).reshape(-1).view(np.uint8)
-            stored[replace(tap, shape=values.shape)] = (
-                data[::2] | data[1::2] << 4 if is_packed else data
-            )
+            else:
+                stored[replace(tap, shape=values.shape)] = dtype.pack(values)
         bad = info.bad and selection.renumber(info.bad, reader.taps.get(info.bad.tap))
     removed = {r.trace_id for r in info.requests} - {r.trace_id for r in selection.requests}
     if info.trace_id in removed:

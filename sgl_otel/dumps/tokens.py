@@ -1,7 +1,5 @@
 """Follows each request's tokens through the steps of a run."""
 
-from __future__ import annotations
-
 import importlib
 import itertools
 import os
@@ -158,18 +156,20 @@ def is_logits(tap: Tap) -> bool:
     return is_named and tap.layer is None and bool(tap.shape) and DTYPES[tap.dtype].tolerance > 0
 
 
-def logits_at(file: DumpFile, row: int) -> Array | None:
-    """The logits that a row gave, if they were tapped."""
-    with file.open() as reader:
+def logits_for(steps: Sequence[Ranks], sequence: TokenSequence, position: int) -> Array | None:
+    """The logits that the token at a position was sampled from, if they were tapped."""
+    if (slot := sequence.slots.get(position - 1)) is None:
+        return None
+    for file in steps[slot.step]:  # of a pipeline's stages, only the last has them
         last_rows = [rows[-1] if rows else None for _, rows in request_spans(file.info)]
-        for tap in filter(is_logits, reversed(list(reader.taps.values()))):
-            if not reader.has_tensors:
-                break
-            if dims := file.info.row_dims(tap):
-                return widen(reader.take(tap, dims, [row])).ravel()
-            if row in last_rows and tap.shape[0] == len(last_rows):
-                values = reader.take(tap, 1, [last_rows.index(row)])
-                return widen(values.reshape(-1, tap.shape[-1])[-1])
+        with file.open() as reader:
+            taps = list(reader.taps.values()) if reader.has_tensors else []
+            for tap in filter(is_logits, reversed(taps)):
+                if dims := file.info.row_dims(tap):
+                    return widen(reader.take(tap, dims, [slot.row])).ravel()
+                if slot.row in last_rows and tap.shape[0] == len(last_rows):
+                    values = reader.take(tap, 1, [last_rows.index(slot.row)])
+                    return widen(values.reshape(-1, tap.shape[-1])[-1])
     return None
 
 

@@ -1,7 +1,5 @@
 """Runs a step eagerly and as a graph, and compares every tap."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext

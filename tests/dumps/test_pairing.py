@@ -8,7 +8,7 @@ import safetensors.torch
 import torch
 
 from sgl_otel.dumps import diff
-from sgl_otel.graph import gdebug
+from sgl_otel.graph import batch, gdebug
 from tests.support.dumps import record_run
 
 FIXTURES = Path(__file__).parents[1] / "fixtures/dumps"
@@ -128,3 +128,20 @@ def test_a_dump_of_format_1_compares_with_one_of_format_2():
     comparison = diff(FIXTURES / "v1-full.safetensors", FIXTURES / "v2-full.safetensors")
     assert (comparison.paired_by, comparison.rows) == ("step", 3)
     assert [error.worst for error in comparison.errors[:2]] == [0, 0]
+
+
+@pytest.mark.parametrize(
+    ("layers", "last_width", "said"),
+    [(2, 32, "B ran 2 layers, and A has 3"), (3, 24, "neither the last layer nor the logits")],
+)
+def test_between_engines_a_lost_or_unmatched_last_layer_is_no_all_clear(
+    recorded, tmp_path, layers, last_width, said
+):
+    def record(engine, layers, last_width):
+        batch.describe_model({"engine": engine, "layers": layers})
+        widths = [*[32] * (layers - 1), last_width]
+        taps = {("mlp.output", n): HIDDEN[:, :width] for n, width in enumerate(widths)}
+        return record_run(tmp_path / engine, [taps], rows=100)
+
+    comparison = diff(record("sglang", 3, 32), record("vllm", layers, last_width))
+    assert (comparison.ok, said in str(comparison)) == (False, True), comparison

@@ -1,16 +1,20 @@
 """`sgl-otel dump`: read and compare tensor dumps, and control the processes that write them."""
 
-from __future__ import annotations
-
-import importlib
-import os
 from argparse import ArgumentParser, Namespace
 
-from sgl_otel._core.names.graph import BAD_TAP, DUMP_DROPPED, DUMP_URI
-from sgl_otel.dumps.errors import DumpError
-from sgl_otel.dumps.series import Dumps, TraceDumps
-from sgl_otel.query import ids
+from sgl_otel.cli.dump.compare import run_diff, run_verify
+from sgl_otel.cli.dump.control import run_save, run_set
+from sgl_otel.cli.dump.selftest import run_selftest
+from sgl_otel.cli.dump.show import run_show
 
+_ACTIONS = {
+    "show": run_show,
+    "diff": run_diff,
+    "verify": run_verify,
+    "selftest": run_selftest,
+    "save": run_save,
+    "set": run_set,
+}
 _TARGET = "a dump's path or URI, a run's folder, or an ID"
 
 
@@ -58,7 +62,6 @@ def add_arguments(parser: ArgumentParser) -> None:
     selftest.add_argument(
         "--device", choices=("cuda", "cpu"), help="default: cuda, if there is one"
     )
-
     selftest.add_argument(
         "--no-timing", action="store_true", help="skip the measurement of overhead on a GPU"
     )
@@ -74,28 +77,4 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
-    status: int = importlib.import_module(f"{__name__}.{args.action}").run(args)
-    return status
-
-
-def resolve(target: str, source: str | None) -> Dumps:
-    """An ID becomes the dumps that its spans link to. A path of that name wins."""
-    if os.path.exists(target) or not ids.is_id(target):
-        return target
-    selection = ids.resolve(target, source)
-    trace_id, spans = selection.trace.trace_id, selection.spans()
-    faults = (span for span in spans if BAD_TAP in span.attributes)
-    first = min(faults, key=lambda span: span.start_ns, default=None)
-    # The flight recorder links a step from a child of its span.
-    saved = {id_ for s in spans if DUMP_URI in s.attributes for id_ in (s.span_id, s.parent_id)}
-    unsaved = first.error if first and first.span_id not in saved else None
-    if not selection.dumps:
-        advice = unsaved or "run with SGLANG_GRAPH_DEBUG=1"
-        raise DumpError(f"trace {trace_id} links to no dump: {advice}")
-    return TraceDumps(
-        trace_id,
-        tuple(selection.dumps),
-        dropped=sum(DUMP_DROPPED in span.attributes for span in spans),
-        span_ids=frozenset(span.span_id for span in spans) if selection.span else None,
-        fault_not_saved=unsaved,
-    )
+    return _ACTIONS[args.action](args)

@@ -1,18 +1,16 @@
 """`sgl-otel dump show --token`: the step that made one output token, and its top logits."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
 from rich.text import Text
 
-from sgl_otel.cli.dump.table import table
+from sgl_otel.cli.render.table import table
 from sgl_otel.cli.render.terminal import one_line
 from sgl_otel.dumps.errors import DumpError
 from sgl_otel.dumps.series import DumpFile
-from sgl_otel.dumps.tokens import TokenSequence, join_ranks, logits_at, sequences, token_texts
+from sgl_otel.dumps.tokens import TokenSequence, join_ranks, logits_for, sequences, token_texts
 
 _TOP = 5
 _CONTEXT = 12
@@ -54,8 +52,7 @@ def find_token(
     position = sequence.first_output + number % count
     if (slot := sequence.slots.get(position - 1)) is None:
         raise DumpError(f"the step that made output token {number} was not saved")
-    ranks = steps[slot.step]
-    logits = next((x for file in ranks if (x := logits_at(file, slot.row)) is not None), None)
+    ranks, logits = steps[slot.step], logits_for(steps, sequence, position)
     token = sequence.ids.get(position)
     top = [] if logits is None else np.argsort(-logits)[:_TOP].tolist()
     if logits is not None and token is not None and token not in top and token < logits.size:

@@ -1,7 +1,5 @@
 """Prints a comparison: the verdict, a table of error by tap, and a plot of it by layer."""
 
-from __future__ import annotations
-
 import math
 import re
 import shlex
@@ -12,8 +10,8 @@ from dataclasses import asdict
 
 from rich.text import Text
 
-from sgl_otel.cli.dump.table import table
-from sgl_otel.cli.render.terminal import console, one_line, print_json
+from sgl_otel.cli.render.table import table
+from sgl_otel.cli.render.terminal import one_line, print_json, print_lines
 from sgl_otel.dumps import Comparison, Divergence
 from sgl_otel.dumps.compare.results import TapError
 
@@ -33,9 +31,7 @@ def report(comparison: Comparison, args: Namespace) -> int:
         }
         print_json(head | keys | asdict(comparison))
     else:
-        out = console()
-        for line in _lines(comparison, args.all):
-            out.print(line, soft_wrap=True)
+        print_lines(list(_lines(comparison, args.all)))
     return 0 if comparison.ok else 1
 
 

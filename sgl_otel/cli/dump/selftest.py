@@ -1,7 +1,5 @@
 """`sgl-otel dump selftest`: checks dumping on this machine, and prints a report for a bug."""
 
-from __future__ import annotations
-
 import os
 import platform
 from argparse import Namespace
@@ -21,7 +19,7 @@ _STYLES = {"passed": "green", "failed": "bold red", "skipped": "yellow"}
 _ROW = "{:<12}{:>5}{:>13}{:>11}{:>8}{:>7}{:>9}{:>11}"
 
 
-def run(args: Namespace) -> int:
+def run_selftest(args: Namespace) -> int:
     # The user's selection, folder and sampling must not decide what the checks see.
     for name in [name for name in os.environ if name.startswith(("SGLANG_GRAPH_DEBUG", "OTEL_"))]:
         del os.environ[name]

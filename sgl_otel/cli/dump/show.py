@@ -1,7 +1,5 @@
 """`sgl-otel dump show`: a table of one step's taps, and a plot of their magnitude by layer."""
 
-from __future__ import annotations
-
 import math
 from argparse import Namespace
 from collections import defaultdict
@@ -10,11 +8,11 @@ from dataclasses import asdict, dataclass, replace
 
 from rich.text import Text
 
-from sgl_otel.cli.dump import resolve
 from sgl_otel.cli.dump.output_token import describe_token, find_token
 from sgl_otel.cli.dump.report import across_layers
-from sgl_otel.cli.dump.table import table
-from sgl_otel.cli.render.terminal import console, one_line, print_json
+from sgl_otel.cli.dump.targets import resolve
+from sgl_otel.cli.render.table import table
+from sgl_otel.cli.render.terminal import one_line, print_json, print_lines
 from sgl_otel.dumps.dtypes import DTYPES
 from sgl_otel.dumps.errors import DumpError
 from sgl_otel.dumps.records import BadRow, StepInfo, Tap
@@ -49,7 +47,7 @@ class _Shown:
         return self.first_bad and BadRow(self.first_bad[0].key, self.first_bad[1].real.bad_row)
 
 
-def run(args: Namespace) -> int:
+def run_show(args: Namespace) -> int:
     source = resolve(args.target, args.source)
     found = dump_files(source, args.root)
     missing = missing_steps(source, found)
@@ -73,16 +71,10 @@ def run(args: Namespace) -> int:
         document = _document(shown, found) | {"missing_steps": missing}
         print_json(document | ({"token": asdict(token)} if token else {}))
         return 0
-    out = console()
     heading = (*describe_token(token), *_heading(shown, [])) if token else _heading(shown, found)
-    for line in (
-        *heading,
-        *_table(shown),
-        *_plot(shown),
-        *_verdict(shown),
-        *_losses(source, missing),
-    ):
-        out.print(line, soft_wrap=True)
+    print_lines(
+        [*heading, *_table(shown), *_plot(shown), *_verdict(shown), *_losses(source, missing)]
+    )
     return 0
 
 

@@ -4,8 +4,6 @@ Each bet is fair if the sampler is right. So the chance that a right sampler let
 grow n-fold is at most 1 in n, whatever the text, its length and the number of bets.
 """
 
-from __future__ import annotations
-
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -40,7 +38,7 @@ def bet_against(draws: Sequence[Draw], vocabulary: int) -> BetResult:
     totals = {bet: sum(each) for bet, each in gains.items()}
     best = max(totals, key=totals.__getitem__)
     average = sum(10 ** (total - totals[best]) for total in totals.values()) / len(totals)
-    much = min(max(gains[best]), max(gains[best]) / 2)
+    much = min(max(gains[best]), max(gains[best]) / 2)  # the largest gain may be a loss
     first = next(at for at, gain in enumerate(gains[best]) if gain >= much)
     return BetResult(totals[best] + math.log10(average), best[0], draws[first])
 

@@ -1,7 +1,5 @@
 """The keys in which a served config differs from the reference's."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping
 from typing import Any

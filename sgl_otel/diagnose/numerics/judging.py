@@ -1,9 +1,8 @@
 """Has the reference score the recorded tokens, here or on a server, and judges the numbers."""
 
-from __future__ import annotations
-
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 from sgl_otel._core.errors import Error, require
@@ -12,24 +11,33 @@ from sgl_otel.diagnose.checkpoint import Checkpoint
 from sgl_otel.diagnose.findings import Finding, unknown
 from sgl_otel.diagnose.numerics import recorded, verdicts
 from sgl_otel.diagnose.numerics.numbers import Numbers, gather
-from sgl_otel.diagnose.reference.queries import ReferenceFailed, ReferenceScores
+from sgl_otel.diagnose.reference.queries import Answer, ReferenceFailed, ScoreRequest
 from sgl_otel.diagnose.reference.remote import RemoteReference
 
-_Waiting = list[tuple[Case, Numbers]]
-_Result = tuple[Case, Finding]
+_Scorer = Callable[[Sequence[ScoreRequest]], Iterator[tuple[ScoreRequest, Answer]]]
 
 
-def judge_all(cases: Sequence[Case]) -> Iterator[_Result]:
+def judge_all(cases: Sequence[Case]) -> Iterator[tuple[Case, Finding]]:
     """Together, so that each reference is loaded once and its passes are shared."""
-    waiting: dict[object, _Waiting] = defaultdict(list)
+    waiting: dict[object, dict[ScoreRequest, tuple[Case, Numbers]]] = defaultdict(dict)
     for case in cases:
         found = _without_reference(case)
         if isinstance(found, Numbers):
-            waiting[case.reference and case.reference.folder].append((case, found))
+            waiting[case.reference and case.reference.folder][found.query()] = case, found
         else:
             yield case, found
     for group in waiting.values():
-        yield from _with_reference(group)
+        try:
+            score, against = _scorer(next(iter(group.values()))[0])
+        except Error as error:
+            yield from ((case, unknown(str(error))) for case, _ in group.values())
+            continue
+        for query, answer in score(list(group)):
+            case, numbers = group[query]
+            if isinstance(answer, ReferenceFailed):
+                yield case, unknown(str(answer))
+            else:
+                yield case, verdicts.judge(case, numbers, answer, against)
 
 
 def _without_reference(case: Case) -> Numbers | Finding:
@@ -48,48 +56,21 @@ def _without_reference(case: Case) -> Numbers | Finding:
     return numbers
 
 
-def _with_reference(group: _Waiting) -> Iterator[_Result]:
-    reference, inquiry = group[0][0].reference, group[0][0].inquiry
-    try:
-        if inquiry.url:
-            try:
-                remote = RemoteReference(inquiry.url)
-            except ReferenceFailed:
-                if not (reference and _has_weights(reference)):
-                    raise
-            else:
-                yield from _ask(remote, group)
-                return
-        assert reference is not None
-        yield from _run(_load(reference, inquiry), group)
-    except Error as error:
-        yield from ((case, unknown(str(error))) for case, _ in group)
-
-
-def _ask(remote: RemoteReference, group: _Waiting) -> Iterator[_Result]:
-    for case, numbers in group:
+def _scorer(case: Case) -> tuple[_Scorer, str]:
+    """With what findings call it. `--url` may be a server that can answer, but not score ids."""
+    reference, inquiry = case.reference, case.inquiry
+    if inquiry.url:
         try:
-            answer: ReferenceScores | ReferenceFailed = remote.answer(numbers.query())
-        except ReferenceFailed as error:
-            answer = error
-        yield case, _judge(case, numbers, answer, remote.name)
-
-
-def _run(model: Any, group: _Waiting) -> Iterator[_Result]:
+            remote = RemoteReference(inquiry.url)
+            return remote.answer, remote.name
+        except ReferenceFailed:
+            if not (reference and _has_weights(reference)):
+                raise
+    assert reference is not None
+    model = _load(reference, inquiry)
     from sgl_otel.diagnose.reference import local
 
-    asked = {numbers.query(): (case, numbers) for case, numbers in group}
-    for query, answer in local.answer(model, list(asked), group[0][0].inquiry.progress):
-        case, numbers = asked[query]
-        yield case, _judge(case, numbers, answer, verdicts.LOCAL)
-
-
-def _judge(
-    case: Case, numbers: Numbers, answer: ReferenceScores | Exception, against: str
-) -> Finding:
-    if isinstance(answer, Exception):
-        return unknown(str(answer))
-    return verdicts.judge(case, numbers, answer, against)
+    return partial(local.answer, model, progress=inquiry.progress), verdicts.LOCAL
 
 
 def _load(reference: Checkpoint, inquiry: Inquiry) -> Any:

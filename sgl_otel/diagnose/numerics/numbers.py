@@ -1,7 +1,5 @@
 """The numbers that were recorded of one answer, and their errors against the reference's."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import numpy as np
@@ -53,7 +51,6 @@ class Numbers:
         return np.asarray(positions - len(self.prompt) + 1)
 
     def query(self) -> ScoreRequest:
-
         wanted = [each.top_ids if each else (0,) * TOP for each in self.scores]
         return ScoreRequest(
             self.prompt + self.output[:-1],

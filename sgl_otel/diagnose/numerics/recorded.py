@@ -1,7 +1,5 @@
 """Finds the logprobs and the fingerprint of one answer."""
 
-from __future__ import annotations
-
 from importlib.util import find_spec
 
 from sgl_otel._core import logprobs

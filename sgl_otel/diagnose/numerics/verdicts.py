@@ -1,7 +1,5 @@
 """Judges one answer's logprobs and fingerprint against the reference's, and words the result."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Iterator
@@ -14,8 +12,9 @@ from sgl_otel.diagnose.findings import Finding, fault, ok, unknown
 from sgl_otel.diagnose.numerics.numbers import Numbers
 from sgl_otel.diagnose.reference.queries import ReferenceScores
 from sgl_otel.diagnose.wording import counted
+from sgl_otel.dumps.compare import lost_layers
 from sgl_otel.dumps.compare.judge.logits import Departure, find_departure, typical
-from sgl_otel.dumps.compare.judge.taps import find_faults, unrelated_taps
+from sgl_otel.dumps.compare.judge.taps import find_faults, related_taps
 from sgl_otel.dumps.compare.judge.windows import median
 from sgl_otel.dumps.dtypes import Array
 
@@ -113,16 +112,14 @@ def _judge_fingerprint(
     if not (len(numbers.rows) and answer.exact.projections and numbers.fingerprint):
         return None, None
     taps, conditions = numbers.tap_errors(answer)
-    unrelated = unrelated_taps(taps)
-    if not (taps := [tap for tap in taps if tap not in unrelated]):
+    if not (taps := related_taps(taps)):
         return None, None
     found = next(iter(find_faults(taps, conditions)), None)
     served = numbers.fingerprint.model.layers
-    if served and answer.layers and served != answer.layers:
-        first = min(served, answer.layers)
-        if found is None or (taps[found.tap].tap.layer is None and found.tap):
-            lost = f"the server ran {served} layers, and the reference has {answer.layers}"
-            return _Located(f"layers.{first}", first, 0, lost), None
+    lost = lost_layers(served, answer.layers, "the server", LOCAL)
+    if lost and (found is None or (taps[found.tap].tap.layer is None and found.tap)):
+        first = min(served or 0, answer.layers or 0)
+        return _Located(f"layers.{first}", first, 0, lost), None
     if found and logprobs_agree and found.tap == len(taps) - 1 and any(numbers.scores):
         # Engines differ in whether the final norm's output is scaled for the head already.
         is_scaled = taps[-1].tap.layer is None and median(taps[-1].relative) > 0.3

@@ -5,8 +5,6 @@ of tokens, and not on the size of the model or of a layer. Products are summed i
 rounded, as a GPU's are, which is also much faster than a CPU's own 16-bit kernels.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

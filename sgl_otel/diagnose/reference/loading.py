@@ -1,7 +1,5 @@
 """Loads a checkpoint so that its weights stay in files, which the system pages in and out."""
 
-from __future__ import annotations
-
 import mmap
 import os
 import tempfile

@@ -1,7 +1,5 @@
 """Scores recorded tokens with transformers, exactly and in the served precision."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
@@ -17,6 +15,7 @@ from sgl_otel.diagnose.reference import routers
 from sgl_otel.diagnose.reference.arithmetic import computing_in
 from sgl_otel.diagnose.reference.loading import check_tokens, first_line
 from sgl_otel.diagnose.reference.queries import (
+    Answer,
     Precision,
     ReferenceFailed,
     ReferenceScores,
@@ -34,7 +33,7 @@ _LOGITS = 1 << 26
 
 def answer(
     model: Any, queries: Sequence[ScoreRequest], progress: Callable[[str], None]
-) -> Iterator[tuple[ScoreRequest, ReferenceScores | ReferenceFailed]]:
+) -> Iterator[tuple[ScoreRequest, Answer]]:
     """Requests of about one length share a pass, which reads each weight once."""
     runnable = []
     for query in queries:

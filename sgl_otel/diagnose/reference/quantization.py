@@ -3,8 +3,6 @@
 Real methods choose their scales with more care, so this errs on the side of more noise.
 """
 
-from __future__ import annotations
-
 import torch
 
 from sgl_otel.diagnose.reference.queries import Precision

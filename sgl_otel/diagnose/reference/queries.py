@@ -103,3 +103,6 @@ class ReferenceScores:
     chosen led the next."""
     has_experts: bool = False
     layers: int | None = None
+
+
+Answer = ReferenceScores | ReferenceFailed

@@ -1,35 +1,30 @@
 """Has another SGLang or vLLM server score recorded tokens, by passing them as a prompt."""
 
-from __future__ import annotations
-
+from collections.abc import Iterator, Sequence
 from typing import Any
-from urllib.parse import urlsplit
 
 import numpy as np
-import requests
 
-from sgl_otel._core.environment import env
+from sgl_otel._core.errors import Error
 from sgl_otel.diagnose.reference.queries import (
+    Answer,
     ReferenceFailed,
     ReferenceScores,
     Scored,
     ScoreRequest,
 )
-from sgl_otel.query.replay.server import API_KEY_VARIABLE
+from sgl_otel.query.replay.server import ModelServer
 
 _TOP = 20
 """The most that vLLM gives by default."""
-_TIMEOUT_S = (10, 600)
 
 _Row = dict[int, float]
 
 
 class RemoteReference:
     def __init__(self, url: str) -> None:
-        self._url = url.rstrip("/").removesuffix("/v1")
-        key = env(API_KEY_VARIABLE)
-        self._auth = {"Authorization": f"Bearer {key}"} if key else {}
-        self.name = f"the server at {urlsplit(url).netloc.rpartition('@')[2]}"
+        self._server = ModelServer(url)
+        self.name = f"the server at {self._server.host}"
         try:
             served = self._ask("/v1/models")["data"][0]
             self._model, self._engine = served["id"], served["owned_by"]
@@ -38,7 +33,14 @@ class RemoteReference:
         if self._engine not in ("sglang", "vllm"):
             raise ReferenceFailed(f"{self.name} is neither SGLang nor vLLM, so it cannot score ids")
 
-    def answer(self, query: ScoreRequest) -> ReferenceScores:
+    def answer(self, queries: Sequence[ScoreRequest]) -> Iterator[tuple[ScoreRequest, Answer]]:
+        for query in queries:
+            try:
+                yield query, self._score(query)
+            except ReferenceFailed as error:
+                yield query, error
+
+    def _score(self, query: ScoreRequest) -> ReferenceScores:
         # A row is scored only if a token follows it.
         ids, count = [*query.ids, query.ids[-1]], len(query.wanted)
         try:
@@ -70,19 +72,12 @@ class RemoteReference:
 
     def _ask(self, path: str, body: Any = None) -> Any:
         try:
-            reply = requests.request(
-                "GET" if body is None else "POST",
-                self._url + path,
-                json=body,
-                headers=self._auth,
-                auth=lambda request: request,  # or a .netrc entry would replace the key
-                timeout=_TIMEOUT_S,
-                allow_redirects=False,
-            )
-            if reply.status_code != 200:
-                raise ReferenceFailed(
-                    f"{self.name} answered {path} with {reply.status_code}: {reply.text[:200]}"
-                )
-            return reply.json()
-        except requests.RequestException as error:
-            raise ReferenceFailed(f"{self.name} did not answer: {type(error).__name__}") from None
+            reply = self._server.send(path, body)
+            if reply.status_code == 200:
+                return reply.json()
+        except Error as error:
+            raise ReferenceFailed(str(error)) from None
+        except ValueError:
+            raise ReferenceFailed(f"{self.name} answered {path} with no JSON") from None
+        said = " ".join(reply.text[:200].split())
+        raise ReferenceFailed(f"{self.name} answered {path} with {reply.status_code}: {said}")

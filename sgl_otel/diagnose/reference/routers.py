@@ -1,7 +1,5 @@
 """Measures how close each router's choice of experts was, against its own rounding."""
 
-from __future__ import annotations
-
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping

@@ -1,7 +1,5 @@
 """Whether the logits are the reference's and, with a fingerprint, the layer where they depart."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """Whether each token could have come from the server's own logits and the parameters in effect."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from sgl_otel._core.logprobs import TokenScores

@@ -1,7 +1,5 @@
 """The sampler's check for `dump verify`, on the logits that a server's dumps hold."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace

@@ -1,7 +1,5 @@
 """Runs served requests again in transformers, and compares the server's taps with that run."""
 
-from __future__ import annotations
-
 import inspect
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
@@ -84,14 +82,13 @@ def verify(
             for layer, margin in routers.margins(*both).items()
         }
         progress("Comparing")
-        found = compare_runs(wide, served, root=root, rounded=Rounded(narrow, margins))
-    layers = getattr(model.config.get_text_config(), "num_hidden_layers", None)
+        found = compare_runs(wide, served, root, rounded=Rounded(narrow, margins))
     notes = [f"the noise includes {precision}"] if precision.is_quantized else []
     if model.config.model_type not in LLAMA_FAMILY:
         notes.append(
             f"{model.config.model_type} is outside the Llama family: taps were matched by name"
         )
-    faults = list(_lost_layers(info, layers))
+    faults = list(found.faults)
     for finding in check_samples(join_ranks(files), requests, records):
         if finding.verdict == "fault":
             faults.append(f"the sampler is at fault: {finding.summary.removesuffix('.')}")
@@ -107,21 +104,9 @@ def verify(
         frozen=(),
         not_compared=(*own, *(f"{key}: only B has it" for key in found.only_in_b)),
         notes=(*notes, *found.notes),
-        coverage=replace(found.coverage, against=f"{name} in {REFERENCE}", total_layers=layers),
+        coverage=replace(found.coverage, against=f"{name} in {REFERENCE}"),
         faults=tuple(faults),
-        doubts=tuple(_too_few_taps(found, layers)),
     )
-
-
-def _lost_layers(served: ModelInfo, layers: int | None) -> Iterator[str]:
-    if served.layers and layers and served.layers != layers:
-        yield f"the server ran {served.layers} layers, and the checkpoint has {layers}"
-
-
-def _too_few_taps(found: Comparison, layers: int | None) -> Iterator[str]:
-    last = max((error.layer for error in found.errors if error.layer is not None), default=-1)
-    if layers and last < layers - 1 and not found.coverage.logits:
-        yield "neither the last layer nor the logits were compared"
 
 
 def _dtype_of(taps: dict[str, Tap]) -> str | None:

@@ -4,8 +4,6 @@
 reduces them with `measure`. `judge` then decides from those errors alone.
 """
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Iterator, Mapping
@@ -20,7 +18,7 @@ from sgl_otel.dumps.compare.judge.taps import (
     consequences,
     find_faults,
     noise_levels,
-    unrelated_taps,
+    related_taps,
 )
 from sgl_otel.dumps.compare.judge.windows import median
 from sgl_otel.dumps.compare.measure import RowErrors
@@ -58,31 +56,30 @@ def diff(
     URIs. A tap diverges where its error jumps above the noise of the taps before it. Given `rtol`
     or `atol`, it diverges where a value differs by more than `atol + rtol * |a|`.
     """
-    return compare_runs(a, b, rtol=rtol, atol=atol, root=root)
+    for name, value in (("rtol", rtol), ("atol", atol)):
+        if value is not None and not 0 <= value < math.inf:
+            raise SettingError(f"{name}={value!r} is no tolerance: use a number from 0 up")
+    return compare_runs(a, b, root, rtol=rtol, atol=atol)
 
 
 def compare_runs(
     a: Dumps,
     b: Dumps,
+    root: Location | None,
     *,
     rtol: float | None = None,
     atol: float | None = None,
-    root: Location | None = None,
     rounded: Rounded | None = None,
 ) -> Comparison:
-    for name, value in (("rtol", rtol), ("atol", atol)):
-        if value is not None and not 0 <= value < math.inf:
-            raise SettingError(f"{name}={value!r} is no tolerance: use a number from 0 up")
     files_a, files_b = dump_files(a, root), dump_files(b, root)
     in_order = isinstance(a, TraceDumps) or isinstance(b, TraceDumps)
     pairing = pair(files_a, files_b, in_order=in_order)
     table = ErrorTable(pairing.pairs, rtol, atol)
     if rounded:
         _measure_noise(table, files_a, rounded)
-    unrelated = unrelated_taps(table.taps)
-    taps = [errors for errors in table.taps if errors not in unrelated]
+    taps = related_taps(table.taps)
     for errors in table.taps:
-        if errors in unrelated:
+        if errors not in taps:
             table.not_compared[errors.tap.key] = "the sides hold different quantities in it"
     conditions = _conditions(table, files_a[0], files_b[0])
     causes = [] if table.by_element else find_faults(taps, conditions)
@@ -91,6 +88,11 @@ def compare_runs(
         findings = list(_outside_tolerance(taps))
     levels = noise_levels(taps, conditions, min((cause.tap for cause in causes), default=None))
     compared = {errors.tap.key for errors in taps}
+    layers_a, layers_b = (decode_model(files[0].info).layers for files in (files_a, files_b))
+    lost = lost_layers(layers_b, layers_a, *(("the server", "the reference") if rounded else "BA"))
+    # A reference has every layer. Between two runs, the user chose how far to look.
+    last = (layers_a or 0) - 1 if rounded else table.last_layer
+    is_short = _last_layer(taps) < last and not any(errors.logits for errors in taps)
     return Comparison(
         steps=len(pairing.pairs),
         taps=table.tensors if taps else 0,
@@ -112,13 +114,15 @@ def compare_runs(
         dropped=missing_steps(a, files_a) + missing_steps(b, files_b),
         statistics_only=bool(table.statistics),
         notes=(*pairing.notes, *(() if findings else _blind_spots(taps, conditions))),
-        coverage=_coverage(a, files_b[0], pairing, taps),
+        coverage=_coverage(a, layers_a or layers_b, pairing, taps),
+        faults=(lost,) if lost else (),
+        doubts=("neither the last layer nor the logits were compared",) * is_short,
         shared_nan=tuple(errors.tap.key for errors in taps if errors.has_shared_nan),
     )
 
 
 def _measure_noise(table: ErrorTable, exact: list[DumpFile], rounded: Rounded) -> None:
-    own = ErrorTable(pair(exact, dump_files(rounded.dumps), in_order=False).pairs, None, None)
+    own = ErrorTable(pair(exact, dump_files(rounded.dumps), in_order=False).pairs)
     places, rows = {row: at for at, row in enumerate(own.rows_of_a())}, table.rows_of_a()
     columns = [places[row] for row in rows]
     by_key = {errors.tap.key: errors for errors in own.taps}
@@ -135,14 +139,24 @@ def _measure_noise(table: ErrorTable, exact: list[DumpFile], rounded: Rounded) -
             errors.margin = np.array([rounded.margins[step, layer][row] for step, row in rows])
 
 
-def _coverage(a: Dumps, b: DumpFile, pairing: Pairing, taps: list[RowErrors]) -> Coverage:
+def lost_layers(ran: int | None, expected: int | None, who: str, against: str) -> str | None:
+    if ran and expected and ran != expected:
+        return f"{who} ran {ran} layers, and {against} has {expected}"
+    return None
+
+
+def _last_layer(taps: list[RowErrors]) -> int:
+    return max((errors.tap.layer for errors in taps if errors.tap.layer is not None), default=-1)
+
+
+def _coverage(a: Dumps, layers: int | None, pairing: Pairing, taps: list[RowErrors]) -> Coverage:
     against = f"{len(a)} files" if isinstance(a, list | tuple) else str(a)
     return Coverage(
         against=f"trace {a.trace_id}" if isinstance(a, TraceDumps) else against,
         tokens=pairing.tokens,
         total_tokens=pairing.total_tokens,
         layers=len({errors.tap.layer for errors in taps} - {None}),
-        total_layers=decode_model(b.info).layers,
+        total_layers=layers,
         logits=any(errors.logits for errors in taps),
     )
 

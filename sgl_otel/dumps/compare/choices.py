@@ -1,14 +1,12 @@
 """Where each sampled token stood in a run's tapped logits, and whether chance explains that."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
 from sgl_otel._core.logprobs import TOP, TokenScores
-from sgl_otel.dumps.tokens import Ranks, TokenSequence, logits_at
+from sgl_otel.dumps.tokens import Ranks, TokenSequence, logits_for
 
 _NEAR_TIE = 0.5
 """A logit this close to the best is drawn even at a low temperature."""
@@ -20,8 +18,7 @@ def output_scores(
     """By position, for the output tokens whose logits were tapped."""
     found = {}
     for position in range(sequence.first_output, sequence.end + 1):
-        slot, token = sequence.slots.get(position - 1), sequence.ids.get(position)
-        logits = None if slot is None else logits_at(steps[slot.step][0], slot.row)
+        logits, token = logits_for(steps, sequence, position), sequence.ids.get(position)
         if logits is None or token is None or len(logits) <= max(token, TOP):
             continue
         if not np.isfinite(best := logits.max()):

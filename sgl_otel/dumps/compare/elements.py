@@ -1,7 +1,5 @@
 """Comparison by element: within a given tolerance, and for a divergence's worst value."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import numpy as np

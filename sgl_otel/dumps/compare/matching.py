@@ -5,8 +5,6 @@ projections, and their layers leave the residual sum to the next norm. Between e
 taps are therefore first given the names that transformers would use.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass

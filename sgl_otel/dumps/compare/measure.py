@@ -1,7 +1,5 @@
 """Reduces each pair of rows to a few numbers, so that tensors need not be kept."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """Decides which rows of A are compared with which rows of B."""
 
-from __future__ import annotations
-
 import itertools
 import os
 from collections import defaultdict
@@ -10,7 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from sgl_otel._core.names.graph import MODE_REPLAY
 from sgl_otel.dumps.compare.choices import is_implausible, output_scores
-from sgl_otel.dumps.compare.requests import first_mismatch, match_sequences
+from sgl_otel.dumps.compare.partners import first_mismatch, match_sequences
 from sgl_otel.dumps.compare.results import TokenDivergence
 from sgl_otel.dumps.errors import DumpError
 from sgl_otel.dumps.header import PLAIN
@@ -19,7 +17,7 @@ from sgl_otel.dumps.tokens import (
     Ranks,
     TokenSequence,
     join_ranks,
-    logits_at,
+    logits_for,
     sequences,
     token_texts,
 )
@@ -47,7 +45,7 @@ class Pairing:
     notes: list[str] = field(default_factory=list)
     tokens: int = 0
     total_tokens: int = 0
-    """All that B's paired requests hold, cached ones and those after a parting included."""
+    """All that B's paired requests hold, cached ones and those after different tokens included."""
 
 
 def pair(a: list[DumpFile], b: list[DumpFile], *, in_order: bool) -> Pairing:
@@ -122,8 +120,7 @@ def _token_divergence(
     texts = token_texts(b[0][0].info, (x, y)) or token_texts(a[0][0].info, (x, y))
 
     def margin(steps: list[Ranks], sequence: TokenSequence, own: int, other: int) -> float | None:
-        slot = sequence.slots.get(position - 1)
-        logits = None if slot is None else logits_at(steps[slot.step][0], slot.row)
+        logits = logits_for(steps, sequence, position)
         if logits is None or max(own, other) >= len(logits):
             return None
         return float(logits[own] - logits[other])

@@ -1,7 +1,5 @@
 """Joins the ranks of a tensor-parallel tap into what one rank would have computed."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

@@ -1,7 +1,5 @@
 """What a comparison returns."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass
 

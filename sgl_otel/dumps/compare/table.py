@@ -1,7 +1,5 @@
 """Walks the paired steps, and gathers each tap's errors."""
 
-from __future__ import annotations
-
 import hashlib
 from collections.abc import Iterator, Sequence
 from contextlib import closing
@@ -40,7 +38,9 @@ _Id = tuple[str, str | None]
 class ErrorTable:
     """Each paired row is a column of every `RowErrors`. A pair without rows has one column."""
 
-    def __init__(self, pairs: list[Pair], rtol: float | None, atol: float | None) -> None:
+    def __init__(
+        self, pairs: list[Pair], rtol: float | None = None, atol: float | None = None
+    ) -> None:
         self.pairs, self._rtol, self._atol = pairs, rtol, atol
         self.by_element = rtol is not None or atol is not None
         self._columns = _number_columns(pairs)
@@ -53,6 +53,8 @@ class ErrorTable:
         """In execution order."""
         self.tensors = self.statistics = 0
         self.same_dtype = True
+        self.last_layer = -1
+        """The last that either side has a tap in."""
         self.only_a: dict[str, None] = {}
         self.only_b: dict[str, None] = {}
         self.skipped: dict[str, None] = {}
@@ -143,6 +145,8 @@ class ErrorTable:
                 matching.matches.sort(key=lambda match: order[match.a[0][0]])
             self._matching = signature, matching
             self._note_unmatched(matching)
+            for tap in (*a.taps.values(), *b.taps.values()):
+                self.last_layer = max(self.last_layer, -1 if tap.layer is None else tap.layer)
         return self._matching[1]
 
     def _note_unmatched(self, matching: Matching) -> None:

@@ -1,7 +1,5 @@
 """Reads the paired rows of matched taps, as arrays of one shape."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Finds each layer's attention and MLP in any model, so that a server and its reference agree."""
 
-from __future__ import annotations
-
 import re
 from collections import defaultdict
 from collections.abc import Iterable

@@ -1,7 +1,5 @@
 """A fingerprint as a safetensors file, and as the base64 text that its span carries."""
 
-from __future__ import annotations
-
 import base64
 from collections import defaultdict
 from collections.abc import Iterable, Sequence

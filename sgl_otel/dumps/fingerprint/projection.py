@@ -1,7 +1,5 @@
 """The fixed random matrix that reduces a tap's row to 8 numbers. It is part of the format."""
 
-from __future__ import annotations
-
 import hashlib
 from functools import cache
 

@@ -1,7 +1,5 @@
 """One request's fingerprint, and how the parts that its ranks recorded are joined."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 

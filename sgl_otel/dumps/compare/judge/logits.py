@@ -1,7 +1,5 @@
 """Judges logits as distributions: by the logprobs of their likeliest tokens, in nats."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """The error that rounding explains at each tap: measured on a reference, or else inferred."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections import deque

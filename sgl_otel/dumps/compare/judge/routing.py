@@ -4,8 +4,6 @@ Rounding can send a token to another expert, which changes that one row by far m
 a row is judged alone only where that is ruled out.
 """
 
-from __future__ import annotations
-
 import re
 
 import numpy as np

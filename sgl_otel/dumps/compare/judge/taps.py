@@ -4,8 +4,6 @@ A tap's median error is held against its noise: over the whole run, and over win
 rows, for faults that touch only some. docs/comparing.md states the rules.
 """
 
-from __future__ import annotations
-
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -78,9 +76,9 @@ def noise_levels(
     return levels
 
 
-def unrelated_taps(taps: Sequence[RowErrors]) -> set[RowErrors]:
-    """Taps of one name that hold different quantities in two engines, such as with and without
-    the residual. They are far off in most layers, and yet the next tap agrees."""
+def related_taps(taps: Sequence[RowErrors]) -> list[RowErrors]:
+    """Leaves out a name that holds different quantities in two engines, such as with and without
+    the residual. Its taps are far off in most layers, and yet the next tap agrees."""
     errors = {tap: median(tap.relative) for tap in taps}
     by_name: dict[str, list[RowErrors]] = defaultdict(list)
     for tap in taps:
@@ -99,7 +97,7 @@ def unrelated_taps(taps: Sequence[RowErrors]) -> set[RowErrors]:
             noise = None if after.noise is None else max(median(after.noise), after.rounding)
             if errors[after] < (_RELATED if noise is None else max(_JUMP * noise, 0.01)):
                 unrelated.update(same)
-    return unrelated
+    return [tap for tap in taps if tap not in unrelated]
 
 
 def consequences(taps: Sequence[RowErrors], cause: TapFault) -> Iterator[TapFault]:

@@ -1,7 +1,5 @@
 """Medians over consecutive rows. NaN stands for a row that a tap does not have."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from sgl_otel.dumps.dtypes import Array

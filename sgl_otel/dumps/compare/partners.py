@@ -1,7 +1,5 @@
 """Finds which request of B is which request of A, by their tokens."""
 
-from __future__ import annotations
-
 from bisect import bisect_left
 from collections import defaultdict, deque
 
@@ -14,7 +12,7 @@ _RAREST, _CANDIDATES = 8, 32
 
 
 def match_sequences(a: list[TokenSequence], b: list[TokenSequence]) -> list[Partners]:
-    """Requests that share only the start of a prompt are neighbours, unless none share more."""
+    """Pair by identical tokens, then by the same prompt; else take the closest pair."""
     known_a, known_b = ([each for each in side if each.ids] for side in (a, b))
     if not (known_a and known_b):
         return _in_order(*([each for each in side if each.is_traced] or side for side in (a, b)))
