@@ -26,7 +26,7 @@ _COLOURS = {"ok": "green", "relaxed": "yellow", "failed": "red"}
 
 
 @dataclass(frozen=True)
-class Result:
+class SchemaCheck:
     file: str
     status: str
     seconds: float
@@ -58,7 +58,7 @@ def run(args: argparse.Namespace) -> int:
         raise Error(f"--timeout {args.timeout:g} is not a positive number of seconds")
     schemas = {name: _read(name) for given in args.files for name in _expand(given)}
     errors, output = console(stderr=True), console()
-    results: list[Result] = []
+    results: list[SchemaCheck] = []
     columns = SpinnerColumn(), MofNCompleteColumn(), TextColumn("{task.description}", markup=False)
     with Progress(
         *columns,
@@ -116,7 +116,7 @@ def _load_tokenizer(name: str) -> Any:
 
 def _check(
     name: str, schema: Schema | GrammarError, tokenizer: Any, args: argparse.Namespace
-) -> Result:
+) -> SchemaCheck:
     started = time.monotonic()
     try:
         if isinstance(schema, GrammarError):
@@ -130,8 +130,8 @@ def _check(
                 compile_schema(schema, tokenizer, "llguidance", args.timeout, compact=args.compact)
     except GrammarError as error:
         fault = {"kind": error.kind, "pointer": error.pointer, "message": str(error)}
-        return Result(name, "failed", time.monotonic() - started, error=fault)
-    return Result(
+        return SchemaCheck(name, "failed", time.monotonic() - started, error=fault)
+    return SchemaCheck(
         name,
         "relaxed" if grammar.unenforced else "ok",
         seconds,
@@ -145,7 +145,7 @@ def _check(
     )
 
 
-def _describe(result: Result) -> Text:
+def _describe(result: SchemaCheck) -> Text:
     text = Text.assemble((f"{result.status:8}", _COLOURS[result.status]), safe(result.file))
     if result.error:
         notes = [result.error["message"]]

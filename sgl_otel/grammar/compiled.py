@@ -1,11 +1,25 @@
-"""What a compile produces, in the form that a worker sends and the disk cache stores."""
+"""What goes into a compile and what comes out, as a worker and the disk cache carry them."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 from sgl_otel.schema.parse import join
+
+# Called as each phase of a compile begins, with its span's name and what is known so far.
+OnPhase = Callable[[str, dict[str, object]], None]
+
+
+@dataclass(frozen=True)
+class CompileOptions:
+    """Everything besides the schema and the tokens that decides what a compile produces."""
+
+    engine: str
+    closes_objects: bool
+    compact: bool
+    leading_space: bool
+    eos: int
 
 
 @dataclass(frozen=True)
@@ -26,22 +40,10 @@ class Compiled:
 
     engine: str
     reason: str
-    unenforced: tuple[Unenforced, ...] = ()
-    narrowed: tuple[str, ...] = ()
-    hotspots: tuple[str, ...] = ()
+    parts: tuple[bytes, ...]
+    unenforced: tuple[Unenforced, ...]
+    narrowed: tuple[str, ...]
+    hotspots: tuple[str, ...]
     regex_size: int | None = None
     # How long llguidance's parser took in the worker, or None if it was not tried there.
     build_seconds: float | None = None
-    parts: tuple[bytes, ...] = ()
-
-    def header(self) -> dict[str, Any]:
-        fields = vars(self) | {"unenforced": list(map(vars, self.unenforced))}
-        del fields["parts"]
-        return fields
-
-    @classmethod
-    def from_header(cls, header: dict[str, Any], parts: list[bytes]) -> Compiled:
-        unenforced = tuple(Unenforced(**each) for each in header["unenforced"])
-        rebuilt: dict[str, Any] = {key: tuple(header[key]) for key in ("narrowed", "hotspots")}
-        rebuilt["unenforced"] = unenforced
-        return cls(**header | rebuilt, parts=tuple(parts))

@@ -9,21 +9,21 @@ from functools import cache
 from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from sgl_otel._core.errors import require
-from sgl_otel._core.guard import reraise_interruption
+from sgl_otel._core.guard import ignoring, reraise_interruption
 from sgl_otel._core.names import grammar as names
 from sgl_otel._core.settings import captures_content
 from sgl_otel._core.version import __version__
 from sgl_otel.grammar.cache import disk
 from sgl_otel.grammar.cache.memory import Limits, PendingCompile, memory
-from sgl_otel.grammar.compiled import Compiled, Unenforced
-from sgl_otel.grammar.engines import CompileOptions
+from sgl_otel.grammar.compiled import Compiled, CompileOptions, Unenforced
 from sgl_otel.grammar.grammar import Grammar
 from sgl_otel.grammar.telemetry.compile import CompileTrace
 from sgl_otel.grammar.vocabulary import Vocabulary, vocabulary_of
 from sgl_otel.grammar.worker import pool
+from sgl_otel.grammar.worker.protocol import CompileJob
 from sgl_otel.schema.errors import GrammarError
 from sgl_otel.schema.parse import Schema, place, read_schema
 from sgl_otel.spans import runtime
@@ -36,6 +36,7 @@ DEFAULT_TIMEOUT = 10
 DEFAULT_MAX_MEMORY = 2 << 30
 
 _SMALL_SCHEMA = 16 << 10
+_INLINE_SECONDS = 0.02
 _LONGEST_WAIT = 86_400.0
 _OUTLINES_PHASES = (names.REGEX_SPAN, names.INDEX_SPAN)
 
@@ -208,14 +209,24 @@ class _Compilation:
         return Grammar(self.schema, self.vocabulary, compiled)
 
     def inline(self) -> Compiled | None:
-        """Only for a small schema without patterns, since compiling one cannot be interrupted."""
+        """Saves a small schema the trip to a worker. None if it is slow, fails or needs an engine.
+
+        One with patterns always goes to a worker, since compiling a pattern cannot be interrupted.
+        """
         text = self.target.text
         if len(text) > _SMALL_SCHEMA or '"pattern' in text or self.options.engine == "outlines":
             return None
         self.enter_analysis()
-        from sgl_otel.grammar.worker.inline import build_inline
+        from sgl_otel.grammar.worker.build import build
+        from sgl_otel.schema.bounded import OutOfTime, time_limit
 
-        return build_inline(self.target, self.vocabulary, self.options)
+        def give_up(*_: object) -> NoReturn:
+            raise OutOfTime
+
+        tokens = self.vocabulary.table
+        with ignoring(Exception), time_limit(_INLINE_SECONDS):
+            return build(self.target, tokens, self.options, _INLINE_SECONDS, give_up, trial=False)
+        return None
 
     def enter_analysis(self) -> None:
         if not self.has_tokens:
@@ -252,16 +263,9 @@ class _Compilation:
             with pool.borrow(self.deadline) as worker:
                 self.trace.waited += time.monotonic() - asked
                 self.enter_analysis()
-                cap = self.limits.memory
-                return worker.compile(
-                    self.target,
-                    self.vocabulary,
-                    options,
-                    cap,
-                    deadline,
-                    self.trace.enter,
-                    trial=trial,
-                )
+                seconds = max(self.deadline - time.monotonic(), 0)
+                job = CompileJob(self.target.text, options, trial, seconds, self.limits.memory)
+                return worker.compile(job, self.vocabulary, deadline, self.trace.enter)
         except TimeoutError as error:
             reraise_interruption(error)
             if worker is not None:
@@ -300,12 +304,11 @@ def _may_be_written(schema: Schema) -> bool:
     """A grammar spells out its schema's words, so the disk cache obeys the privacy settings."""
     if (current := runtime.current) is None:
         return captures_content()
-    try:
-        is_unchanged = current.cleaner.redact(schema.text) == schema.text
-        return current.settings.capture_content and is_unchanged
-    except Exception as error:
-        reraise_interruption(error)
-        return False
+    with ignoring(Exception):
+        return (
+            current.settings.capture_content and current.cleaner.redact(schema.text) == schema.text
+        )
+    return False
 
 
 @cache
@@ -330,7 +333,7 @@ def _compiler_version(engine: str) -> str:
             source.update(path.read_bytes())
     libraries = ["llguidance"] if engine == "llguidance" else ["llguidance", "outlines_core"]
     versions = " ".join(map(metadata.version, libraries))
-    return f"{__version__} {source.hexdigest()} {disk.VERSION} {versions}"
+    return f"{__version__} {source.hexdigest()} {versions}"
 
 
 def _not_strict(grammar: Grammar) -> GrammarError:

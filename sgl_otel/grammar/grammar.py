@@ -33,7 +33,7 @@ class Grammar:
         if compiled.engine == "outlines":
             from sgl_otel.grammar.engines import outlines
 
-            self._automaton = outlines.TokenIndex(compiled.parts, vocabulary.size, vocabulary.eos)
+            self._automaton = outlines.TokenIndex(compiled.parts, vocabulary.eos)
             compiled = replace(compiled, parts=())
         self._compiled = compiled
 
@@ -98,6 +98,8 @@ class Grammar:
     def _build_parser(self) -> Automaton:
         from sgl_otel.grammar.engines import llguidance
 
-        text = self._compiled.parts[0].decode()
-        self._automaton = llguidance.Parser(text, self._vocabulary.for_llguidance)
+        text, vocabulary = self._compiled.parts[0].decode(), self._vocabulary
+        self._automaton = llguidance.LlguidanceParser(
+            text, vocabulary.for_llguidance, vocabulary.table
+        )
         return self._automaton

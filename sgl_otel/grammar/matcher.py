@@ -41,11 +41,9 @@ class Matcher:
         self._stops = {vocabulary.eos, *model_ends}
         self._ends = [end for end in model_ends if not vocabulary.text([end]).strip()]
         self._ends = self._ends or [vocabulary.eos]
-        self._words = automaton.mask_words
-        visible_words = max(vocabulary.size - 1, *self._stops) // 32 + 1
-        self._mask = np.zeros(max(self._words, visible_words), np.int32)
-        self._address = self._mask.ctypes.data
-        self._visible = self._mask[:visible_words]
+        last = max(vocabulary.size - 1, *self._stops)
+        self._mask = np.zeros((last + 1) // 32 + 1, np.int32)
+        self._visible = self._mask[: last // 32 + 1]
 
     @property
     def text(self) -> str:
@@ -94,12 +92,11 @@ class Matcher:
             self._mask[: len(free)] = free
             self._place_end_tokens()
         else:
-            self._state.write_mask(self._address, self._words)
+            self._state.write_mask(self._mask)
             if len(self._stops) > 1:
                 self._place_end_tokens()
-        stats = self._stats
-        stats.masks += 1
-        stats.mask_ns += perf_counter_ns() - started
+        self._stats.masks += 1
+        self._stats.mask_ns += perf_counter_ns() - started
         return self._visible
 
     def mask_logits(self, logits: Logits) -> Logits:
@@ -149,11 +146,12 @@ class Matcher:
         return [token for token in tokens if self.advance(token)]
 
     def _may_extend(self, token: int) -> bool:
-        longer = np.array(self._vocabulary.extensions(token), np.int64)
+        table = self._vocabulary.table
+        longer = np.array(table.extensions(table.pieces[token]), np.int64)
         if not longer.size:
             return False
         mask = np.empty_like(self._mask)
-        self._state.write_mask(mask.ctypes.data, self._words)
+        self._state.write_mask(mask)
         return bool((mask[longer >> 5] >> (longer & 31) & 1).any())
 
     def _rollback(self, count: int) -> None:

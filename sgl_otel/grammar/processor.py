@@ -13,7 +13,7 @@ from sgl_otel.grammar.matcher import Matcher, forbid
 from sgl_otel.grammar.telemetry.decode import MaskStats
 from sgl_otel.schema.errors import GrammarError
 
-_Output = tuple[int, ...]
+_TokenIds = tuple[int, ...]
 
 
 @dataclass(eq=False)
@@ -26,7 +26,7 @@ class _Decoding:
     # Beam search and assisted decoding also score tokens that the masks forbade.
     speculative: bool = True
     # None for an output that has ended, or has left the grammar.
-    matchers: dict[_Output, Matcher | None] = field(default_factory=dict)
+    matchers: dict[_TokenIds, Matcher | None] = field(default_factory=dict)
 
     def setting(self, name: str) -> Any:
         return getattr(self.config, name, None)
@@ -107,7 +107,7 @@ class LogitsProcessor:
         )
 
     def _follow(
-        self, decoding: _Decoding, earlier: dict[_Output, Matcher | None], output: _Output
+        self, decoding: _Decoding, earlier: dict[_TokenIds, Matcher | None], output: _TokenIds
     ) -> Matcher | None:
         before = output[:-1]
         if output and before in earlier and earlier[before] is None:

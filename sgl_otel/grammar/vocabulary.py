@@ -5,12 +5,12 @@ from __future__ import annotations
 import hashlib
 import json
 import re
-from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from typing import Any
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
+from sgl_otel.grammar.tokens import TokenTable
 from sgl_otel.schema.errors import GrammarError
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -59,17 +59,20 @@ class Vocabulary:
         self.digest = hashlib.sha256((identity + pieces).encode()).hexdigest()
 
     @cached_property
-    def tokens(self) -> list[bytes]:
-        """By id. Special tokens and unused ids are empty, so that no grammar can allow them."""
+    def table(self) -> TokenTable:
         special, decode = self._special, self._decode
-        return [
-            decode(piece) if piece and number not in special else b""
-            for number, piece in enumerate(self._pieces)
-        ]
+        pieces = enumerate(self._pieces)
+        return TokenTable(
+            [decode(piece) if piece and i not in special else b"" for i, piece in pieces]
+        )
+
+    @property
+    def tokens(self) -> list[bytes]:
+        return self.table.pieces
 
     @cached_property
     def tokens_with_special(self) -> list[bytes]:
-        """The same, but a special token is its own name, such as `</think>`."""
+        """Each token's bytes, where a special token is its own name, such as `</think>`."""
         pairs = zip(self.tokens, self._pieces, strict=True)
         return [token or (piece or "").encode() for token, piece in pairs]
 
@@ -81,7 +84,7 @@ class Vocabulary:
     def for_llguidance(self) -> Any:
         from sgl_otel.grammar.engines.llguidance import make_tokenizer
 
-        return make_tokenizer(self.tokens, self.eos)
+        return make_tokenizer(self.table, self.eos)
 
     def spell(self, text: bytes) -> list[int]:
         """Tokens for exactly this text (or the start of it), the tokenizer's own if possible."""
@@ -92,30 +95,11 @@ class Vocabulary:
             for skipped in range(3):
                 if all(spelt[skipped:]) and b"".join(spelt[skipped:]) == text:
                     return list(ids[skipped:])
-        return list(self._longest_first(text))
-
-    def extensions(self, token: int) -> list[int]:
-        """The longer tokens that begin with this one."""
-        ordered, ids = self._ordered
-        prefix = self.tokens[token]
-        return ids[bisect_left(ordered, prefix + b"\0") : bisect_left(ordered, prefix + b"\xff")]
-
-    @cached_property
-    def _ordered(self) -> tuple[list[bytes], list[int]]:
-        ids = sorted(range(self.size), key=self.tokens.__getitem__)
-        return [self.tokens[number] for number in ids], ids
-
-    def _longest_first(self, text: bytes) -> Iterator[int]:
-        ordered, ids = self._ordered
-        while text:
-            for length in range(min(len(text), 64), 0, -1):
-                at = bisect_left(ordered, text[:length])
-                if ordered[at : at + 1] == [text[:length]]:
-                    yield ids[at]
-                    text = text[length:]
-                    break
-            else:
-                return
+        longest_first = []
+        while fitting := self.table.prefixes(text):
+            longest_first.append(fitting[-1])
+            text = text[len(self.tokens[fitting[-1]]) :]
+        return longest_first
 
 
 def _flattened(decoder: dict[str, Any]) -> Iterator[dict[str, Any]]:

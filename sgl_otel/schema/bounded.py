@@ -67,6 +67,8 @@ def compile_pattern(pattern: str) -> regex.Pattern[str]:
         raise OverflowError(f"it is longer than {_LONGEST_TIMED_PATTERN:,} characters")
     if _copies(pattern) > _MOST_COPIES:
         raise OverflowError(f"it asks for more than {_MOST_COPIES:,} repetitions")
+    if "(?m" not in pattern:  # Python's `$` also matches before a last newline.
+        pattern = _PIECE.sub(lambda piece: r"\Z" if piece[0] == "$" else piece[0], pattern)
     return regex.compile(python_syntax(pattern))
 
 

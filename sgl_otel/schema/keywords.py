@@ -1,13 +1,15 @@
 """jsonschema's validators, made safe to run in the caller's process.
 
-They fetch nothing and obey `bounded.time_limit`. The keywords that jsonschema checks with `re`, or
-in quadratic time, are replaced.
+They fetch nothing and obey `bounded.time_limit`. The keywords that jsonschema checks with `re`, in
+quadratic time or in binary fractions are replaced.
 """
 
 from __future__ import annotations
 
 import sys
 from collections.abc import Iterator
+from decimal import Decimal
+from fractions import Fraction
 from functools import cache
 from typing import Any
 
@@ -89,6 +91,12 @@ def _pattern_properties(validator: Any, patterns: Any, value: Any, schema: Any) 
             for key in value:
                 if search(pattern, key):
                     yield from validator.descend(value[key], member, path=key, schema_path=pattern)
+
+
+def _multiple_of(validator: Any, step: float, value: Any, schema: Any) -> _Errors:
+    """In decimal, as the numbers were written. As floats, 19.99 is no multiple of 0.01."""
+    if type(value) in (int, float) and Fraction(Decimal(str(value))) % Fraction(str(step)):
+        yield ValidationError(f"{value!r} is not a multiple of {step}")
 
 
 def _unique_items(validator: Any, unique: bool, value: Any, schema: Any) -> _Errors:
@@ -184,6 +192,7 @@ def _holds(validator: Any, value: Any, schema: Any) -> bool:
 _KEYWORDS = {
     "pattern": _pattern,
     "patternProperties": _pattern_properties,
+    "multipleOf": _multiple_of,
     "uniqueItems": _unique_items,
     "additionalProperties": _additional_properties,
     "unevaluatedProperties": _unevaluated_properties,

@@ -11,8 +11,8 @@ import psutil
 import pytest
 
 import sgl_otel
-from sgl_otel.grammar import GrammarError, compile_schema
-from sgl_otel.grammar.worker import inline, pool
+from sgl_otel.grammar import GrammarError, compile_schema, compiler
+from sgl_otel.grammar.worker import pool
 from tests.support.compile_workers import workers
 from tests.support.grammars import SLOW_FOR_OUTLINES, accepts, object_of, records, spans
 
@@ -53,7 +53,7 @@ def test_a_compile_that_runs_out_of_time_is_killed_and_shows_its_phase(tracing, 
         compile_schema(SLOW_FOR_OUTLINES, tokenizer, "outlines", timeout=2)
     assert (late.value.kind, late.value.pointer) == ("timeout", "/properties/text")
     assert "grammar.index" in str(late.value)
-    assert not worker.is_running()
+    assert worker.wait(60) in (None, -signal.SIGKILL)
     phases = {span.name: span for span in spans(tracing, "grammar.")}
     assert (phases["grammar.regex"].status, phases["grammar.index"].status) == ("ok", "error")
     attributes = phases["grammar.compile"].attributes
@@ -98,7 +98,7 @@ def test_a_parser_that_is_slow_to_build_stalls_only_the_worker(by_byte):
 def test_a_small_schema_needs_a_worker_only_if_it_is_slow_to_analyse(by_byte, monkeypatch):
     pool.stop_idle()
     with monkeypatch.context() as patient:
-        patient.setattr(inline, "_SECONDS", 60)
+        patient.setattr(compiler, "_INLINE_SECONDS", 60)
         assert accepts(compile_schema({"type": "integer", "maximum": 5}, by_byte), by_byte, "5")
     assert workers() == []
     pairs_to_keep_apart = {"oneOf": [{"const": number} for number in range(250)]}
@@ -123,7 +123,7 @@ def test_a_worker_that_dies_just_as_it_is_taken_is_replaced(tokenizer, monkeypat
     pool.stop_idle()
     compile_schema({"const": 1}, tokenizer, "outlines")
     (idle,) = workers()
-    monkeypatch.setattr(pool.CompileWorker, "is_fresh", lambda _: idle.kill() or True)
+    monkeypatch.setattr(pool.CompileWorker, "is_connected", lambda _: idle.kill() or True)
     assert compile_schema({"const": 2}, tokenizer, "outlines").engine == "outlines"
 
 

@@ -170,15 +170,20 @@ def test_concurrent_callers_share_one_compile_and_link_to_it(
     assert linked == [leader.span_id] * 5
 
 
-@pytest.mark.slow
-def test_a_waiting_caller_keeps_its_own_timeout(tokenizer):
+def test_a_waiting_caller_keeps_its_own_timeout(by_byte, monkeypatch):
+    begun, may_end, compile_ = threading.Event(), threading.Event(), _Compilation.compile
+    monkeypatch.setattr(
+        _Compilation, "compile", lambda job: (begun.set(), may_end.wait(), compile_(job))[2]
+    )
     with ThreadPoolExecutor(1) as threads:
-        first = threads.submit(compile_schema, SLOW_FOR_OUTLINES, tokenizer, "outlines", 3)
-        threading.Event().wait(1)
-        with pytest.raises(GrammarError, match="waiting for another caller"):
-            compile_schema(SLOW_FOR_OUTLINES, tokenizer, "outlines", 0.1)
-        assert not first.done()
-        assert first.exception().kind == "timeout"
+        first = threads.submit(compile_schema, SIMPLE, by_byte, timeout=200)
+        try:
+            assert begun.wait(200)
+            with pytest.raises(GrammarError, match="waiting for another caller"):
+                compile_schema(SIMPLE, by_byte, timeout=0.01)
+        finally:
+            may_end.set()
+        assert first.result().unenforced == []
 
 
 @pytest.mark.slow

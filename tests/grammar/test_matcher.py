@@ -53,6 +53,39 @@ def test_the_mask_holds_exactly_the_tokens_that_advance_takes(engine, by_byte):
 
 
 @pytest.mark.slow
+def test_a_mask_holds_every_tokenization_of_forced_text(tokenizer):
+    schema = object_of(
+        größe={"type": "string", "pattern": r"^\d [a-z]+ é.$"},
+        customer={"enum": ["高领", "international"]},
+    )
+    grammar = compile_schema(schema, tokenizer, "llguidance")
+    text, matcher = '{"größe":"1 in é!","customer":"international"}', grammar.matcher()
+    spelt = [tokenizer.convert_tokens_to_ids(c) for c in "".join(tokenizer.tokenize(text))]
+    for token in spelt:
+        native = matcher._state._matcher
+        fitting = [t for t in range(len(tokenizer)) if native.validate_tokens([t])]
+        assert list(allowed(matcher)) == fitting, matcher.text
+        assert matcher.advance(token)
+
+
+NESTS_FOR_EVER = {"type": "array", "minItems": 1}
+NESTS_FOR_EVER["items"] = {"anyOf": [{"$ref": "#"}, {"allOf": [{"const": 1}, {"const": 2}]}]}
+
+
+@pytest.mark.parametrize(
+    ("schema", "compact"),
+    [
+        (NESTS_FOR_EVER, False),
+        ({"type": "string", "pattern": "^a*$", "minLength": 10**9}, False),
+        ({"type": "array", "items": {"const": 1}, "minItems": 10**9}, True),
+    ],
+)
+def test_a_mask_does_not_wait_for_a_forced_run_of_gigabytes(schema, compact, by_byte):
+    matcher = compile_schema(schema, by_byte, compact=compact).matcher()
+    assert len(allowed(matcher)) == 1
+
+
+@pytest.mark.slow
 def test_jump_forward_gives_the_tokenizers_own_tokens_and_stops_short(engine, tokenizer):
     matcher = compile_schema(ORDER, tokenizer, engine).matcher()
     jumped = matcher.jump_forward()

@@ -45,6 +45,16 @@ class Unset(p.BaseModel):
     a: int = p.Field(-1, ge=0, validate_default=True)
 
 
+class UnsetAfterHidden(p.BaseModel):
+    hidden: SkipJsonSchema[int] = 0
+    a: int = p.Field(-1, ge=0, validate_default=True)
+    z: int = 0
+
+
+class Level(enum.IntEnum):
+    LOW, HIGH = 1, 2
+
+
 class Nested(p.BaseModel):
     a: int = p.Field(validation_alias=p.AliasPath("b", 0))
 
@@ -114,6 +124,13 @@ HELD = {
     "uuid": (uuid.UUID, f'"{uuid.UUID(int=1)}"', '"1"'),
     "uuid4": (p.UUID4, f'"{uuid.UUID(int=1, version=4)}"', f'"{uuid.UUID(int=1)}"'),
     "bad default": (Unset, '{"a":1}', "{}"),
+    "bad default after a hidden field": (UnsetAfterHidden, '{"a":1}', '{"z":1}'),
+    "local datetime": (dt.datetime, '"2024-02-29T10:00:00"', '"2024-02-29T24:00:00"'),
+    "local time": (dt.time, '"10:00:00"', '"10:00:00+25:00"'),
+    "aware": (p.AwareDatetime, '"2024-02-29T10:00:00Z"', '"2024-02-29T10:00:00"'),
+    "integer enum keys": (dict[Level, int], '{"1":1}', '{"3":1}'),
+    "shared enum keys": (dict[Level, Level], '{"1":2}', '{"3":1}'),
+    "secret": (p.SecretStr, '"a"', "1"),
     "address": (ipaddress.IPv4Address, '"10.0.0.1"', '"10.0.0.256"'),
     "other name": (Renamed, '{"A":1}', '{"a":"x"}'),
     "hidden field": (Hidden, "{}", '{"a":"x"}'),

@@ -10,7 +10,7 @@ import pytest
 
 from sgl_otel.grammar import compile_schema
 from sgl_otel.schema.validate import check_outputs
-from tests.support.grammars import accepts, accepts_value, faults, object_of
+from tests.support.grammars import accepts, accepts_value, faults, object_of, walk
 
 INTEGER, STRING = {"type": "integer"}, {"type": "string"}
 ID, NANOSECONDS = 1234567890123456789, 1767225600123456789
@@ -135,6 +135,28 @@ def test_a_long_number_is_never_forced_to_be_another(schema, good, bad, listed, 
     assert list(map(str, grammar.unenforced)) == listed
     assert accepts_value(grammar, by_byte, good)
     assert not accepts_value(grammar, by_byte, bad)
+
+
+def test_a_whole_float_is_allowed_as_the_schema_spells_it(by_byte):
+    values = [-2.5, -2.0, 0.0, 1.0, 1.5, 100.0]
+    grammar = compile_schema({"enum": values}, by_byte, strict=True)
+    assert all(accepts_value(grammar, by_byte, value) for value in values)
+    assert {json.loads(walk(grammar, by_byte, seed)) for seed in range(60)} == set(values)
+
+
+@pytest.mark.parametrize(
+    ("schema", "value"),
+    [
+        ({"properties": {"a": INTEGER}, "minProperties": 1}, {"z": 1}),
+        (
+            {"type": "object", "oneOf": [object_of(a=INTEGER), object_of(b=INTEGER)]},
+            {"a": 1, "b": ""},
+        ),
+    ],
+)
+def test_a_valid_value_that_is_given_up_is_listed(schema, value, by_byte):
+    grammar = compile_schema(schema, by_byte, "llguidance")
+    assert accepts_value(grammar, by_byte, value) or grammar.narrowed
 
 
 def test_auto_takes_outlines_where_it_enforces_more(by_byte):

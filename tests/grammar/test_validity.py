@@ -54,6 +54,19 @@ def test_the_first_invalid_choice_is_described(text, reason, expected, verdict):
     assert said.items() >= {"valid": False, "index": 1, **expected}.items()
 
 
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        ({"multipleOf": 0.01}, "19.99", "19.995"),
+        ({"multipleOf": 0.5}, "1e300", "1e-300"),
+        ({"pattern": r"^[a$]+\$$"}, '"a$$"', r'"a$\n"'),
+    ],
+)
+def test_numbers_are_decimal_and_a_pattern_ends_where_the_text_does(schema, good, bad, verdict):
+    said = verdict(schema, (good, "stop"), (bad, "stop"))
+    assert (said["index"], said["keyword"]) == (1, *schema)
+
+
 def test_a_remote_ref_is_not_fetched(verdict):
     with watched_server() as (url, requests):
         assert verdict({"$ref": url}, ("1", "stop")) == {"unchecked": "remote_ref"}

@@ -2,24 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Protocol
-
-
-@dataclass(frozen=True)
-class CompileOptions:
-    """Everything besides the schema and the tokens that decides what a compile produces."""
-
-    engine: str
-    closes_objects: bool
-    compact: bool
-    leading_space: bool
-    eos: int
-
-
-# Called as each phase of a build begins, with its span's name and what is known so far.
-Progress = Callable[[str, dict[str, object]], None]
+from typing import Any, Protocol
 
 
 class AutomatonState(Protocol):
@@ -30,10 +13,9 @@ class AutomatonState(Protocol):
     def accepting(self) -> bool: ...
     def exhausted(self) -> bool: ...
     def forced(self) -> bytes: ...
-    def write_mask(self, address: int, words: int) -> None: ...
+    def write_mask(self, mask: Any) -> None:
+        """`mask` is a numpy array of int32, with a bit for each token and at least one to spare."""
 
 
 class Automaton(Protocol):
-    mask_words: int
-
     def start(self) -> AutomatonState: ...

@@ -1,17 +1,24 @@
-"""llguidance: a parser that works out each mask when it is asked for."""
+"""llguidance: a parser that works out each mask when it is asked for.
+
+Where the grammar forces the next bytes, llguidance's mask holds one tokenization of them, though it
+accepts any. Ours must hold them all. A Lark grammar can turn forcing off, but reading one takes as
+long as compiling a typical schema. So where it can, `ParserState` completes those masks itself.
+"""
 
 from __future__ import annotations
 
-import json
 import re
-from collections.abc import Sequence
 from functools import cache, lru_cache
 from typing import Any
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+import msgspec
+from llguidance import LLParserLimits, LLTokenizer, TokenizerWrapper
+from llguidance._lib import LLMatcher  # The public name may be our hook, which traces others.
 
-from sgl_otel.grammar.engines import CompileOptions
+from sgl_otel.grammar.compiled import CompileOptions
+from sgl_otel.grammar.tokens import TokenTable
 from sgl_otel.schema.errors import GrammarError, excerpt
+from sgl_otel.schema.nodes import Node
 
 # The defaults refuse, in mid-output, objects with a few hundred optional properties. Verbose
 # errors would quote the output.
@@ -24,10 +31,28 @@ _LIMITS = LLParserLimits(
 )
 
 # llguidance wraps an error message in a position and a listing of our generated grammar.
-_WRAPPING = re.compile(r"^at \S+ failed to compile JSON schema: |\n +\d+ \| .*", re.DOTALL)
+_WRAPPING = re.compile(r"^(at \S+ )?failed to compile JSON schema: |\n +\d+ \| .*", re.DOTALL)
+_NO_FORCING = '%llguidance {"no_forcing": true}'
+_MOST_FORCED = 1000
 
 
-def write_grammar(schema: dict[str, Any], options: CompileOptions, *, unicode_escapes: bool) -> str:
+def may_force(nodes: list[Node], options: CompileOptions) -> bool:
+    """Whether forcing can stay on. For a mask, llguidance then writes out all that is forced.
+
+    An optional space ends a forced run. Without one, a count or a recursive array can force
+    gigabytes. And only Lark can put a space first.
+    """
+    if options.compact or options.leading_space:
+        return False
+    keywords = set().union(*[node.rules for node in nodes])
+    if {"minItems", "$ref"} <= keywords:
+        return False
+    return all(node.rules.get("minLength", 0) <= _MOST_FORCED for node in nodes)
+
+
+def write_grammar(
+    options: CompileOptions, unicode_escapes: bool, forcing: bool, schema: dict[str, Any]
+) -> str:
     space = "" if options.compact else " ?"
     spelling: dict[str, Any] = {
         "whitespace_flexible": False,
@@ -36,13 +61,11 @@ def write_grammar(schema: dict[str, Any], options: CompileOptions, *, unicode_es
     }
     if not unicode_escapes:
         spelling["json_allowed_escapes"] = 'nrbtf\\"'
-    # With forcing, a mask holds one tokenisation of forced text though `advance` takes any. Only
-    # a Lark grammar can turn that off.
-    return (
-        '%llguidance {"no_forcing": true}\n'
-        + ('start: " "? value\n' if options.leading_space else "start: value\n")
-        + f"value: %json {json.dumps(schema | {'x-guidance': spelling})}"
-    )
+    text = msgspec.json.encode(schema | {"x-guidance": spelling}).decode()
+    if forcing:
+        return f'{{"grammars":[{{"json_schema":{text}}}]}}'
+    first = '" "?' if options.leading_space else ""
+    return f"{_NO_FORCING}\nstart: {first} value\nvalue: %json {text}"
 
 
 def refusal(grammar: str) -> str | None:
@@ -74,41 +97,43 @@ def accepts_pattern(pattern: str) -> bool:
     return said is None or said.startswith("Unsatisfiable")
 
 
-class _Tokens:
+class _TokenSource:
     """What llguidance's TokenizerWrapper asks of a tokenizer."""
 
     bos_token_id = None
 
-    def __init__(self, tokens: Sequence[bytes], eos: int) -> None:
-        self.eos_token_id = eos
+    def __init__(self, table: TokenTable, eos: int) -> None:
+        self.eos_token_id, self._table = eos, table
         # llguidance marks special tokens with the byte 0xFF, which UTF-8 never holds.
-        self.special_token_ids = [i for i, token in enumerate(tokens) if token[:1] in b"\xff"]
-        self.tokens = list(tokens)
+        self.special_token_ids = [i for i, token in enumerate(table.pieces) if token[:1] in b"\xff"]
+        self.tokens = list(table.pieces)
         for number in self.special_token_ids:
             self.tokens[number] = b"<[%d]>" % number
 
     def __call__(self, text: bytes) -> list[int]:
-        return []  # only forcing tokenises, and it is off
+        """It is asked for forced text alone, and needs an answer only where that is one token."""
+        return [token for token in self._table.prefixes(text)[-1:] if self.tokens[token] == text]
 
 
-def make_tokenizer(tokens: Sequence[bytes], eos: int) -> Any:
-    return LLTokenizer(TokenizerWrapper(_Tokens(tokens, eos)))
+def make_tokenizer(table: TokenTable, eos: int) -> Any:
+    return LLTokenizer(TokenizerWrapper(_TokenSource(table, eos)))
 
 
-class Parser:
-    def __init__(self, grammar: str, tokenizer: Any) -> None:
+class LlguidanceParser:
+    def __init__(self, grammar: str, tokenizer: Any, table: TokenTable) -> None:
         self._start = LLMatcher(tokenizer, grammar, log_level=0, limits=_LIMITS)
-        self.mask_words = (tokenizer.vocab_size + 31) // 32
         if self._start.is_error():
             raise _gave_up(self._start)
+        self.table, self.forces = table, not grammar.startswith(_NO_FORCING)
+        self.mask_bytes = (len(table.pieces) + 31) // 32 * 4
 
     def start(self) -> ParserState:
-        return ParserState(self._start.deep_copy())
+        return ParserState(self, self._start.deep_copy())
 
 
 class ParserState:
-    def __init__(self, matcher: Any) -> None:
-        self._matcher = matcher
+    def __init__(self, parser: LlguidanceParser, matcher: Any) -> None:
+        self._parser, self._matcher = parser, matcher
 
     def advance(self, token: int) -> bool:
         # `consume_token` would leave the matcher unusable after a token that does not fit.
@@ -131,10 +156,28 @@ class ParserState:
     def forced(self) -> bytes:
         return bytes(self._matcher.compute_ff_bytes())
 
-    def write_mask(self, address: int, words: int) -> None:
-        self._matcher.unsafe_compute_mask_ptr(address, 4 * words)
+    def write_mask(self, mask: Any) -> None:
+        if self._parser.forces and (forced := self._matcher.compute_ff_bytes()):
+            self._write_forced_mask(mask, forced)
+        else:
+            self._matcher.unsafe_compute_mask_ptr(mask.ctypes.data, self._parser.mask_bytes)
         if self._matcher.is_error():
             raise _gave_up(self._matcher)
+
+    def _write_forced_mask(self, mask: Any, forced: bytes) -> None:
+        """Allow each token that spells the start of the text, or all of it and a valid sequel."""
+        table = self._parser.table
+        allowed, longer = table.prefixes(forced), table.extensions(forced)
+        if longer and forced.isascii() and allowed and table.pieces[allowed[-1]] == forced:
+            # Thousands of tokens may extend a short one. llguidance finds those that fit itself,
+            # since it never forces a last token that could be longer.
+            self._matcher.unsafe_compute_mask_ptr(mask.ctypes.data, self._parser.mask_bytes)
+        else:
+            mask.fill(0)
+            allowed += [token for token in longer if self._matcher.validate_tokens([token])]
+        octets = mask.data.cast("B")
+        for token in allowed:
+            octets[token >> 3] |= 1 << (token & 7)
 
 
 def _gave_up(matcher: Any) -> GrammarError:

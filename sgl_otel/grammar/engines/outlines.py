@@ -14,8 +14,7 @@ from typing import Any
 from outlines_core import Guide, Index, Vocabulary
 from outlines_core.json_schema import STRING_INNER, build_regex_from_schema
 
-from sgl_otel._core.names import grammar as names
-from sgl_otel.grammar.engines import CompileOptions, Progress
+from sgl_otel.grammar.compiled import CompileOptions
 from sgl_otel.schema.errors import GrammarError, excerpt
 
 # Stands where outlines allows whitespace. No literal can hold it, since JSON escapes it.
@@ -26,8 +25,7 @@ _CHARACTER = r'([^"\\\x00-\x1F]|\\["\\/bfnrt]|\\u00[01][0-9a-fA-F])'
 _NUL = 0
 
 
-def build_regex(schema: dict[str, Any], options: CompileOptions, progress: Progress) -> str:
-    progress(names.REGEX_SPAN, {})
+def build_regex(schema: dict[str, Any], options: CompileOptions) -> str:
     try:
         regex: str = build_regex_from_schema(json.dumps(schema), _GAP)
     except (TypeError, ValueError) as error:
@@ -38,12 +36,9 @@ def build_regex(schema: dict[str, Any], options: CompileOptions, progress: Progr
     return rf"\x00{' ?' * options.leading_space}(?:{regex})\x00"
 
 
-def build_indexes(
-    regex: str, tokens: Sequence[bytes], options: CompileOptions, progress: Progress
-) -> tuple[bytes, bytes]:
+def build_indexes(regex: str, tokens: Sequence[bytes], eos: int) -> tuple[bytes, bytes]:
     """The index over tokens, and one over single bytes that has the same states."""
-    progress(names.INDEX_SPAN, {names.REGEX_SIZE: len(regex)})
-    ids: dict[bytes, list[int]] = {b"\0": [options.eos]}
+    ids: dict[bytes, list[int]] = {b"\0": [eos]}
     for number, token in enumerate(tokens):
         if token and _NUL not in token:
             ids.setdefault(token, []).append(number)
@@ -61,10 +56,9 @@ def _refused(error: Exception) -> GrammarError:
 
 
 class TokenIndex:
-    def __init__(self, parts: Sequence[bytes], size: int, eos: int) -> None:
+    def __init__(self, parts: Sequence[bytes], eos: int) -> None:
         self.by_token, self.by_byte = map(Index.from_binary, parts)
         self.eos = eos
-        self.mask_words = size // 32 + 1  # outlines' own end token is numbered `size`
 
     def start(self) -> IndexState:
         return IndexState(self)
@@ -99,5 +93,6 @@ class IndexState:
             state = self._by_byte.get_next_state(state, exits[0])
         return bytes(run)
 
-    def write_mask(self, address: int, words: int) -> None:
-        self._guide.write_mask_into(address, words, 4)
+    def write_mask(self, mask: Any) -> None:
+        # The spare bit is for outlines' own end token, which is numbered after the last of ours.
+        self._guide.write_mask_into(mask.ctypes.data, len(mask), 4)

@@ -34,13 +34,15 @@ class MaskStats:
     def join_generations(self, matcher: DecodedText | None = None) -> None:
         """Report to the current generation, or to each row of the current batch."""
         for row, generation in enumerate(current_generations()):
-            report = next((hook for hook in generation.on_end if isinstance(hook, _Report)), None)
+            report = next(
+                (hook for hook in generation.on_end if isinstance(hook, _MaskReport)), None
+            )
             if report is None:
-                generation.on_end.append(report := _Report(with_totals=row == 0))
+                generation.on_end.append(report := _MaskReport(with_totals=row == 0))
             report.sources.setdefault(self, matcher)
 
 
-class _Report:
+class _MaskReport:
     def __init__(self, *, with_totals: bool) -> None:
         self.sources: dict[MaskStats, DecodedText | None] = {}
         self._with_totals = with_totals

@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
 from functools import lru_cache
 
 from opentelemetry.trace import get_current_span
 
 from sgl_otel._core.guard import contained
 from sgl_otel._core.names import grammar as names
+from sgl_otel.grammar.analysis.cost import automaton_cost, parser_cost
 from sgl_otel.grammar.compiled import Unenforced
-from sgl_otel.grammar.schema.cost import Cost
 from sgl_otel.grammar.telemetry.compile import record_pointers, record_unenforced
 from sgl_otel.schema.errors import GrammarError
 from sgl_otel.schema.nodes import reachable
@@ -25,12 +24,6 @@ from sgl_otel.spans.validity import record_schema
 # The analysis runs in the traced program here, so it is kept short.
 _MOST_ANALYSED = 64 << 10
 _ANALYSIS_SECONDS = 0.5
-
-
-@dataclass(frozen=True)
-class _Findings:
-    unenforced: tuple[Unenforced, ...]
-    hotspots: tuple[str, ...]
 
 
 def current_compile() -> LiveSpan:
@@ -50,7 +43,7 @@ def direct_compile(engine: str, schema: object, start_ns: int | None = None) -> 
     with start_in_region(names.COMPILE_SPAN, attributes, start_ns=start_ns) as span:
         if span.recording:
             record_schema(span, schema)
-            _explain(span, engine, schema)
+            record_ignored(span, engine, schema, with_hotspots=True)
             # Nothing bounds this compile, so the span is written now, in case it kills the process.
             span.checkpoint()
         started = time.time_ns()
@@ -61,42 +54,33 @@ def direct_compile(engine: str, schema: object, start_ns: int | None = None) -> 
 
 
 @contained
-def record_ignored(span: LiveSpan, engine: str, schema: object) -> None:
+def record_ignored(
+    span: LiveSpan, engine: str, schema: object, *, with_hotspots: bool = False
+) -> None:
     """List the keywords that `engine` is known to ignore, if it is one that we know."""
-    if span.recording and (findings := _findings(engine, schema)) is not None:
-        record_unenforced(span, findings.unenforced)
-
-
-@contained
-def _explain(span: LiveSpan, engine: str, schema: object) -> None:
-    if (findings := _findings(engine, schema)) is not None:
-        record_unenforced(span, findings.unenforced)
-        record_pointers(span, names.HOTSPOTS, findings.hotspots)
-
-
-def _findings(engine: str, schema: object) -> _Findings | None:
-    try:
-        return _analyse(engine, read_schema(schema))
-    except GrammarError:
-        return None
+    with suppress(GrammarError):
+        if span.recording and (found := _analyse(engine, read_schema(schema))):
+            record_unenforced(span, found[0])
+            if with_hotspots:
+                record_pointers(span, names.HOTSPOTS, found[1])
 
 
 @lru_cache(maxsize=256)
-def _analyse(engine: str, schema: Schema) -> _Findings | None:
-    from sgl_otel.grammar.engines.gaps import GAPS
-    from sgl_otel.grammar.schema.analysis import analyse
+def _analyse(engine: str, schema: Schema) -> tuple[list[Unenforced], tuple[str, ...]] | None:
+    """The ignored keywords and the hotspots."""
+    from sgl_otel.grammar.analysis.gaps import GAPS
+    from sgl_otel.grammar.analysis.reader import analyse
     from sgl_otel.schema.bounded import OutOfTime, time_limit
 
     if engine not in GAPS or len(schema.text) > _MOST_ANALYSED:
         return None
-    try:
-        with time_limit(_ANALYSIS_SECONDS):
-            root = analyse(schema)
-            ignored = tuple(
-                Unenforced(node.pointer, node.spelling(keyword), f"{engine} ignores it")
-                for node in reachable(root)
-                for keyword in dict.fromkeys(GAPS[engine](node))
-            )
-    except (GrammarError, RecursionError, OutOfTime):
-        return None
-    return _Findings(ignored, Cost(root, unrolled=engine == "outlines").hotspots())
+    with suppress(GrammarError, RecursionError, OutOfTime), time_limit(_ANALYSIS_SECONDS):
+        nodes = reachable(analyse(schema))
+        ignored = [
+            Unenforced(node.pointer, node.spelling(keyword), f"{engine} ignores it")
+            for node in nodes
+            for keyword in dict.fromkeys(GAPS[engine](node))
+        ]
+        cost = automaton_cost(nodes[0]) if engine == "outlines" else parser_cost(nodes)
+        return ignored, cost.hotspots
+    return None

@@ -1,6 +1,6 @@
 """Choose an engine for a schema and compile it.
 
-Before the first call of `progress` the work obeys `bounded.time_limit`, but for patterns. After it
+Before the first call of `on_phase` the work obeys `bounded.time_limit`, but for patterns. After it
 the work is unbounded, and runs only in a worker.
 """
 
@@ -8,21 +8,20 @@ from __future__ import annotations
 
 import json
 import time
-from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 
 from sgl_otel._core.names import grammar as names
-from sgl_otel.grammar.compiled import Compiled
-from sgl_otel.grammar.engines import CompileOptions, Progress, llguidance
+from sgl_otel.grammar.analysis.cost import CompileCost, automaton_cost, parser_cost
+from sgl_otel.grammar.analysis.reader import analyse
+from sgl_otel.grammar.compiled import Compiled, CompileOptions, OnPhase
+from sgl_otel.grammar.engines import llguidance
 from sgl_otel.grammar.engines.lowering import regular
 from sgl_otel.grammar.engines.lowering.closing import objects_to_close
 from sgl_otel.grammar.engines.lowering.contextfree import ContextFreeLowering
 from sgl_otel.grammar.engines.lowering.escapes import plan_escapes
-from sgl_otel.grammar.engines.lowering.relaxation import relax
-from sgl_otel.grammar.schema.analysis import analyse
-from sgl_otel.grammar.schema.cost import Cost
+from sgl_otel.grammar.engines.lowering.relaxation import Relaxation
+from sgl_otel.grammar.tokens import TokenTable
 from sgl_otel.schema.errors import GrammarError
 from sgl_otel.schema.nodes import DEPENDENCIES, Node, reachable
 from sgl_otel.schema.parse import Schema, place
@@ -37,31 +36,12 @@ _SIMPLE_NODES, _SIMPLE_COST, _SIMPLE_ITEMS, _SIMPLE_BYTES = 300, 30_000, 100, 20
 _INTERSECTED = {"multipleOf", "minProperties", "maxProperties", "propertyNames", *DEPENDENCIES}
 
 
-@dataclass(frozen=True)
-class Tokens:
-    """The bytes of each token. Special tokens are empty."""
-
-    pieces: Sequence[bytes]
-
-    @cached_property
-    def alphabet(self) -> frozenset[bytes]:
-        return frozenset(piece for piece in self.pieces if len(piece) <= 4)
-
-    @cached_property
-    def ascii(self) -> set[str]:
-        return set(filter(self.can_write, map(chr, range(128))))
-
-    def can_write(self, character: str) -> bool:
-        encoded = character.encode()
-        return encoded in self.alphabet or all(bytes([b]) in self.alphabet for b in encoded)
-
-
 def build(
     schema: Schema,
-    tokens: Tokens,
+    tokens: TokenTable,
     options: CompileOptions,
     seconds: float,
-    progress: Progress,
+    on_phase: OnPhase,
     *,
     trial: bool,
 ) -> Compiled:
@@ -71,13 +51,12 @@ def build(
     nodes = reachable(root)
     _check_alphabet(schema, nodes, tokens)
     if options.engine == "outlines":
-        return _with_outlines(root, tokens, options, progress)
-    compiled = _with_llguidance(nodes, options, refine_until, progress, trial=trial)
-    if options.engine == "auto" and compiled.unenforced:
-        with suppress(regular.NotRegular):
-            regular.check_keywords(nodes)
+        return _with_outlines(root, tokens, options, on_phase, "requested")
+    compiled = _with_llguidance(nodes, options, refine_until, on_phase, trial=trial)
+    if options.engine == "auto" and compiled.unenforced and regular.has_all_keywords(nodes):
+        with suppress(regular.NotRegular, RecursionError):
             reason = f"llguidance does not enforce {compiled.unenforced[0]}"
-            return _with_outlines(root, tokens, options, progress, reason)
+            return _with_outlines(root, tokens, options, on_phase, reason)
     return compiled
 
 
@@ -85,95 +64,84 @@ def _with_llguidance(
     nodes: list[Node],
     options: CompileOptions,
     refine_until: float,
-    progress: Progress,
+    on_phase: OnPhase,
     *,
     trial: bool,
 ) -> Compiled:
     root, reason = nodes[0], "the faster engine" if options.engine == "auto" else "requested"
-    cost = Cost(root, unrolled=False)
-    hotspots = cost.hotspots()
+    cost = parser_cost(nodes)
     closed = objects_to_close(nodes) if options.closes_objects else {}
     unicode_escapes, exposed = plan_escapes(nodes, closed)
-    write = partial(llguidance.write_grammar, options=options, unicode_escapes=unicode_escapes)
+    forcing = llguidance.may_force(nodes, options)
+    write = partial(llguidance.write_grammar, options, unicode_escapes, forcing)
     build_seconds = None
     if simple := not trial and _is_simple(nodes, cost):
-        lowering = ContextFreeLowering(root, llguidance.accepts_pattern, closed)
+        lowering = ContextFreeLowering(root, closed)
         grammar = write(lowering.schema)
     if not simple or len(grammar) > _SIMPLE_BYTES:
-        progress(names.PARSER_SPAN, _decision("llguidance", reason, hotspots))
+        on_phase(names.PARSER_SPAN, _decision("llguidance", reason, cost))
         # The host must build its own parser. Building one here shows that to be safe, and its cost.
-        lowering, build_seconds = relax(root, closed, write, refine_until)
+        relaxation = Relaxation(root, closed, write)
+        lowering, build_seconds = relaxation.run(refine_until), relaxation.build_seconds
         grammar = write(lowering.schema)
     unenforced = {(each.pointer, each.keyword): each for each in (*lowering.unenforced, *exposed)}
     return Compiled(
         "llguidance",
         reason,
+        (grammar.encode(),),
         tuple(unenforced.values()),
         tuple(lowering.narrowed),
-        hotspots,
+        cost.hotspots,
         build_seconds=build_seconds,
-        parts=(grammar.encode(),),
     )
 
 
-def _is_simple(nodes: list[Node], cost: Cost) -> bool:
+def _is_simple(nodes: list[Node], cost: CompileCost) -> bool:
     """Small, with nothing to intersect or unroll, so that llguidance takes linear time."""
     if len(nodes) > _SIMPLE_NODES or cost.total > _SIMPLE_COST:
         return False
     for node in nodes:
         rules = node.rules
-        combined = len(node.also()) > 1 or (
-            node.in_place() and len(rules.keys() - {"required"}) > 1
-        )
-        counts = [rules.get(f"{end}Items", 0) for end in ("min", "max")]
-        if combined or max(counts) > _SIMPLE_ITEMS or not _INTERSECTED.isdisjoint(rules):
+        if not rules:
+            continue
+        if node.in_place() and (len(node.also()) > 1 or len(rules.keys() - {"required"}) > 1):
             return False
-        if "patternProperties" in rules and len(rules["patternProperties"]) > 1:
+        if not _INTERSECTED.isdisjoint(rules) or len(rules.get("patternProperties", ())) > 1:
+            return False
+        if max(rules.get("minItems", 0), rules.get("maxItems", 0)) > _SIMPLE_ITEMS:
             return False
     return True
 
 
 def _with_outlines(
-    root: Node,
-    tokens: Tokens,
-    options: CompileOptions,
-    progress: Progress,
-    reason: str = "requested",
+    root: Node, tokens: TokenTable, options: CompileOptions, on_phase: OnPhase, reason: str
 ) -> Compiled:
-    auto = options.engine == "auto"
+    """Under "auto", raises NotRegular unless outlines is both exact and quick."""
+    auto, cost = options.engine == "auto", automaton_cost(root)
+    decide = partial(on_phase, names.ANALYSIS_SPAN, _decision("outlines", reason, cost))
     if not auto:
-        hotspots = Cost(root, unrolled=True).hotspots()
-        progress(names.ANALYSIS_SPAN, _decision("outlines", "requested", hotspots))
-    try:
-        lowering = regular.RegularLowering(root, exact=auto)
-    except RecursionError:
-        if auto:
-            raise regular.NotRegular("too deep for outlines once references are expanded") from None
-        raise
-    cost = Cost(root, unrolled=True)
-    if auto and cost.total * max(len(tokens.pieces), _SMALL_VOCABULARY) > _OUTLINES_BUDGET:
-        raise regular.NotRegular(f"too costly for outlines: {', '.join(cost.hotspots())}")
-    if lowering.schema is None:
-        if auto:
-            raise regular.NotRegular("outlines can express no valid value")
-        message = 'outlines can express no value of this schema. Use engine="auto".'
-        raise GrammarError(message, kind="unsatisfiable")
-    progress(names.ANALYSIS_SPAN, _decision("outlines", reason, cost.hotspots()))
+        decide()  # now, so that a timeout in the lowering can name the hotspots
+    elif cost.total * max(len(tokens.pieces), _SMALL_VOCABULARY) > _OUTLINES_BUDGET:
+        raise regular.NotRegular
+    lowering = regular.RegularLowering(root, exact=auto)
+    decide()
     from sgl_otel.grammar.engines import outlines  # SGLang's server pins a release that is too old
 
-    regex = outlines.build_regex(lowering.schema, options, progress)
+    on_phase(names.REGEX_SPAN, {})
+    regex = outlines.build_regex(lowering.schema, options)
     if auto and len(regex) > _LONGEST_REGEX:
-        raise regular.NotRegular(f"too costly for outlines: a regex of {len(regex):,} characters")
-    parts = outlines.build_indexes(regex, tokens.pieces, options, progress)
+        raise regular.NotRegular
+    on_phase(names.INDEX_SPAN, {names.REGEX_SIZE: len(regex)})
+    parts = outlines.build_indexes(regex, tokens.pieces, options.eos)
     listed = tuple(lowering.unenforced), tuple(lowering.narrowed)
-    return Compiled("outlines", reason, *listed, cost.hotspots(), len(regex), parts=parts)
+    return Compiled("outlines", reason, parts, *listed, cost.hotspots, len(regex))
 
 
-def _decision(engine: str, reason: str, hotspots: tuple[str, ...]) -> dict[str, object]:
-    return {names.ENGINE: engine, names.ENGINE_REASON: reason, names.HOTSPOTS: hotspots}
+def _decision(engine: str, reason: str, cost: CompileCost) -> dict[str, object]:
+    return {names.ENGINE: engine, names.ENGINE_REASON: reason, names.HOTSPOTS: cost.hotspots}
 
 
-def _check_alphabet(schema: Schema, nodes: list[Node], tokens: Tokens) -> None:
+def _check_alphabet(schema: Schema, nodes: list[Node], tokens: TokenTable) -> None:
     """Without byte fallback, a tokenizer may have no way to write what the schema asks for."""
     if all(map(tokens.can_write, {*schema.text, *"{}[]:,"} - tokens.ascii)):
         return

@@ -9,11 +9,18 @@ import select
 import signal
 import sys
 from contextlib import suppress
-from typing import Any, BinaryIO
 
-from sgl_otel.grammar.engines import CompileOptions
-from sgl_otel.grammar.worker import protocol
-from sgl_otel.grammar.worker.build import Tokens, build
+from sgl_otel._core.names.grammar import ANALYSIS_SPAN
+from sgl_otel.grammar.compiled import Compiled, OnPhase
+from sgl_otel.grammar.tokens import TokenTable
+from sgl_otel.grammar.worker.build import build
+from sgl_otel.grammar.worker.protocol import (
+    IDLE_SECONDS,
+    CompileJob,
+    CompileReport,
+    encode,
+    receive,
+)
 from sgl_otel.schema.errors import GrammarError
 from sgl_otel.schema.parse import Schema
 
@@ -29,43 +36,37 @@ def serve() -> None:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM])
     sys.setrecursionlimit(4000)
     gc.freeze()  # so that a collection during a compile skips the imported modules
-    baseline = _address_space()
-    tokens = Tokens([])
-    with suppress(EOFError, BrokenPipeError):
-        while select.select([jobs], [], [], protocol.IDLE_SECONDS)[0]:
-            job, (text, *packed) = protocol.decode(jobs.read)
-            options = CompileOptions(**job["options"])
-            if packed:
-                tokens = Tokens(protocol.unpack_tokens(*packed))
+    baseline, tokens = _address_space(), TokenTable([])
+
+    def send(report: CompileReport) -> None:
+        replies.write(encode(report))
+        replies.flush()
+
+    with suppress(EOFError, ConnectionError):
+        while select.select([jobs], [], [], IDLE_SECONDS)[0]:
+            job = receive(jobs, CompileJob)
+            send(CompileReport((ANALYSIS_SPAN, {})))  # From here on, a death is the job's doing.
+            tokens = TokenTable(job.tokens) if job.tokens else tokens
             # The host kills a late worker. The alarm is for when the host has died.
-            signal.setitimer(signal.ITIMER_REAL, job["seconds"] + 1)
-            _limit_memory(baseline + job["memory"] if baseline else None)
-            reply = _compile(Schema(text.decode()), tokens, options, job, replies)
+            signal.setitimer(signal.ITIMER_REAL, job.seconds + 1)
+            _limit_memory(baseline + job.memory if baseline else None)
+            result = _compile(job, tokens, lambda *phase: send(CompileReport(phase)))
             _limit_memory(None)
             signal.setitimer(signal.ITIMER_REAL, 0)
-            reply[0]["retire"] = _address_space() > baseline + _RETIRE_BYTES
-            _send(replies, *reply)
+            send(CompileReport(result=result, retire=_address_space() > baseline + _RETIRE_BYTES))
 
 
 def _compile(
-    schema: Schema, tokens: Tokens, options: CompileOptions, job: dict[str, Any], replies: BinaryIO
-) -> protocol.Frame:
-    def progress(phase: str, attributes: dict[str, object]) -> None:
-        _send(replies, {"phase": phase, "attributes": attributes}, [])
-
+    job: CompileJob, tokens: TokenTable, on_phase: OnPhase
+) -> Compiled | tuple[str, str, str]:
     try:
-        compiled = build(schema, tokens, options, job["seconds"], progress, trial=job["trial"])
-        return {"compiled": compiled.header()}, list(compiled.parts)
+        return build(
+            Schema(job.schema), tokens, job.options, job.seconds, on_phase, trial=job.trial
+        )
     except GrammarError as error:
-        return {"error": [str(error), error.pointer, error.kind]}, []
+        return str(error), error.pointer, error.kind
     except RecursionError:
-        message = "The schema's references nest too deeply for this engine."
-        return {"error": [message, "", "limit"]}, []
-
-
-def _send(replies: BinaryIO, header: dict[str, Any], parts: list[bytes]) -> None:
-    replies.write(protocol.encode(header, parts))
-    replies.flush()
+        return "The schema's references nest too deeply for this engine.", "", "limit"
 
 
 def _address_space() -> int:

@@ -19,13 +19,18 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from sgl_otel._core.guard import ignoring, reraise_interruption
-from sgl_otel.grammar.compiled import Compiled
-from sgl_otel.grammar.engines import CompileOptions, Progress
+from sgl_otel.grammar.compiled import Compiled, OnPhase
 from sgl_otel.grammar.vocabulary import Vocabulary
-from sgl_otel.grammar.worker import protocol
+from sgl_otel.grammar.worker.protocol import (
+    CompileJob,
+    CompileReport,
+    encode,
+    receive,
+)
 from sgl_otel.schema.errors import GrammarError
-from sgl_otel.schema.parse import Schema
 
 MAX_WORKERS = 8
 
@@ -46,7 +51,7 @@ class WorkerCrashed(Exception):
 
 
 class IdleWorkerDied(Exception):
-    """A reused worker ended at once and printed nothing, so it was probably dead already."""
+    """A reused worker ended before it had taken its job."""
 
 
 class CompileWorker:
@@ -69,71 +74,45 @@ class CompileWorker:
                 start_new_session=True,
             )
         self._vocabulary = ""
-        self._received = bytearray()
-        self.idle_since: float | None = None
+        self._reports = self._socket.makefile("rb")
+        self.is_idle = False
         self.reusable = True
 
     def compile(
         self,
-        schema: Schema,
+        job: CompileJob,
         vocabulary: Vocabulary,
-        options: CompileOptions,
-        memory: int,
         deadline: Callable[[], float],
-        progress: Progress,
-        *,
-        trial: bool,
+        on_phase: OnPhase,
     ) -> Compiled:
         """Raises TimeoutError, WorkerCrashed, IdleWorkerDied, or the worker's GrammarError."""
-        parts = [schema.text.encode()]
         if vocabulary.digest != self._vocabulary:
-            parts += protocol.pack_tokens(vocabulary.tokens)
-        job = {
-            "options": vars(options),
-            "seconds": _left(deadline()),
-            "memory": memory,
-            "trial": trial,
-        }
+            job = replace(job, tokens=vocabulary.tokens)
+        self._socket.settimeout(_left(deadline()))
         self.reusable, self._vocabulary = False, vocabulary.digest
-        sent = time.monotonic()
         try:
-            self._socket.settimeout(_left(deadline()))
-            self._socket.sendall(protocol.encode(job, parts), getattr(socket, "MSG_NOSIGNAL", 0))
+            self._socket.sendall(encode(job), getattr(socket, "MSG_NOSIGNAL", 0))
             while True:
-                reply, parts = protocol.decode(lambda count: self._read(count, deadline()))
-                if "phase" not in reply:
+                self._socket.settimeout(_left(deadline()))
+                if (report := receive(self._reports, CompileReport)).phase is None:
                     break
-                self.idle_since = None
-                progress(reply["phase"], reply["attributes"])
+                self.is_idle = False
+                on_phase(*report.phase)
         except (EOFError, ConnectionError):
-            at_once = time.monotonic() - sent < 0.5
+            if self.is_idle:
+                raise IdleWorkerDied from None
             with suppress(subprocess.TimeoutExpired):
-                self._process.wait(0.2)
+                self._process.wait(_left(deadline()))
             start = max(os.fstat(self._printed).st_size - 4000, 0)
             printed = os.pread(self._printed, 4000, start).decode(errors="replace")
-            if self.idle_since is not None and not printed and at_once:
-                raise IdleWorkerDied from None
             raise WorkerCrashed(printed, self._process.returncode) from None
-        self.reusable = not reply["retire"]
-        if "error" in reply:
-            raise GrammarError(*reply["error"])
-        return Compiled.from_header(reply["compiled"], parts)
+        self.reusable = not report.retire
+        if not isinstance(report.result, Compiled):
+            raise GrammarError(*report.result or ())
+        return report.result
 
-    def _read(self, count: int, deadline: float) -> bytes:
-        while len(self._received) < count:
-            self._socket.settimeout(_left(deadline))
-            if not (piece := self._socket.recv(1 << 16)):
-                break
-            self._received += piece
-        data = bytes(self._received[:count])
-        del self._received[:count]
-        return data
-
-    def is_fresh(self) -> bool:
-        """Alive, connected, and not about to reach its idle timeout."""
-        idle = time.monotonic() - (self.idle_since or time.monotonic())
-        alive = idle < protocol.IDLE_SECONDS - 2 and self._process.poll() is None
-        return alive and all(map(self._owns, self._opened))
+    def is_connected(self) -> bool:
+        return all(map(self._owns, self._opened))
 
     def kill(self) -> None:
         self._process.kill()
@@ -183,7 +162,7 @@ def borrow(deadline: float) -> Iterator[CompileWorker]:
             yield worker
         finally:
             if worker.reusable:
-                worker.idle_since = time.monotonic()
+                worker.is_idle = True
                 _idle.append(worker)
             else:
                 worker.kill()
@@ -193,7 +172,7 @@ def borrow(deadline: float) -> Iterator[CompileWorker]:
 
 def _take() -> CompileWorker:
     with suppress(IndexError):
-        while not (worker := _idle.pop()).is_fresh():
+        while not (worker := _idle.pop()).is_connected():
             worker.kill()
         return worker
     try:

@@ -1,46 +1,47 @@
-"""The frames, each a JSON header and binary parts, that carry and store a compile's result."""
+"""The messages between a host and its compile worker: a length, then MessagePack."""
 
 from __future__ import annotations
 
-import json
-import struct
-from collections.abc import Callable, Sequence
-from typing import Any
+from typing import IO, Any, TypeVar
+
+import msgspec
+
+from sgl_otel.grammar.compiled import Compiled, CompileOptions
 
 IDLE_SECONDS = 30
-"""How long a worker waits for its next message before it exits."""
+"""How long a worker waits for its next job before it exits."""
 
-_LENGTH = struct.Struct("<I")
-
-Frame = tuple[dict[str, Any], list[bytes]]
-
-
-def encode(header: dict[str, Any], parts: Sequence[bytes] = ()) -> bytes:
-    text = json.dumps([header, [len(part) for part in parts]]).encode()
-    return b"".join([_LENGTH.pack(len(text)), text, *parts])
+_LENGTH_BYTES = 8
+_Message = TypeVar("_Message")
 
 
-def decode(read: Callable[[int], bytes]) -> Frame:
-    """Raises EOFError where `read` returns less than it was asked for."""
-
-    def exactly(count: int) -> bytes:
-        data = read(count)
-        if len(data) < count:
-            raise EOFError
-        return data
-
-    (length,) = _LENGTH.unpack(exactly(_LENGTH.size))
-    header, sizes = json.loads(exactly(length))
-    return header, [exactly(size) for size in sizes]
+class CompileJob(msgspec.Struct, frozen=True):
+    schema: str
+    options: CompileOptions
+    trial: bool
+    seconds: float
+    memory: int
+    tokens: list[bytes] | None = None
+    """None where they are those of the worker's last job."""
 
 
-def pack_tokens(tokens: Sequence[bytes]) -> list[bytes]:
-    return [struct.pack(f"<{len(tokens)}I", *map(len, tokens)), b"".join(tokens)]
+class CompileReport(msgspec.Struct, frozen=True):
+    """A phase that has begun, or else the job's result or the arguments of its GrammarError."""
+
+    phase: tuple[str, dict[str, Any]] | None = None
+    result: Compiled | tuple[str, str, str] | None = None
+    retire: bool = False
 
 
-def unpack_tokens(lengths: bytes, joined: bytes) -> list[bytes]:
-    tokens, start = [], 0
-    for (length,) in _LENGTH.iter_unpack(lengths):
-        tokens.append(joined[start : start + length])
-        start += length
-    return tokens
+def encode(message: CompileJob | CompileReport) -> bytes:
+    body = msgspec.msgpack.encode(message)
+    return len(body).to_bytes(_LENGTH_BYTES, "little") + body
+
+
+def receive(file: IO[bytes], kind: type[_Message]) -> _Message:
+    """Raises EOFError if the other side has gone."""
+    length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
+    body = file.read(length)
+    if not body or len(body) < length:
+        raise EOFError
+    return msgspec.msgpack.decode(body, type=kind)

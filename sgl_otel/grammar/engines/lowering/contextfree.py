@@ -7,7 +7,9 @@ from fractions import Fraction
 from functools import lru_cache
 from typing import Any
 
+from sgl_otel.grammar.analysis.satisfiability import separate
 from sgl_otel.grammar.compiled import Unenforced
+from sgl_otel.grammar.engines.llguidance import accepts_pattern
 from sgl_otel.grammar.engines.lowering.numbers import (
     held_bound,
     held_multiple,
@@ -17,11 +19,10 @@ from sgl_otel.grammar.engines.lowering.numbers import (
 from sgl_otel.grammar.engines.lowering.patterns import (
     FORMAT_PATTERNS,
     HOSTNAME,
-    Reading,
+    PatternReading,
     listed_words,
     translate,
 )
-from sgl_otel.grammar.schema.satisfiability import separate
 from sgl_otel.schema.nodes import ANY_TYPE, BOUNDS, CHOICES, DEPENDENCIES, Node
 from sgl_otel.schema.parse import place
 
@@ -49,7 +50,6 @@ class ContextFreeLowering:
     def __init__(
         self,
         root: Node,
-        accepts_pattern: Callable[[str], bool],
         closed: Closed,
         dropped: Set[Site] = frozenset(),
         empty: Set[Node] = frozenset(),
@@ -58,8 +58,7 @@ class ContextFreeLowering:
         self.unenforced: list[Unenforced] = []
         self.narrowed: dict[str, None] = {}
         self.definitions: list[Node] = []
-        self._closed = closed
-        self._accepts_pattern, self._dropped, self._empty = accepts_pattern, dropped, empty
+        self._closed, self._dropped, self._empty = closed, dropped, empty
         self._numbers: dict[Node, int] = {}
         self._depth = 0
         schema, written = self._inline(root), dict[str, Any]()
@@ -85,13 +84,11 @@ class ContextFreeLowering:
             return False
         if node.unconstrained:
             return True
-        loosened = bool(self._dropped) and any(
-            (node, keyword) in self._dropped for keyword in node.rules
-        )
-        schema = _type_keyword(node, loosened)
+        dropped = [keyword for keyword in node.rules if (node, keyword) in self._dropped]
+        schema = _type_keyword(node, loosened=bool(dropped))
         self._depth += 1
         for keyword, rule in node.rules.items():
-            if (node, keyword) in self._dropped:
+            if keyword in dropped:
                 self._report(node, keyword, "llguidance cannot combine it with the rest")
                 continue
             for key, value in self._keyword(node, keyword, rule).items():
@@ -112,9 +109,8 @@ class ContextFreeLowering:
 
     def _keyword(self, node: Node, keyword: str, rule: Any) -> dict[str, Any]:
         if keyword == "enum":
-            if is_held_exactly(rule):
-                return {keyword: rule}
-            self._report(node, keyword, _TOO_LONG)
+            if not is_held_exactly(rule):
+                self._report(node, keyword, _TOO_LONG)
             return held_values(rule)
         if keyword == "required":
             return {keyword: rule}
@@ -188,12 +184,14 @@ class ContextFreeLowering:
         for branch in branches:
             keys = dict.fromkeys((forbidden or {}).get(branch, ()), False)
             schema = self._child(branch)
+            if keys:
+                self._narrow(branch, "keys that another oneOf branch requires")
             written.append({"allOf": [schema, {"properties": keys}]} if keys else schema)
         return {"anyOf": written}
 
     def _pattern(self, node: Node, pattern: str) -> dict[str, Any]:
         patterns, complete = translate(pattern)
-        if not all(map(self._accepts_pattern, patterns)):
+        if not all(map(accepts_pattern, patterns)):
             return self._report(node, "pattern", "llguidance cannot compile it")
         if not complete:
             self._report(node, "pattern", "lookarounds, \\b and backreferences are left out")
@@ -208,9 +206,9 @@ class ContextFreeLowering:
             return {"format": name}
         return self._report(node, "format", "no engine knows this format")
 
-    def _key_pattern(self, pattern: str, reading: Reading) -> str | None:
+    def _key_pattern(self, pattern: str, reading: PatternReading) -> str | None:
         (first, *others), complete = translate(pattern, reading)
-        return first if complete and not others and self._accepts_pattern(first) else None
+        return first if complete and not others and accepts_pattern(first) else None
 
     def _keeps_key_patterns(self, node: Node) -> bool:
         patterns = node.rules.get("patternProperties", ())
@@ -264,6 +262,7 @@ class ContextFreeLowering:
         missing = count - len(required)
         optional = [key for key in node.rules.get("properties", ()) if key not in required]
         if missing == 1 and not closed and 0 < len(optional) <= _MOST_ALTERNATIVES:
+            self._narrow(node, "objects that reach minProperties by undeclared keys")
             return {"allOf": [{"anyOf": [{"required": [key]} for key in optional]}]}
         if missing > 1 and not closed:
             self._report(node, keyword, "an undeclared key may be repeated, and then counts once")
@@ -288,7 +287,7 @@ def is_closed(node: Node) -> bool:
     return additional is not None and not additional.types and "patternProperties" not in node.rules
 
 
-def _key_reading(node: Node) -> Reading:
+def _key_reading(node: Node) -> PatternReading:
     """A key that matches a pattern in only some dialects gets the stricter of its two rules."""
     additional = node.rules.get("additionalProperties")
     if additional is None or additional.unconstrained:
@@ -302,9 +301,10 @@ def _only(keys: dict[str, Any]) -> dict[str, Any]:
 
 def _type_keyword(node: Node, loosened: bool) -> dict[str, Any]:
     # Beside a reference, a keyword forces llguidance to expand it, which recursion forbids.
-    implied = ANY_TYPE.intersection(*[other.types for other in node.also()])
-    for keyword in CHOICES:
-        if keyword in node.rules:
+    implied = ANY_TYPE
+    if node.in_place():
+        implied = implied.intersection(*[other.types for other in node.also()])
+        for keyword in node.rules.keys() & CHOICES:
             implied &= frozenset().union(*(branch.types for branch in node.rules[keyword]))
     if "enum" in node.rules or (node.types == implied and not loosened):
         return {}

@@ -13,7 +13,7 @@ from pydantic import BaseModel
 from pydantic.json_schema import GenerateJsonSchema
 
 from sgl_otel.grammar.compiled import Unenforced
-from sgl_otel.grammar.engines.lowering.patterns import NAIVE_DATE_TIME, NAIVE_TIME
+from sgl_otel.grammar.engines.lowering.patterns import LOCAL_TIMES, ZONE
 from sgl_otel.schema.nodes import APPLIES_TO
 from sgl_otel.schema.parse import Schema, join, read_schema
 
@@ -45,7 +45,7 @@ _TIMEDELTA = f"-?P(?:(?:#Y(?:#M)?(?:#D)?|#M(?:#D)?|#[DW])(?:{_CLOCK})?|{_CLOCK})
 def tighten(schema: Schema) -> tuple[Schema, tuple[Unenforced, ...]]:
     """The schema to compile for `schema.model`, and what the class checks beyond it."""
     try:
-        document = schema.model.model_json_schema(schema_generator=_Generator)
+        document = schema.model.model_json_schema(schema_generator=_StrictGenerator)
     except (AttributeError, LookupError, TypeError):
         document = {}
     if _GAPS not in document:
@@ -86,7 +86,7 @@ def _with_pattern(written: _Json, pattern: str) -> _Json:
     return written | {"allOf": [*written.get("allOf", ()), {"pattern": f"^(?:{pattern})$"}]}
 
 
-class _Generator(GenerateJsonSchema):
+class _StrictGenerator(GenerateJsonSchema):
     """Passes the JSON schema of each pydantic-core type through the rule for that type."""
 
     # How many types have been written, and the keywords of the last.
@@ -94,6 +94,7 @@ class _Generator(GenerateJsonSchema):
     _last: Mapping[str, Any] = {}
 
     def generate(self, schema: Any, mode: Any = "validation") -> _Json:
+        self._definitions = {each["ref"]: each for each in schema.get("definitions", ())}
         return {_GAPS: {}} | super().generate(schema, mode)
 
     def generate_inner(self, schema: Any) -> _Json:
@@ -105,6 +106,14 @@ class _Generator(GenerateJsonSchema):
         if self._written > before or "$ref" in written or written.get("format") in ("ipv4", "ipv6"):
             return written
         return _with_gap(written, "validator", "this type writes its own JSON schema")
+
+    def field_is_required(self, field: Any, total: bool) -> bool:
+        """A default that is validated may fail, so such a field is never left to its default."""
+        schema = field["schema"]
+        validates = schema.get("validate_default", self._config.validate_default)
+        return super().field_is_required(field, total) or (
+            schema["type"] == "default" and validates
+        )
 
     def build_schema_type_to_method(self) -> dict[Any, Callable[[Any], _Json]]:
         methods = super().build_schema_type_to_method()
@@ -161,9 +170,10 @@ class _Generator(GenerateJsonSchema):
 
     def _temporal(self, core: Any, written: _Json) -> _Json:
         zone = core.get("tz_constraint")
-        if zone == "naive":
-            pattern = NAIVE_TIME if core["type"] == "time" else NAIVE_DATE_TIME
-            written = {"type": "string", "pattern": pattern}
+        if core["type"] in LOCAL_TIMES and zone in (None, "naive"):
+            # The formats demand a zone, which the model would have to invent.
+            ending = "" if zone else f"{ZONE}?"
+            written = _with_pattern({"type": "string"}, LOCAL_TIMES[core["type"]] + ending)
         if core["type"] == "timedelta" and written.get("type") == "string":
             written = _with_pattern({"type": "string"}, _TIMEDELTA)
         for keyword in (*_BOUNDS, "now_op"):
@@ -180,9 +190,12 @@ class _Generator(GenerateJsonSchema):
 
     def _dict(self, core: Any, written: _Json) -> _Json:
         keys = core.get("keys_schema", {"type": "any"})
+        keys = self._definitions.get(keys.get("schema_ref"), keys)
         if keys["type"] == "int" and not keys.keys() & {*_BOUNDS, "multiple_of"}:
             values = written.get("additionalProperties", True)
             written = written | {"patternProperties": {f"^{_INTEGER}$": values}}
+        elif keys.get("sub_type") == "int":  # an IntEnum, whose members a key spells as text
+            written = written | {"propertyNames": {"enum": [str(m.value) for m in keys["members"]]}}
         elif keys["type"] not in ("any", "str") and "propertyNames" not in written:
             written = _with_gap(written, "propertyNames", "the class parses each key")
         return (
@@ -196,11 +209,6 @@ class _Generator(GenerateJsonSchema):
         required = [f for f in fields if self.field_is_required(f, core.get("total", True))]
         if len(written.get("required", ())) < len(required):
             written = _with_gap(written, "required", "a required field is not in the JSON schema")
-        # A default that is validated may fail, so such a field is never left to its default.
-        always = self._config.validate_default
-        for key, field in zip(written.get("properties", ()), fields, strict=False):
-            if field["schema"].get("validate_default", always):
-                written = written | {"required": sorted({*written.get("required", ()), key})}
         if not all(map(_is_plain_key, aliases)):
             written = _with_gap(written, "properties", "a field is read from a path of keys")
         if aliases or len(written.get("properties", ())) < len(fields):
@@ -225,16 +233,16 @@ class _Generator(GenerateJsonSchema):
         return _with_gap(written, "discriminator", "a function chooses the member")
 
 
-_RULES: dict[str, Callable[[_Generator, Any, _Json], _Json]] = {
-    "str": _Generator._str,
-    "float": _Generator._float,
-    "decimal": _Generator._decimal,
-    "uuid": _Generator._uuid,
-    "tagged-union": _Generator._tagged_union,
-    **dict.fromkeys(("date", "time", "datetime", "timedelta"), _Generator._temporal),
-    **dict.fromkeys(("dict", "frozendict", "ordered-dict"), _Generator._dict),
-    **dict.fromkeys(("model-fields", "typed-dict", "dataclass-args"), _Generator._fields),
-    **dict.fromkeys(("model", "dataclass"), _Generator._class),
+_RULES: dict[str, Callable[[_StrictGenerator, Any, _Json], _Json]] = {
+    "str": _StrictGenerator._str,
+    "float": _StrictGenerator._float,
+    "decimal": _StrictGenerator._decimal,
+    "uuid": _StrictGenerator._uuid,
+    "tagged-union": _StrictGenerator._tagged_union,
+    **dict.fromkeys(("date", "time", "datetime", "timedelta"), _StrictGenerator._temporal),
+    **dict.fromkeys(("dict", "frozendict", "ordered-dict"), _StrictGenerator._dict),
+    **dict.fromkeys(("model-fields", "typed-dict", "dataclass-args"), _StrictGenerator._fields),
+    **dict.fromkeys(("model", "dataclass"), _StrictGenerator._class),
 }
 
 

@@ -19,6 +19,8 @@ _LARGEST_BOUND = 2**63 - 1024
 _LARGEST_OPEN_BOUND = 99 * 10**16
 _LARGEST_FRACTION_BOUND = 9 * 10**18
 _NEXT_TO_ZERO = 1e-20
+_LARGEST_WITH_POINT = 10**8
+_TENTHS = {"multipleOf": 0.1}
 
 _Json = dict[str, Any]
 
@@ -78,8 +80,20 @@ def _wide_bound(keyword: str, rules: Mapping[str, Any], fractional: bool) -> Bou
 def held_values(values: list[Any]) -> _Json:
     """An enum, in which a number that llguidance would round becomes a narrow range round it."""
     exact = [value for value in values if is_held_exactly(value)]
-    near = [_near(value) for value in values if not is_held_exactly(value)]
-    return {"allOf": [{"anyOf": [{"enum": exact}] * bool(exact) + near}]}
+    others = [_near(value) for value in values if not is_held_exactly(value)]
+    others += [_with_point(value) for value in exact if type(value) is float and value % 1 == 0]
+    if not others:
+        return {"enum": exact}
+    return {"allOf": [{"anyOf": [{"enum": exact}] * bool(exact) + others}]}
+
+
+def _with_point(whole: float) -> _Json:
+    """llguidance spells the constant 1.0 as 1, so beside 1.5, "1." could only become 1.5."""
+    if abs(whole) > _LARGEST_WITH_POINT:
+        return {"const": whole}
+    if whole < 0:
+        return {"type": "number", "exclusiveMinimum": whole - 0.1, "maximum": whole, **_TENTHS}
+    return {"type": "number", "minimum": whole, "exclusiveMaximum": whole + 0.1, **_TENTHS}
 
 
 def _near(value: Any) -> _Json:

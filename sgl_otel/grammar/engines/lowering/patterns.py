@@ -19,7 +19,7 @@ if sys.version_info >= (3, 11):
 else:
     import sre_parse as parser
 
-Reading = Literal["narrow", "wide", "ascii"]
+PatternReading = Literal["narrow", "wide", "ascii"]
 """Which strings match where dialects differ: those in all of them, in any, or under ASCII rules."""
 
 # llguidance lets \" and \\ through any class that holds every control character, such as [^"].
@@ -47,11 +47,15 @@ _BY_FOUR = "(?:0[48]|[2468][048]|[13579][26])"
 _DATE = f"(?:{_YEAR}-{_DAY}|(?:[0-9]{{2}}{_BY_FOUR}|{_BY_FOUR}00)-02-29)"
 _CLOCK = "(?:[01][0-9]|2[0-3]):[0-5][0-9]"
 _LOCAL_TIME = rf"{_CLOCK}:[0-5][0-9](?:\.[0-9]+)?"
-_TIME = f"{_LOCAL_TIME}(?:[Zz]|[+-]{_CLOCK})"
-NAIVE_TIME, NAIVE_DATE_TIME = f"^{_LOCAL_TIME}$", f"^{_DATE}[Tt]{_LOCAL_TIME}$"
+LOCAL_TIMES = {"time": _LOCAL_TIME, "datetime": f"{_DATE}[Tt]{_LOCAL_TIME}"}
+ZONE = f"(?:[Zz]|[+-]{_CLOCK})"
 
 # llguidance's own versions allow 29 February in every year, and a leap second in every minute.
-FORMAT_PATTERNS = {"date": f"^{_DATE}$", "time": f"^{_TIME}$", "date-time": f"^{_DATE}[Tt]{_TIME}$"}
+FORMAT_PATTERNS = {
+    "date": f"^{_DATE}$",
+    "time": f"^{LOCAL_TIMES['time']}{ZONE}$",
+    "date-time": f"^{LOCAL_TIMES['datetime']}{ZONE}$",
+}
 
 # llguidance's own takes any label with "--" in its third and fourth places, which must be Punycode.
 _LABEL = "A(?:B?A|BBA|B(?:AB|-A)B{0,58}A)?".replace("A", "[a-zA-Z0-9]").replace("B", "[a-zA-Z0-9-]")
@@ -61,7 +65,7 @@ HOSTNAME = rf"^{_LABEL}(?:\.{_LABEL})*$"
 ESCAPE_ONLY = frozenset(map(chr, [*range(0x20), 0x7F])) - set("\b\f\n\r\t")
 
 
-def translate(pattern: str, reading: Reading = "narrow") -> tuple[list[str], bool]:
+def translate(pattern: str, reading: PatternReading = "narrow") -> tuple[list[str], bool]:
     """Patterns that a string must all match, and whether they say all that the original does."""
     if (parsed := _parse(pattern)) is None:
         # It has \p{...}, which llguidance reads as it is, or else refuses.
@@ -106,7 +110,7 @@ def listed_words(pattern: str) -> list[str] | None:
 
 
 class _Printer:
-    def __init__(self, reading: Reading) -> None:
+    def __init__(self, reading: PatternReading) -> None:
         self.reading = reading
         self.complete = True
         self.needs_escape = False
@@ -162,7 +166,7 @@ class _Printer:
         return f"[^{members}]" if inverse else members
 
 
-def _dot(reading: Reading, takes_all: bool) -> str:
+def _dot(reading: PatternReading, takes_all: bool) -> str:
     """In ECMAScript `.` matches none of four line ends, and in other dialects only no `\\n`."""
     if takes_all:
         return "(?s:.)"

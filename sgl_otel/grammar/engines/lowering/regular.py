@@ -10,11 +10,12 @@ import json
 from collections import Counter
 from typing import Any
 
+from sgl_otel.grammar.analysis.satisfiability import separate
 from sgl_otel.grammar.compiled import Unenforced
-from sgl_otel.grammar.schema.satisfiability import separate
 from sgl_otel.schema.bounded import time_left
+from sgl_otel.schema.errors import GrammarError
 from sgl_otel.schema.nodes import CHOICES, Node, conjuncts, identity, type_of
-from sgl_otel.schema.parse import join, place
+from sgl_otel.schema.parse import place
 
 _SUPPORTED = {
     *("$ref", "allOf", *CHOICES, "enum", "minLength", "maxLength"),
@@ -25,27 +26,20 @@ _RECURSION_DEPTH = 3
 _FREE_DEPTH = 1
 _MOST_STEPS = 2000
 
-Schema = dict[str, Any]
+_Json = dict[str, Any]
 
 
 class NotRegular(Exception):
-    """outlines would not enforce the schema exactly. The message says where."""
+    """outlines would not enforce the schema exactly."""
 
 
-def check_keywords(nodes: list[Node]) -> None:
+def has_all_keywords(nodes: list[Node]) -> bool:
     """Rules out most schemas at far less cost than a `RegularLowering`."""
-    for node in nodes:
-        for keyword in node.rules:
-            if keyword not in _SUPPORTED:
-                raise _not_enforced(node, keyword)
-
-
-def _not_enforced(node: Node, keyword: str) -> NotRegular:
-    return NotRegular(f"outlines does not enforce {join(node.pointer, node.spelling(keyword))}")
+    return all(_SUPPORTED.issuperset(node.rules) for node in nodes)
 
 
 class RegularLowering:
-    """`schema` is None where nothing is left. If `exact`, any compromise raises NotRegular.
+    """Writes `schema`. If `exact`, any compromise raises NotRegular.
 
     `narrowed` names the places where valid values are left out.
     """
@@ -56,21 +50,23 @@ class RegularLowering:
         self._exact = exact
         self._open: Counter[Node] = Counter()
         self._steps = 0
-        self.schema = self._value([root], root.pointer)
+        if (schema := self._value([root], root.pointer)) is None:
+            message = 'outlines can express no value of this schema. Use engine="auto".'
+            raise NotRegular if exact else GrammarError(message, kind="unsatisfiable")
+        self.schema = schema
 
     def _report(self, node: Node, keyword: str) -> None:
         if self._exact:
-            raise _not_enforced(node, keyword)
+            raise NotRegular
         keyword = node.spelling(keyword)
         self.unenforced[Unenforced(node.pointer, keyword, "outlines does not support it")] = None
 
     def _narrow(self, what: str, pointer: str) -> None:
-        said = f"{what} at {place(pointer)}"
         if self._exact:
-            raise NotRegular(f"outlines cannot express {said}")
-        self.narrowed[said] = None
+            raise NotRegular
+        self.narrowed[f"{what} at {place(pointer)}"] = None
 
-    def _value(self, given: list[Node], pointer: str) -> Schema | None:
+    def _value(self, given: list[Node], pointer: str) -> _Json | None:
         nodes = conjuncts(*given)
         if all(node.unconstrained for node in nodes):
             self._narrow("a free-form value", pointer)
@@ -84,12 +80,12 @@ class RegularLowering:
 
     def _choose(
         self, nodes: list[Node], made: frozenset[tuple[Node, str]], pointer: str
-    ) -> Schema | None:
+    ) -> _Json | None:
         """Distribute the rest of the schema over the branches of each choice in turn."""
         time_left()
         self._steps += 1
         if self._exact and self._steps > _MOST_STEPS:
-            raise NotRegular("too large for outlines once references are expanded")
+            raise NotRegular
         choices = [(node, key) for node in nodes for key in CHOICES if key in node.rules]
         choice = next((each for each in choices if each not in made), None)
         if choice is None:
@@ -113,7 +109,7 @@ class RegularLowering:
                 branches.append(self._choose(more, made | {choice}, branch.pointer))
         return _any_of(branches)
 
-    def _intersection(self, nodes: list[Node], pointer: str) -> Schema | None:
+    def _intersection(self, nodes: list[Node], pointer: str) -> _Json | None:
         types = frozenset.intersection(*(node.types for node in nodes))
         finite = [node.rules["enum"] for node in nodes if "enum" in node.rules]
         supported = {"$ref", "allOf", *CHOICES, "enum"} if finite else _SUPPORTED
@@ -130,7 +126,7 @@ class RegularLowering:
         scalars = types & {"null", "boolean"} | (
             {"number"} if "fraction" in types else types & {"integer"}
         )
-        branches: list[Schema | None] = [{"type": name} for name in sorted(scalars)]
+        branches: list[_Json | None] = [{"type": name} for name in sorted(scalars)]
         if "string" in types:
             branches.append(_counted({"type": "string"}, nodes, "Length"))
         if "array" in types:
@@ -139,13 +135,13 @@ class RegularLowering:
             branches.append(self._object(nodes, pointer))
         return _any_of(branches)
 
-    def _array(self, nodes: list[Node], pointer: str) -> Schema | None:
+    def _array(self, nodes: list[Node], pointer: str) -> _Json | None:
         schema = _counted({"type": "array"}, nodes, "Items")
         if schema is None:
             return None
         fewest, most = schema.get("minItems", 0), schema.get("maxItems")
 
-        def item(index: int) -> Schema | None:
+        def item(index: int) -> _Json | None:
             return self._value(list(filter(None, (n.item(index) for n in nodes))), pointer)
 
         length = max(len(node.rules.get("prefixItems", ())) for node in nodes)
@@ -161,7 +157,7 @@ class RegularLowering:
             return schema | {"items": each}
         return None if fewest else _constant([])
 
-    def _object(self, nodes: list[Node], pointer: str) -> Schema | None:
+    def _object(self, nodes: list[Node], pointer: str) -> _Json | None:
         required = [key for node in nodes for key in node.rules.get("required", ())]
         declared = [key for node in nodes for key in node.rules.get("properties", ())]
         additional = [
@@ -189,7 +185,7 @@ class RegularLowering:
         return _object_of(properties, list(map(_escaped, required)))
 
 
-def _object_of(properties: Schema, required: list[str]) -> Schema:
+def _object_of(properties: _Json, required: list[str]) -> _Json:
     return {"type": "object", "properties": properties, "required": required}
 
 
@@ -198,7 +194,7 @@ def _escaped(key: str) -> str:
     return json.dumps(key, ensure_ascii=False)[1:-1]
 
 
-def _constant(value: Any) -> Schema:
+def _constant(value: Any) -> _Json:
     """Containers are spelt out, so that they get the same whitespace as the rest."""
     if isinstance(value, dict):
         members = {_escaped(key): _constant(member) for key, member in value.items()}
@@ -215,12 +211,12 @@ def _fits_64_bits(value: Any) -> bool:
     return not isinstance(value, int) or -(2**63) <= value < 2**64
 
 
-def _any_of(branches: list[Schema | None]) -> Schema | None:
+def _any_of(branches: list[_Json | None]) -> _Json | None:
     kept = [branch for branch in branches if branch is not None]
     return {"anyOf": kept} if len(kept) > 1 else next(iter(kept), None)
 
 
-def _counted(schema: Schema, nodes: list[Node], counted: str) -> Schema | None:
+def _counted(schema: _Json, nodes: list[Node], counted: str) -> _Json | None:
     low, high = f"min{counted}", f"max{counted}"
     for keyword, tightest in ((low, max), (high, min)):
         if counts := [node.rules[keyword] for node in nodes if keyword in node.rules]:
@@ -228,8 +224,8 @@ def _counted(schema: Schema, nodes: list[Node], counted: str) -> Schema | None:
     return None if high in schema and schema.get(low, 0) > schema[high] else schema
 
 
-def _free_value(depth: int) -> Schema:
-    branches: list[Schema] = [{"type": name} for name in ("null", "boolean", "number", "string")]
+def _free_value(depth: int) -> _Json:
+    branches: list[_Json] = [{"type": name} for name in ("null", "boolean", "number", "string")]
     if depth:
         inner = _free_value(depth - 1)
         branches.append({"type": "array", "items": inner})

@@ -7,13 +7,11 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from sgl_otel.grammar.analysis.satisfiability import needed, unsatisfiable
 from sgl_otel.grammar.engines import llguidance
 from sgl_otel.grammar.engines.lowering.contextfree import Closed, ContextFreeLowering, Site
-from sgl_otel.grammar.schema.satisfiability import needed, unsatisfiable
 from sgl_otel.schema.errors import GrammarError, excerpt
 from sgl_otel.schema.nodes import BOUNDS, CHOICES, Node
-
-Writer = Callable[[dict[str, Any]], str]
 
 _STRUCTURE = ("$ref", "allOf", *CHOICES)
 _SUSPECTS = {
@@ -25,19 +23,13 @@ _SUSPECTS = {
 _IN_DEFINITION = re.compile(r"while processing \S*#/\$defs/(\d+)")
 
 
-def relax(
-    root: Node, closed: Closed, write: Writer, refine_until: float
-) -> tuple[ContextFreeLowering, float]:
-    """Drop suspect keywords until llguidance accepts the schema, then bisect to restore some.
+class Relaxation:
+    """Drops suspect keywords until llguidance accepts the schema, then bisects to restore some.
 
-    Also returns the seconds that llguidance took to build the result.
+    `build_seconds` is the time that llguidance took to build the result.
     """
-    search = _Search(root, closed, write)
-    return search.run(refine_until), search.build_seconds
 
-
-class _Search:
-    def __init__(self, root: Node, closed: Closed, write: Writer) -> None:
+    def __init__(self, root: Node, closed: Closed, write: Callable[[dict[str, Any]], str]) -> None:
         self.root, self.closed, self.write = root, closed, write
         self.empty: set[Node] = set()
         self.build_seconds = 0.0
@@ -68,9 +60,7 @@ class _Search:
 
     def attempt(self, root: Node, dropped: set[Site]) -> tuple[ContextFreeLowering, str | None]:
         while True:
-            lowering = ContextFreeLowering(
-                root, llguidance.accepts_pattern, self.closed, dropped, self.empty
-            )
+            lowering = ContextFreeLowering(root, self.closed, dropped, self.empty)
             started = time.monotonic()
             refusal = llguidance.refusal(self.write(lowering.schema))
             if refusal is None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterator
 
-from sgl_otel.grammar.schema.satisfiability import separate
+from sgl_otel.grammar.analysis.satisfiability import separate
 from sgl_otel.schema.nodes import (
     APPLIES_TO,
     BOUNDS,
@@ -75,13 +75,8 @@ def _xgrammar(node: Node) -> Iterator[str]:
         yield from rules
 
 
-def _llguidance(node: Node) -> Iterator[str]:
-    """It refuses what it cannot enforce, unless told to be lenient."""
-    return iter(())
-
-
 GAPS: dict[str, Callable[[Node], Iterator[str]]] = {
     "outlines": _outlines,
     "xgrammar": _xgrammar,
-    "llguidance": _llguidance,
+    "llguidance": lambda _: iter(()),  # It refuses what it cannot enforce, unless it is lenient.
 }

@@ -13,7 +13,7 @@ import regex
 from referencing.exceptions import InvalidAnchor, NoSuchAnchor, PointerToNowhere, Unresolvable
 from referencing.jsonschema import specification_with
 
-from sgl_otel.grammar.schema.satisfiability import narrow_types
+from sgl_otel.grammar.analysis.satisfiability import narrow_types
 from sgl_otel.schema import dialect
 from sgl_otel.schema.bounded import compile_pattern, time_left
 from sgl_otel.schema.errors import GrammarError
@@ -43,9 +43,18 @@ _RENAMED = {
     "additionalProperties": ("unevaluatedProperties",),
 }
 _READ = {*APPLIES_TO, "type", "const", "additionalItems"}
-# These mean the same in every draft, and always constrain something.
+# These mean the same in every draft, whatever stands beside them.
 _PLAIN = frozenset({"type", "properties", "additionalProperties", "enum", "$ref", "maxLength"})
-_PLAIN |= {"pattern", "format", "minimum", "maximum", "allOf", "anyOf", "oneOf"}
+_PLAIN |= {"pattern", "format", "minimum", "maximum", "allOf", "anyOf", "oneOf", "required"}
+# Keywords that constrain nothing with these values. OpenAPI's "password" only hides a form's field.
+_NO_OPS = [
+    ("minLength", 0),
+    ("minItems", 0),
+    ("minProperties", 0),
+    ("required", []),
+    ("not", False),
+]
+_NO_OPS += [("contentMediaType", "text/plain"), ("format", "password")]
 # Keywords that jsonschema checks as part of another.
 _OWNERS = {"then": "if", "else": "if", "minContains": "dependentRequired"}
 _OWNERS |= {"maxContains": "dependentRequired", "exclusiveMinimum": "minimum"}
@@ -54,12 +63,12 @@ _OWNERS |= {"exclusiveMaximum": "maximum", **dict.fromkeys(CONTENT, "format")}
 
 def analyse(schema: Schema) -> Node:
     """The root node. Raises GrammarError for a schema that is invalid or that nothing satisfies."""
-    nodes = _Reader(schema).read()
+    nodes = _NodeReader(schema).read()
     narrow_types(nodes)
     return nodes[0]
 
 
-class _Reader:
+class _NodeReader:
     def __init__(self, schema: Schema) -> None:
         self.text, self.document = schema.text, schema.parse()
         self.draft = dialect.checked_draft(self.document)
@@ -147,7 +156,7 @@ class _Reader:
         for keyword, rule in source.items():
             if keyword.endswith("Ref") and self.static and "$ref" not in source:
                 keyword = "$ref" if keyword in APPLIES_TO else keyword
-            if keyword in APPLIES_TO:
+            if keyword in APPLIES_TO and (keyword, rule) not in _NO_OPS:
                 node.rules[keyword] = self.rule(node, keyword, rule, resolver)
         if "enum" in source:
             self.finite.append((node, resolver))
@@ -250,13 +259,8 @@ def _without_no_ops(source: dict[str, Any]) -> dict[str, Any]:
     def always(keyword: str) -> bool:
         return source.get(keyword, True) in (True, {})
 
-    idle = {key for key in ("minLength", "minItems", "minProperties") if source.get(key) == 0}
-    idle |= {key for key in ("required", "patternProperties", *DEPENDENCIES) if not source.get(key)}
+    idle = {key for key in ("patternProperties", *DEPENDENCIES) if not source.get(key)}
     idle |= set(filter(always, ("propertyNames", "unevaluatedProperties", "unevaluatedItems")))
-    if source.get("contentMediaType") == "text/plain":
-        idle.add("contentMediaType")
-    if source.get("not") is False:
-        idle.add("not")
     if not source.get("uniqueItems") or source.get("maxItems", 2) <= 1:
         idle.add("uniqueItems")
     if "if" not in source or (always("then") and always("else")):
