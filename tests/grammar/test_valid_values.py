@@ -191,9 +191,15 @@ def test_auto_keeps_a_model_from_inventing_keys_and_says_so(schema, by_byte):
     assert accepts(compile_schema(schema, by_byte, "llguidance"), by_byte, '{"x":1,"z":1}')
 
 
+def test_a_tool_without_arguments_gets_none(by_byte):
+    grammar = compile_schema(object_of(), by_byte)
+    assert [accepts(grammar, by_byte, text) for text in ("{}", '{"z":1}')] == [True, False]
+
+
 @pytest.mark.parametrize(
     ("schema", "value"),
     [
+        (object_of(x=object_of()), {"x": {"z": 1}}),
         (object_of(x=INTEGER) | {"required": ["z"]}, {"z": 1}),
         (object_of(x=INTEGER) | {"minProperties": 2}, {"x": 1, "z": 1}),
         ({"allOf": [object_of(x=INTEGER), {"enum": [{"x": 1, "z": 1}]}]}, {"x": 1, "z": 1}),

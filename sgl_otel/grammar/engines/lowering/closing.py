@@ -40,7 +40,9 @@ def objects_to_close(nodes: Sequence[Node]) -> dict[Node, list[str]]:
         keys = dict.fromkeys(key for part in parts for key in part.rules.get("properties", ()))
         required = (key for part in parts for key in part.rules.get("required", ()))
         is_free = any(not _ASKS_FOR_KEYS.isdisjoint(part.rules) for part in parts)
-        if keys and not is_free and all(key in keys for key in required):
+        # Empty `properties` at the root are a tool without arguments. Deeper, they mean any keys.
+        declares = keys or (node is nodes[0] and "properties" in node.rules)
+        if declares and not is_free and all(key in keys for key in required):
             closed[node] = list(keys)
     return closed
 
