@@ -47,3 +47,5 @@ class Compiled:
     regex_size: int | None = None
     # How long llguidance's parser took in the worker, or None if it was not tried there.
     build_seconds: float | None = None
+    # Under "auto": outlines would enforce all that llguidance left out, and soon enough.
+    suits_outlines: bool = False

@@ -2,20 +2,16 @@
 
 from __future__ import annotations
 
-import hashlib
 import time
 from dataclasses import replace
 from functools import cache
 from importlib import metadata
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any, NoReturn
 
 from sgl_otel._core.errors import require
 from sgl_otel._core.guard import ignoring, reraise_interruption
 from sgl_otel._core.names import grammar as names
-from sgl_otel._core.settings import captures_content
-from sgl_otel._core.version import __version__
 from sgl_otel.grammar.cache import disk
 from sgl_otel.grammar.cache.memory import Limits, PendingCompile, memory
 from sgl_otel.grammar.compiled import Compiled, CompileOptions, Unenforced
@@ -26,7 +22,6 @@ from sgl_otel.grammar.worker import pool
 from sgl_otel.grammar.worker.protocol import CompileJob
 from sgl_otel.schema.errors import GrammarError
 from sgl_otel.schema.parse import Schema, place, read_schema
-from sgl_otel.spans import runtime
 from sgl_otel.spans.regions import start_in_region
 from sgl_otel.spans.span import LiveSpan
 from sgl_otel.spans.validity import record_schema
@@ -38,7 +33,6 @@ DEFAULT_MAX_MEMORY = 2 << 30
 _SMALL_SCHEMA = 16 << 10
 _INLINE_SECONDS = 0.02
 _LONGEST_WAIT = 86_400.0
-_OUTLINES_PHASES = (names.REGEX_SPAN, names.INDEX_SPAN)
 
 
 def compile_schema(
@@ -88,9 +82,11 @@ def compile_under(
         finally:
             record_schema(span, schema)
         vocabulary = vocabulary_of(tokenizer)
+        # Large published schemas often leave real keys undeclared. Classes and small ones do not.
+        declares_its_keys = schema.model is not None or len(schema.text) <= _SMALL_SCHEMA
         options = CompileOptions(
             engine=_installed_engine(engine),
-            closes_objects=engine == "auto" and _declares_its_keys(schema),
+            closes_objects=engine == "auto" and declares_its_keys,
             compact=compact,
             leading_space=vocabulary.leading_space,
             eos=vocabulary.eos,
@@ -127,9 +123,7 @@ class _Compilation:
             from sgl_otel.grammar.engines.lowering.models import tighten
 
             self.target, self.class_gaps = tighten(schema)
-        compiler = _compiler_version(options.engine)
-        identity = f"{compiler} {self.target.digest} {vocabulary.digest} {options}"
-        self.file_key = hashlib.sha256(identity.encode()).hexdigest()
+        self.file_key = disk.key_of(self.target, vocabulary.digest, options)
 
     def obtain(self) -> Grammar:
         # Two classes with one schema share a file, but each judges its own output.
@@ -181,16 +175,19 @@ class _Compilation:
     def compile(self) -> Grammar:
         self.note("miss")
         self.trace.span.checkpoint()
-        compiled = self.inline() or self.choose()
+        compiled = self.inline() or self.in_worker(self.options.engine, self.deadline)
+        if compiled.suits_outlines:
+            compiled = self.try_outlines(compiled)
         try:
             grammar = self.build(compiled)
         except GrammarError:
             if compiled.build_seconds is not None:
                 raise
             # llguidance refused a simple schema. The worker's trials find the keywords at fault.
-            compiled = self.with_llguidance(compiled.reason, trial=True)
+            relaxed = self.in_worker("llguidance", self.deadline, trial=True)
+            compiled = replace(relaxed, reason=compiled.reason)
             grammar = self.build(compiled)
-        if _may_be_written(self.target):
+        if disk.may_hold(self.target):
             disk.store(self.file_key, compiled)
         return grammar
 
@@ -209,7 +206,7 @@ class _Compilation:
         return Grammar(self.schema, self.vocabulary, compiled)
 
     def inline(self) -> Compiled | None:
-        """Saves a small schema the trip to a worker. None if it is slow, fails or needs an engine.
+        """Saves a small schema the trip to a worker. None if it is slow or needs a trial.
 
         One with patterns always goes to a worker, since compiling a pattern cannot be interrupted.
         """
@@ -224,7 +221,7 @@ class _Compilation:
             raise OutOfTime
 
         tokens = self.vocabulary.table
-        with ignoring(Exception), time_limit(_INLINE_SECONDS):
+        with ignoring(OutOfTime, RecursionError), time_limit(_INLINE_SECONDS):
             return build(self.target, tokens, self.options, _INLINE_SECONDS, give_up, trial=False)
         return None
 
@@ -234,36 +231,24 @@ class _Compilation:
             self.has_tokens = bool(self.vocabulary.tokens)
         self.trace.enter(names.ANALYSIS_SPAN)
 
-    def choose(self) -> Compiled:
-        """Under "auto", fall back to llguidance if outlines fails or uses half the time."""
-        auto = self.options.engine == "auto"
+    def try_outlines(self, relaxed: Compiled) -> Compiled:
+        """It gets half of the time that is left. If it fails, llguidance's grammar stands."""
         try:
-            return self.in_worker(self.options)
+            exact = self.in_worker("outlines", (time.monotonic() + self.deadline) / 2)
         except GrammarError as error:
-            if not (auto and self.trace.phase in _OUTLINES_PHASES):
-                raise
             reason = f"outlines failed in {self.trace.phase} ({error.kind})"
             self.trace.leave(error)
-        return self.with_llguidance(reason)
+            return replace(relaxed, reason=reason)
+        return replace(exact, reason=f"llguidance does not enforce {relaxed.unenforced[0]}")
 
-    def with_llguidance(self, reason: str, *, trial: bool = False) -> Compiled:
-        options = replace(self.options, engine="llguidance")
-        return replace(self.in_worker(options, trial=trial), reason=reason)
-
-    def in_worker(self, options: CompileOptions, *, trial: bool = False) -> Compiled:
-        asked = time.monotonic()
-        halfway = (asked + self.deadline) / 2
-
-        def deadline() -> float:
-            tentative = options.engine == "auto" and self.trace.phase in _OUTLINES_PHASES
-            return halfway if tentative else self.deadline
-
+    def in_worker(self, engine: str, deadline: float, *, trial: bool = False) -> Compiled:
+        options, asked = replace(self.options, engine=engine), time.monotonic()
         worker = None
         try:
-            with pool.borrow(self.deadline) as worker:
+            with pool.borrow(deadline) as worker:
                 self.trace.waited += time.monotonic() - asked
                 self.enter_analysis()
-                seconds = max(self.deadline - time.monotonic(), 0)
+                seconds = max(deadline - time.monotonic(), 0)
                 job = CompileJob(self.target.text, options, trial, seconds, self.limits.memory)
                 return worker.compile(job, self.vocabulary, deadline, self.trace.enter)
         except TimeoutError as error:
@@ -273,7 +258,7 @@ class _Compilation:
             self.trace.waited += time.monotonic() - asked
             raise self.timed_out("waiting for a free worker") from None
         except pool.IdleWorkerDied:
-            return self.in_worker(options, trial=trial)
+            return self.in_worker(engine, deadline, trial=trial)
         except pool.WorkerCrashed as death:
             if not death.out_of_memory:
                 raise self.stopped(f"crashed in {self.trace.phase}: {death}", "engine") from None
@@ -295,22 +280,6 @@ class _Compilation:
         return GrammarError(message, pointer, kind)
 
 
-def _declares_its_keys(schema: Schema) -> bool:
-    """Large published schemas often leave real keys undeclared. Classes and small ones do not."""
-    return schema.model is not None or len(schema.text) <= _SMALL_SCHEMA
-
-
-def _may_be_written(schema: Schema) -> bool:
-    """A grammar spells out its schema's words, so the disk cache obeys the privacy settings."""
-    if (current := runtime.current) is None:
-        return captures_content()
-    with ignoring(Exception):
-        return (
-            current.settings.capture_content and current.cleaner.redact(schema.text) == schema.text
-        )
-    return False
-
-
 @cache
 def _installed_engine(engine: str) -> str:
     """The engine to use, given what is installed. Imports neither, to keep cache hits fast."""
@@ -322,18 +291,6 @@ def _installed_engine(engine: str) -> str:
         message = 'outlines_core 0.2 is not installed. Install it, or use engine="auto".'
         raise GrammarError(message, kind="usage")
     return engine if has_outlines else "llguidance"
-
-
-@cache
-def _compiler_version(engine: str) -> str:
-    """Covers our own source, so that a change to it outdates the disk cache with no new release."""
-    source = hashlib.sha256()
-    for package in ("grammar", "schema"):
-        for path in sorted((Path(__file__).parents[1] / package).rglob("*.py")):
-            source.update(path.read_bytes())
-    libraries = ["llguidance"] if engine == "llguidance" else ["llguidance", "outlines_core"]
-    versions = " ".join(map(metadata.version, libraries))
-    return f"{__version__} {source.hexdigest()} {versions}"
 
 
 def _not_strict(grammar: Grammar) -> GrammarError:

@@ -69,9 +69,9 @@ def _spelling(node: Node) -> list[_Share]:
 
 
 def _copies(node: Node, totals: dict[Node, int]) -> list[_Share]:
-    rules, shares = node.rules, []
-    if keyword := next((key for key in ("maxLength", "minLength") if key in rules), None):
-        shares.append((_PER_CHARACTER * rules[keyword], node, keyword))
+    rules, shares = node.rules, list[_Share]()
+    if length := next((key for key in ("maxLength", "minLength") if key in rules), None):
+        shares.append((_PER_CHARACTER * rules[length], node, length))
     if "array" in node.types and "enum" not in rules and not node.in_place():
         keyword = next((key for key in ("maxItems", "minItems") if key in rules), "items")
         copies = rules.get("maxItems", rules.get("minItems", 1) + 1)

@@ -6,17 +6,24 @@ without complaint, hence the checksum. The key covers this code, so the format n
 
 from __future__ import annotations
 
+import hashlib
 import os
 import zlib
 from contextlib import suppress
+from functools import cache
+from importlib import metadata
+from pathlib import Path
 
 import msgspec
 
 from sgl_otel._core.errors import SettingError
 from sgl_otel._core.files import private_directory
 from sgl_otel._core.guard import ignoring, reraise_interruption, warn_once
-from sgl_otel._core.settings import env, env_number
-from sgl_otel.grammar.compiled import Compiled
+from sgl_otel._core.settings import captures_content, env, env_number
+from sgl_otel._core.version import __version__
+from sgl_otel.grammar.compiled import Compiled, CompileOptions
+from sgl_otel.schema.parse import Schema
+from sgl_otel.spans import runtime
 
 _SUFFIX = ".grammar"
 
@@ -29,6 +36,21 @@ def directory() -> str:
     if named and "://" in named:
         raise SettingError(f"SGL_OTEL_CACHE_DIR={named!r} is not a local folder: name one")
     return os.path.expanduser(named or f"{env('XDG_CACHE_HOME') or '~/.cache'}/sgl-otel/grammars")
+
+
+def key_of(schema: Schema, vocabulary_digest: str, options: CompileOptions) -> str:
+    identity = f"{_compiler_version(options.engine)} {schema.digest} {vocabulary_digest} {options}"
+    return hashlib.sha256(identity.encode()).hexdigest()
+
+
+def may_hold(schema: Schema) -> bool:
+    """A grammar spells out its schema's words, so the disk cache obeys the privacy settings."""
+    if (current := runtime.current) is None:
+        return captures_content()
+    with ignoring(Exception):
+        is_unchanged = current.cleaner.redact(schema.text) == schema.text
+        return current.settings.capture_content and is_unchanged
+    return False
 
 
 def load(key: str) -> Compiled | None:
@@ -69,6 +91,18 @@ def store(key: str, compiled: Compiled) -> None:
         reraise_interruption(error)
         advice = "Set SGL_OTEL_CACHE_DIR to a writable folder."
         warn_once("grammar cache", f"Compiled grammars are not kept on disk: {error}. {advice}")
+
+
+@cache
+def _compiler_version(engine: str) -> str:
+    """Covers our own source, so that a change to it outdates the disk cache with no new release."""
+    source = hashlib.sha256()
+    for package in ("grammar", "schema"):
+        for path in sorted((Path(__file__).parents[2] / package).rglob("*.py")):
+            source.update(path.read_bytes())
+    libraries = ["llguidance"] if engine == "llguidance" else ["llguidance", "outlines_core"]
+    versions = " ".join(map(metadata.version, libraries))
+    return f"{__version__} {source.hexdigest()} {versions}"
 
 
 def _checksum(key: str, body: bytes) -> bytes:

@@ -1,4 +1,4 @@
-"""Choose an engine for a schema and compile it.
+"""Compile a schema with one engine.
 
 Before the first call of `on_phase` the work obeys `bounded.time_limit`, but for patterns. After it
 the work is unbounded, and runs only in a worker.
@@ -30,7 +30,6 @@ from sgl_otel.schema.parse import Schema, place
 _OUTLINES_BUDGET = 60_000_000
 # Below this, the time goes to building the automaton and not to trying tokens.
 _SMALL_VOCABULARY = 30_000
-_LONGEST_REGEX = 10_000
 # The limits of a simple schema, whose parser the host builds without a trial here.
 _SIMPLE_NODES, _SIMPLE_COST, _SIMPLE_ITEMS, _SIMPLE_BYTES = 300, 30_000, 100, 20_000
 _INTERSECTED = {"multipleOf", "minProperties", "maxProperties", "propertyNames", *DEPENDENCIES}
@@ -47,29 +46,12 @@ def build(
 ) -> Compiled:
     """With `trial`, llguidance's parser is built here first even if the schema is simple."""
     refine_until = time.monotonic() + seconds / 2
-    root = analyse(schema)
-    nodes = reachable(root)
+    nodes = reachable(root := analyse(schema))
     _check_alphabet(schema, nodes, tokens)
     if options.engine == "outlines":
-        return _with_outlines(root, tokens, options, on_phase, "requested")
-    compiled = _with_llguidance(nodes, options, refine_until, on_phase, trial=trial)
-    if options.engine == "auto" and compiled.unenforced and regular.has_all_keywords(nodes):
-        with suppress(regular.NotRegular, RecursionError):
-            reason = f"llguidance does not enforce {compiled.unenforced[0]}"
-            return _with_outlines(root, tokens, options, on_phase, reason)
-    return compiled
-
-
-def _with_llguidance(
-    nodes: list[Node],
-    options: CompileOptions,
-    refine_until: float,
-    on_phase: OnPhase,
-    *,
-    trial: bool,
-) -> Compiled:
-    root, reason = nodes[0], "the faster engine" if options.engine == "auto" else "requested"
-    cost = parser_cost(nodes)
+        return _with_outlines(root, tokens, options, on_phase)
+    auto, cost = options.engine == "auto", parser_cost(nodes)
+    reason = "the faster engine" if auto else "requested"
     closed = objects_to_close(nodes) if options.closes_objects else {}
     unicode_escapes, exposed = plan_escapes(nodes, closed)
     forcing = llguidance.may_force(nodes, options)
@@ -93,6 +75,7 @@ def _with_llguidance(
         tuple(lowering.narrowed),
         cost.hotspots,
         build_seconds=build_seconds,
+        suits_outlines=auto and bool(unenforced) and _suits_outlines(nodes, tokens),
     )
 
 
@@ -113,28 +96,33 @@ def _is_simple(nodes: list[Node], cost: CompileCost) -> bool:
     return True
 
 
+def _suits_outlines(nodes: list[Node], tokens: TokenTable) -> bool:
+    if not all(regular.SUPPORTED.issuperset(node.rules) for node in nodes):
+        return False
+    most = _OUTLINES_BUDGET / max(len(tokens.pieces), _SMALL_VOCABULARY)
+    with suppress(regular.NotRegular, RecursionError):
+        if automaton_cost(nodes[0]).total <= most:
+            return regular.RegularLowering(nodes[0], exact=True).schema is not None
+    return False
+
+
 def _with_outlines(
-    root: Node, tokens: TokenTable, options: CompileOptions, on_phase: OnPhase, reason: str
+    root: Node, tokens: TokenTable, options: CompileOptions, on_phase: OnPhase
 ) -> Compiled:
-    """Under "auto", raises NotRegular unless outlines is both exact and quick."""
-    auto, cost = options.engine == "auto", automaton_cost(root)
-    decide = partial(on_phase, names.ANALYSIS_SPAN, _decision("outlines", reason, cost))
-    if not auto:
-        decide()  # now, so that a timeout in the lowering can name the hotspots
-    elif cost.total * max(len(tokens.pieces), _SMALL_VOCABULARY) > _OUTLINES_BUDGET:
-        raise regular.NotRegular
-    lowering = regular.RegularLowering(root, exact=auto)
-    decide()
     from sgl_otel.grammar.engines import outlines  # SGLang's server pins a release that is too old
 
+    cost = automaton_cost(root)
+    on_phase(names.ANALYSIS_SPAN, _decision("outlines", "requested", cost))
+    lowering = regular.RegularLowering(root, exact=False)
+    if lowering.schema is None:
+        message = 'outlines can express no value of this schema. Use engine="auto".'
+        raise GrammarError(message, kind="unsatisfiable")
     on_phase(names.REGEX_SPAN, {})
     regex = outlines.build_regex(lowering.schema, options)
-    if auto and len(regex) > _LONGEST_REGEX:
-        raise regular.NotRegular
     on_phase(names.INDEX_SPAN, {names.REGEX_SIZE: len(regex)})
     parts = outlines.build_indexes(regex, tokens.pieces, options.eos)
     listed = tuple(lowering.unenforced), tuple(lowering.narrowed)
-    return Compiled("outlines", reason, parts, *listed, cost.hotspots, len(regex))
+    return Compiled("outlines", "requested", parts, *listed, cost.hotspots, len(regex))
 
 
 def _decision(engine: str, reason: str, cost: CompileCost) -> dict[str, object]:

@@ -15,7 +15,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -79,21 +79,17 @@ class CompileWorker:
         self.reusable = True
 
     def compile(
-        self,
-        job: CompileJob,
-        vocabulary: Vocabulary,
-        deadline: Callable[[], float],
-        on_phase: OnPhase,
+        self, job: CompileJob, vocabulary: Vocabulary, deadline: float, on_phase: OnPhase
     ) -> Compiled:
         """Raises TimeoutError, WorkerCrashed, IdleWorkerDied, or the worker's GrammarError."""
         if vocabulary.digest != self._vocabulary:
             job = replace(job, tokens=vocabulary.tokens)
-        self._socket.settimeout(_left(deadline()))
+        self._socket.settimeout(_left(deadline))
         self.reusable, self._vocabulary = False, vocabulary.digest
         try:
             self._socket.sendall(encode(job), getattr(socket, "MSG_NOSIGNAL", 0))
             while True:
-                self._socket.settimeout(_left(deadline()))
+                self._socket.settimeout(_left(deadline))
                 if (report := receive(self._reports, CompileReport)).phase is None:
                     break
                 self.is_idle = False
@@ -102,7 +98,7 @@ class CompileWorker:
             if self.is_idle:
                 raise IdleWorkerDied from None
             with suppress(subprocess.TimeoutExpired):
-                self._process.wait(_left(deadline()))
+                self._process.wait(_left(deadline))
             start = max(os.fstat(self._printed).st_size - 4000, 0)
             printed = os.pread(self._printed, 4000, start).decode(errors="replace")
             raise WorkerCrashed(printed, self._process.returncode) from None

@@ -13,11 +13,10 @@ from typing import Any
 from sgl_otel.grammar.analysis.satisfiability import separate
 from sgl_otel.grammar.compiled import Unenforced
 from sgl_otel.schema.bounded import time_left
-from sgl_otel.schema.errors import GrammarError
 from sgl_otel.schema.nodes import CHOICES, Node, conjuncts, identity, type_of
 from sgl_otel.schema.parse import place
 
-_SUPPORTED = {
+SUPPORTED = {
     *("$ref", "allOf", *CHOICES, "enum", "minLength", "maxLength"),
     *("properties", "required", "additionalProperties", "prefixItems", "items"),
     *("minItems", "maxItems"),
@@ -33,13 +32,8 @@ class NotRegular(Exception):
     """outlines would not enforce the schema exactly."""
 
 
-def has_all_keywords(nodes: list[Node]) -> bool:
-    """Rules out most schemas at far less cost than a `RegularLowering`."""
-    return all(_SUPPORTED.issuperset(node.rules) for node in nodes)
-
-
 class RegularLowering:
-    """Writes `schema`. If `exact`, any compromise raises NotRegular.
+    """`schema` is None where nothing is left. If `exact`, any compromise raises NotRegular.
 
     `narrowed` names the places where valid values are left out.
     """
@@ -50,10 +44,7 @@ class RegularLowering:
         self._exact = exact
         self._open: Counter[Node] = Counter()
         self._steps = 0
-        if (schema := self._value([root], root.pointer)) is None:
-            message = 'outlines can express no value of this schema. Use engine="auto".'
-            raise NotRegular if exact else GrammarError(message, kind="unsatisfiable")
-        self.schema = schema
+        self.schema = self._value([root], root.pointer)
 
     def _report(self, node: Node, keyword: str) -> None:
         if self._exact:
@@ -112,7 +103,7 @@ class RegularLowering:
     def _intersection(self, nodes: list[Node], pointer: str) -> _Json | None:
         types = frozenset.intersection(*(node.types for node in nodes))
         finite = [node.rules["enum"] for node in nodes if "enum" in node.rules]
-        supported = {"$ref", "allOf", *CHOICES, "enum"} if finite else _SUPPORTED
+        supported = {"$ref", "allOf", *CHOICES, "enum"} if finite else SUPPORTED
         for node in nodes if types else ():
             for keyword in node.rules:
                 if keyword not in supported:
