@@ -8,8 +8,10 @@ from __future__ import annotations
 import hashlib
 import os
 import re
+import shutil
 from collections.abc import Generator, Iterator
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -29,7 +31,7 @@ __all__ = ["Recording", "recorded_prompts"]
 _FLAG = "--record-calls"
 _PLAYBACK: pytest.StashKey[Playback] = pytest.StashKey()
 _HAS_PASSED = pytest.StashKey[bool]()
-_NOTES = pytest.StashKey[list[str]]()
+_NOTE = "sgl-otel"
 
 
 class Recording:
@@ -86,6 +88,7 @@ def recorded_prompts(
     )
     with pinned(replace(settings, is_verbatim=True), provider):
         yield Recording(directory)
+    shutil.rmtree(directory, ignore_errors=True)  # It has whatever secrets the test has sent.
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -97,7 +100,6 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    config.stash[_NOTES] = []
     config.addinivalue_line(
         "markers",
         "playback(source=None, ignore=(), ignore_fields=()): answer the test's model calls from "
@@ -123,7 +125,8 @@ def _sgl_otel_playback(request: pytest.FixtureRequest) -> Iterator[None]:
         failures = request.session.testsfailed  # unittest's do not raise in `pytest_runtest_call`.
         yield
         has_passed = item.stash.get(_HAS_PASSED, False) and request.session.testsfailed == failures
-        item.config.stash[_NOTES].append(_save(recording, path, has_passed))
+        # On the test's report, which reaches the terminal from a worker of xdist too.
+        item.user_properties.append((_NOTE, _save(recording, path, has_passed)))
     elif not path.exists():
         advice = f": run the test once with {_FLAG}" if path.suffix in files.SUFFIXES else ""
         pytest.fail(f"{path} does not exist{advice}", pytrace=False)
@@ -149,8 +152,9 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
 
 
 def pytest_terminal_summary(terminalreporter: Any) -> None:
-    for note in terminalreporter.config.stash[_NOTES]:
-        terminalreporter.line(note)
+    for report in chain.from_iterable(terminalreporter.stats.values()):
+        if note := dict(getattr(report, "user_properties", ())).get(_NOTE):
+            terminalreporter.line(note)
 
 
 def _own_file(item: pytest.Item) -> Path:

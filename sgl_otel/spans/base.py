@@ -5,12 +5,11 @@ import sys
 import weakref
 from collections.abc import Mapping
 from functools import partial
-from types import TracebackType
 from typing import Any
 
 from opentelemetry import trace
 from opentelemetry.context import Context
-from opentelemetry.trace import SpanContext, Status, StatusCode
+from opentelemetry.trace import SpanContext
 
 from sgl_otel._core.otel_private import SPAN_KEY
 from sgl_otel.spans import contexts
@@ -60,12 +59,7 @@ class LiveSpan(trace.Span):
             raise
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        stack: TracebackType | None,
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, stack: object) -> None:
         try:
             self.leave(error)
             if not self.outlives_block:
@@ -136,36 +130,12 @@ class LiveSpan(trace.Span):
     def set_attribute(self, key: str, value: object) -> None:
         self.set_attributes({key: value})
 
-    def set_attributes(self, attributes: Mapping[str, object]) -> None:
+    def _record_nothing(self, *args: Any, **kwargs: Any) -> None:
         pass
 
-    def add_event(
-        self,
-        name: str,
-        attributes: Mapping[str, object] | None = None,
-        timestamp: int | None = None,
-    ) -> None:
-        pass
-
-    def add_link(
-        self, context: SpanContext, attributes: Mapping[str, object] | None = None
-    ) -> None:
-        pass
-
-    def update_name(self, name: str) -> None:
-        pass
-
-    def set_status(self, status: Status | StatusCode, description: str | None = None) -> None:
-        pass
-
-    def record_exception(
-        self,
-        exception: BaseException,
-        attributes: Mapping[str, object] | None = None,
-        timestamp: int | None = None,
-        escaped: bool = False,
-    ) -> None:
-        pass
+    # The rest of OpenTelemetry's interface.
+    set_attributes = add_event = add_link = _record_nothing
+    update_name = set_status = record_exception = _record_nothing
 
 
 class _NoSpan(LiveSpan):

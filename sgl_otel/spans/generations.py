@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from time import time_ns
-from types import TracebackType
 from typing import Any, TypeAlias
 
 from opentelemetry.context import Context
@@ -11,7 +10,7 @@ from opentelemetry.trace import SpanKind
 from sgl_otel._core import names
 from sgl_otel._core.errors import SettingError
 from sgl_otel._core.guard import contained, containing
-from sgl_otel._core.names import clients, genai
+from sgl_otel._core.names import genai
 from sgl_otel._core.sizes import clip
 from sgl_otel.spans import contexts, metrics, runtime
 from sgl_otel.spans.base import OFF, LiveSpan
@@ -27,11 +26,12 @@ _GENERATION_KEY = contexts.create_key("sgl_otel.generation")
 
 
 class LiveGeneration:
-    """What `generation()` gives its block. This one records nothing."""
+    """What `generation()` gives its block."""
 
     is_block = False
     """Made by the user's `generation()`, and not by an integration."""
     given_prompt: Prompt | None = None
+    _first_chunk_ns = 0
 
     def __init__(self, span: LiveSpan) -> None:
         self.span = span
@@ -40,12 +40,23 @@ class LiveGeneration:
         self.token_ids: dict[int, list[int]] = {}
         """The generated ids by choice, where the model runs in this process."""
         self.on_end: list[Callable[[LiveGeneration], None]] = []
+        self._running = [True]
+        self._pieces: list[str] = []
+        self._messages: dict[int, Mapping[str, Any]] = {}
 
     def prompt(self, prompt: Prompt) -> None:
         """Record the prompt: text, or a list of messages."""
+        if self.span.recording:
+            self.given_prompt = prompt
+            _record_prompt(self.span, prompt)
+            self.span.checkpoint()
 
     def chunk(self, piece: str) -> None:
         """Record a streamed piece. Unless `completion` follows, the pieces are the completion."""
+        if self.span.recording:
+            self._first_chunk_ns = self._first_chunk_ns or time_ns()
+            if piece:
+                self._pieces.append(piece)
 
     def completion(
         self,
@@ -55,6 +66,10 @@ class LiveGeneration:
         message: Mapping[str, Any] | None = None,
     ) -> None:
         """Record choice `index`. `message` is its OpenAI form, for tool calls and reasoning."""
+        if self.span.recording:
+            self.outputs[index] = ("" if text is None else values.safe_str(text), finish_reason)
+            if message is not None:
+                self._messages[index] = message
 
     def usage(
         self,
@@ -72,18 +87,29 @@ class LiveGeneration:
         )
 
     def end(self, end_time: int | None = None) -> None:
-        self.span.end(end_time)
+        try:
+            del self._running[0]  # Unlike after `pop`, no signal handler runs before the `try`.
+        except IndexError:
+            return
+        span, end = self.span, end_time
+        try:
+            end = end or time_ns()
+            if self._pieces and 0 not in self.outputs:
+                self.outputs[0] = ("".join(map(values.safe_str, self._pieces)), None)
+            if isinstance(span, RecordingSpan):
+                while self.on_end:
+                    with containing("a generation's end"):
+                        self.on_end.pop(0)(self)
+                self._record_result(span, end)
+        finally:
+            span.end(end)
+            span.carry(_GENERATION_KEY, None)  # A cycle would keep the text until a collection.
 
     def __enter__(self) -> "LiveGeneration":
         self.span.__enter__()
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        stack: TracebackType | None,
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, stack: object) -> None:
         try:
             self.span.leave(error)
         finally:
@@ -95,73 +121,9 @@ class LiveGeneration:
     async def __aexit__(self, *error: Any) -> None:
         self.__exit__(*error)
 
-
-class _Recording(LiveGeneration):
-    span: RecordingSpan
-
-    def __init__(self, span: RecordingSpan) -> None:
-        super().__init__(span)
-        self._running = [True]
-        self._pieces: list[str] = []
-        self._first_chunk_ns = 0
-        self._messages: dict[int, Mapping[str, Any]] = {}
-        span.carry(_GENERATION_KEY, self)
-
-    def prompt(self, prompt: Prompt) -> None:
-        self.given_prompt = prompt
-        if self.span.wants_content:
-            self._record_prompt(prompt)
-        self.span.checkpoint()
-
-    def chunk(self, piece: str) -> None:
-        if not self._first_chunk_ns:
-            self._first_chunk_ns = time_ns()
-        if piece:
-            self._pieces.append(piece)
-
-    def completion(
-        self,
-        text: str | None,
-        finish_reason: str | None = None,
-        index: int = 0,
-        message: Mapping[str, Any] | None = None,
-    ) -> None:
-        if type(text) is not str:
-            text = "" if text is None else values.safe_str(text)
-        self.outputs[index] = (text, finish_reason)
-        if message is not None:
-            self._messages[index] = message
-
-    def end(self, end_time: int | None = None) -> None:
-        try:
-            del self._running[0]  # Unlike after `pop`, no signal handler runs before the `try`.
-        except IndexError:
-            return
-        span, end = self.span, end_time
-        try:
-            end = end or time_ns()
-            if self._pieces and 0 not in self.outputs:
-                self.outputs[0] = ("".join(map(values.safe_str, self._pieces)), None)
-            while self.on_end:
-                with containing("a generation's end"):
-                    self.on_end.pop(0)(self)
-            self._record_result(end)
-        finally:
-            span.end(end)
-            span.carry(_GENERATION_KEY, None)  # A cycle would keep the text until a collection.
-
     @contained
-    def _record_prompt(self, prompt: Any) -> None:
-        if isinstance(prompt, (list, tuple)):
-            prompt = [each if _is_text_message(each) else values.plain(each) for each in prompt]
-        else:
-            prompt = values.safe_str(prompt)
-        if self.span.body.set_prompt(prompt):
-            self.span.body.attributes[clients.REQUEST_REDACTED] = True
-
-    @contained
-    def _record_result(self, end: int) -> None:
-        span, body = self.span, self.span.body
+    def _record_result(self, span: RecordingSpan, end: int) -> None:
+        body = span.body
         reasons = []
         for index, (text, reason) in sorted(self.outputs.items()):
             if reason := reason and clip(values.safe_str(body.label(reason))):
@@ -174,6 +136,16 @@ class _Recording(LiveGeneration):
             seconds = (self._first_chunk_ns - span.start_ns) / 1e9
             body.attributes.setdefault(genai.RESPONSE_TIME_TO_FIRST_CHUNK, seconds)
         metrics.record(body.attributes, (end - span.start_ns) / 1e9)
+
+
+@contained
+def _record_prompt(span: LiveSpan, prompt: Any) -> None:
+    if isinstance(span, RecordingSpan) and span.wants_content:
+        if isinstance(prompt, list | tuple):
+            prompt = [each if _is_text_message(each) else values.plain(each) for each in prompt]
+        else:
+            prompt = values.safe_str(prompt)
+        span.body.set_prompt(prompt)
 
 
 def _is_text_message(message: object) -> bool:
@@ -246,11 +218,12 @@ def start_generation(
         kind=kind,
         start_ns=start_ns,
     )
-    if not isinstance(span, RecordingSpan):
+    if not span.recording:
         return _OFF if span is OFF else LiveGeneration(span)
     if user_attributes:
         span.set_attributes(user_attributes)
-    started = _Recording(span)
+    started = LiveGeneration(span)
+    span.carry(_GENERATION_KEY, started)
     if prompt is not None:
         started.prompt(prompt)
     elif durable:

@@ -11,12 +11,10 @@ from urllib.parse import quote, unquote, urlsplit
 from opentelemetry import baggage
 from opentelemetry.baggage.propagation import W3CBaggagePropagator
 from opentelemetry.context import Context
-from opentelemetry.trace import NonRecordingSpan, SpanContext, TraceFlags
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from sgl_otel._core import names
 from sgl_otel._core.guard import contained, ignoring
-from sgl_otel._core.otel_private import SPAN_KEY
 from sgl_otel.spans import contexts, runtime
 from sgl_otel.spans.base import REGION_KEY, span_in
 from sgl_otel.spans.regions import public_region_name
@@ -25,8 +23,6 @@ from sgl_otel.spans.text.credentials import header_text
 
 TRACE_HEADERS = ("traceparent", "tracestate", "baggage")
 HEADERS = (*TRACE_HEADERS, names.REGION_HEADER)
-_TRACEPARENT = re.compile("00-([0-9a-f]{32})-([0-9a-f]{16})-(0[0-3])")
-_FLAGS = {f"{flags:02x}": TraceFlags(flags) for flags in range(4)}
 _PRIVATE_NETWORKS = (
     *("127.0.0.0/8", "10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "100.64.0.0/10"),
     *("169.254.0.0/16", "0.0.0.0/32", "::/127", "fc00::/7", "fe80::/10"),
@@ -101,21 +97,12 @@ def extract(headers: Mapping[str, object]) -> Context:
         for key, value in headers.items()
         if key.lower() in HEADERS and isinstance(value, str)
     }
-    context: dict[str, object] = _parent(found)
+    context = dict(TraceContextTextMapPropagator().extract(found, Context()))
     if (typed := found.get(names.REGION_HEADER)) and (name := _typed_name(typed)):
         context[REGION_KEY] = values.clean_name(name)
     elif name := _region_in(found.get("baggage", "")):
         context[REGION_KEY] = name
     return Context(context)
-
-
-def _parent(headers: Mapping[str, str]) -> dict[str, object]:
-    """A server calls this for each request, so the usual form skips the slower propagator."""
-    usual = _TRACEPARENT.fullmatch(headers.get("traceparent", ""))
-    if usual is None or "tracestate" in headers:
-        return dict(TraceContextTextMapPropagator().extract(headers, Context()))
-    identity = SpanContext(int(usual[1], 16), int(usual[2], 16), True, _FLAGS[usual[3]])
-    return {SPAN_KEY: NonRecordingSpan(identity)} if identity.is_valid else {}
 
 
 @lru_cache(maxsize=256)

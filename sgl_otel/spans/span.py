@@ -90,14 +90,14 @@ class RecordingSpan(LiveSpan):
         if self.wants_content:
             self.body.add_content(event_name, key, self.body.cleaner.text(text), time_ns())
 
+    @contained
     def add_event(
         self,
         name: str,
         attributes: Mapping[str, object] | None = None,
         timestamp: int | None = None,
     ) -> None:
-        with containing("add_event"):
-            self.body.add_event(name, attributes, int(timestamp or time_ns()))
+        self.body.add_event(name, attributes, int(timestamp or time_ns()))
 
     def add_link(
         self, context: SpanContext, attributes: Mapping[str, object] | None = None
@@ -272,6 +272,7 @@ def start_span(
 def _start(owner: Runtime, name: str, parent: Context, kind: SpanKind, start_ns: int) -> LiveSpan:
     parent_span = span_in(parent)
     above = parent_span.get_span_context()
+    is_root = not above.is_valid
     if isinstance(parent_span, RecordingSpan):
         parent_span.has_children = True
     twin = None
@@ -280,9 +281,9 @@ def _start(owner: Runtime, name: str, parent: Context, kind: SpanKind, start_ns:
         twin = contexts.call_isolated(start_twin, name, parent, kind)
         identity, sampled = twin.get_span_context(), twin.is_recording()
     else:
-        trace_id = above.trace_id if above.is_valid else ids.getrandbits(128) or 1
+        trace_id = (ids.getrandbits(128) or 1) if is_root else above.trace_id
         if owner.sampler is None:
-            sampled = not above.is_valid or above.trace_flags.sampled
+            sampled = is_root or above.trace_flags.sampled
         else:
             verdict = owner.sampler.should_sample(parent, trace_id, name, kind)
             sampled = verdict.decision.name == "RECORD_AND_SAMPLE"
@@ -290,7 +291,7 @@ def _start(owner: Runtime, name: str, parent: Context, kind: SpanKind, start_ns:
         identity = SpanContext(trace_id, ids.getrandbits(64) or 1, False, flags, above.trace_state)
     if not sampled:
         return LiveSpan(identity, parent)
-    parent_id = above.span_id.to_bytes(8, "big").hex() if above.is_valid else ""
+    parent_id = "" if is_root else f"{above.span_id:016x}"
     span = RecordingSpan(owner, name, identity, parent, parent_id, kind, start_ns)
     span.twin = twin
     return span

@@ -8,7 +8,7 @@ from sgl_otel.wire.decoder import Decoder
 from sgl_otel.wire.documents import parse_json
 from sgl_otel.wire.encoder import encode
 from sgl_otel.wire.protocol import ANY_OBJECT, SEVERAL_SCHEMAS, Protocol, Request
-from sgl_otel.wire.reply import CUT_REASONS, FILTERED_REASONS, Choice, Failure, Reply, Usage
+from sgl_otel.wire.reply import CUT_REASONS, FILTERED_REASONS, Choice, Failure, Reply
 from sgl_otel.wire.routes import PROTOCOLS, may_be_model_url, protocol_at, request_at
 from sgl_otel.wire.tools import tool_call_problems
 
@@ -24,7 +24,6 @@ __all__ = [
     "Protocol",
     "Reply",
     "Request",
-    "Usage",
     "encode",
     "may_be_model_url",
     "parse_json",

@@ -10,7 +10,7 @@ import msgspec
 from sgl_otel._core.guard import reraise_interruption
 from sgl_otel.wire import framing
 from sgl_otel.wire.documents import WRONG_SHAPE, parse_json
-from sgl_otel.wire.protocol import Assembler, Request
+from sgl_otel.wire.protocol import Request
 from sgl_otel.wire.reply import Reply, error_in
 
 MAX_BUFFERED_BYTES = 1 << 20
@@ -94,7 +94,7 @@ class _Stream:
     def __init__(self, request: Request, split: framing.Split) -> None:
         self._request = request
         self._split = split
-        self.assembler: Assembler = request.protocol.assembler(request)
+        self.assembler = request.protocol.assembler()
         self._has_begun = self._has_ended = self._is_malformed = False
         self._added = 0
         """Events other than pings, which a client does not pass to its caller."""

@@ -45,6 +45,16 @@ class Assembler:
         raise NotImplementedError
 
 
+class _LastEvent(Assembler):
+    _last: Fields | None = None
+
+    def add(self, event: Fields) -> None:
+        self._last = event
+
+    def body(self) -> Any:
+        return self._last
+
+
 class Protocol:
     """The defaults are OpenAI's, whose request fields most servers have borrowed."""
 
@@ -65,6 +75,9 @@ class Protocol:
     """Each server-sent event has an `event:` line."""
     has_end_marker = False
     """A stream ends with `data: [DONE]`."""
+
+    def __init__(self, assembler: type[Assembler] = _LastEvent) -> None:
+        self.assembler = assembler
 
     def accepts(self, path: str, body: RequestBody) -> bool:
         """Tells a model call from another API's use of the path, by the body's keys alone."""
@@ -101,9 +114,6 @@ class Protocol:
     def read(self, body: Any, request: Request) -> Reply:
         """It may raise any of WRONG_SHAPE."""
         raise NotImplementedError
-
-    def assembler(self, request: Request) -> Assembler:
-        return _LastEvent()
 
     def events(self, body: Any, request: Request, is_whole: bool) -> Iterator[Fields]:
         """A stream that adds up to the body, without its closing events unless it `is_whole`."""
@@ -206,16 +216,6 @@ class Request(NamedTuple):
         except WRONG_SHAPE as error:
             reraise_interruption(error)
             return Reply(is_malformed=True)
-
-
-class _LastEvent(Assembler):
-    _last: Fields | None = None
-
-    def add(self, event: Fields) -> None:
-        self._last = event
-
-    def body(self) -> Any:
-        return self._last
 
 
 def has_any(body: RequestBody, *fields: str) -> bool:

@@ -5,6 +5,7 @@ import re
 import pytest
 
 from tests.support.docs import blocks
+from tests.support.recorded import everything_in
 from tests.support.scripted import Failure, chat
 
 pytestmark = pytest.mark.slow
@@ -69,10 +70,12 @@ def test_a_file_is_recorded_played_and_refreshed_but_never_by_a_failed_run(run, 
     run(rule="Be thorough.").assert_outcomes(passed=1)
 
 
-def test_a_file_is_struck_and_redacted_and_a_changed_reply_is_warned_of(pytester, server):
+def test_a_file_is_struck_and_redacted_and_a_changed_reply_is_warned_of(
+    pytester, server, monkeypatch
+):
     pytester.makepyfile(
         test_app=f"""
-        import pytest, requests, sgl_otel
+        import os, pytest, requests, sgl_otel
 
         @pytest.fixture
         def app():
@@ -82,17 +85,20 @@ def test_a_file_is_struck_and_redacted_and_a_changed_reply_is_warned_of(pytester
 
         @pytest.mark.playback
         def test_chat(app):
-            for said in ("I am Ann.", "password: hunter22"):
+            for said in ("I am Ann.", "password: hunter22, or " + os.environ["KEY"]):
                 body = dict(model="m", messages=[dict(role="user", content=said)])
-                assert requests.post("{server.url}/v1/chat/completions", json=body).ok
+                url, key = "{server.url}/v1/chat/completions", os.environ["KEY"]
+                assert requests.post(url, json=body, headers=dict(authorization=key)).ok
     """
     )
-    server.reply(chat("Hello."), chat("Ann's password: hunter22"))
-    said = pytester.runpytest_subprocess("--record-calls").stdout.str()
+    monkeypatch.setenv("KEY", "sk-marker-0123456789")
+    server.reply(chat("Hello."), chat("Ann's password: hunter22, or sk-marker-0123456789"))
+    said = pytester.runpytest_subprocess("--record-calls", "-n1").stdout.str()
 
     assert re.findall(r"the reply of call (\d) will not be played as it came", said) == ["2"]
     text = (pytester.path / "recordings/test_app/test_chat.yaml").read_text()
     assert ("I am *." in text, "Ann" in text, "hunter22" in text) == (True, False, False)
+    assert "sk-marker" not in everything_in(pytester.path)  # The test's data folder was there too.
     pytester.runpytest_subprocess().assert_outcomes(passed=1)
     assert len(server.requests) == 2
 

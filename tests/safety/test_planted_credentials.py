@@ -20,8 +20,7 @@ import requests
 from opentelemetry.sdk.trace import TracerProvider
 
 import sgl_otel
-from tests.support.http_libraries import LIBRARIES, NO_CERTIFICATES, post
-from tests.support.jaeger import free_ports
+from tests.support.http_libraries import LIBRARIES, NO_CERTIFICATES, post, refusing_url
 from tests.support.programs import cli
 from tests.support.receiver import Receiver
 from tests.support.scripted import Failure, Server, chat, chat_stream, delta
@@ -106,7 +105,6 @@ def through_requests(server, key):
 
 
 def failures(server, key):
-    closed = f"http://127.0.0.1:{free_ports(1)[0]}"
     options = {"base_url": server.url, "max_retries": 0}
 
     def refused(send, sent):
@@ -115,7 +113,8 @@ def failures(server, key):
 
     for path in (CHAT, "/search"):
         for library in LIBRARIES:
-            yield lambda: post(library, f"{closed}{path}?key={key('refused connection')}", ASK)
+            with refusing_url() as closed:
+                yield lambda: post(library, f"{closed}{path}?key={key('refused connection')}", ASK)
             header = {"x-api-key": key(f"{library} line end") + "\n"}
             yield lambda: post(library, server.url + path, ASK, headers=header)
             yield lambda: refused(

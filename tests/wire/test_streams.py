@@ -202,4 +202,4 @@ def test_runs_of_alike_chunks_are_joined_and_add_up_to_the_same(separators):
         assert decoded(CHAT, chunks).body == one_by_one.body, seed
 
     alike = b"".join(sse([{"choices": [{"delta": {"content": f'"{n}'}}]} for n in range(99)]))
-    assert CHAT.protocol.assembler(CHAT).condense(alike).count(b"data:") == 4
+    assert CHAT.protocol.assembler().condense(alike).count(b"data:") == 4

@@ -52,8 +52,7 @@ def _record_prompt(
         return field if prompt == given else None
     if prompt is not None:
         generation.given_prompt = prompt
-        if span.body.set_prompt(prompt):
-            span.set({clients.REQUEST_REDACTED: True})
+        span.body.set_prompt(prompt)
     return field
 
 

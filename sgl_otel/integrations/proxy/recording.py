@@ -9,7 +9,7 @@ from yarl import URL
 
 from sgl_otel import wire
 from sgl_otel._core import names
-from sgl_otel._core.guard import contained, ignoring
+from sgl_otel._core.guard import contained, ignoring, lose
 from sgl_otel.integrations.clients import background
 from sgl_otel.integrations.clients.attempts import Attempt, start_attempt
 from sgl_otel.integrations.clients.calls import start_call
@@ -73,7 +73,9 @@ def start(method: str, url: URL, headers: CIMultiDict[str], body: bytes) -> Prox
     if headers.get("content-encoding", "identity") != "identity":
         with ignoring(zlib.error):
             body = zlib.decompressobj(_GZIP_OR_DEFLATE).decompress(body, MAX_REQUEST_BYTES)
-    if request := wire.request_at(url.raw_path, wire.parse_json(body)):
+    if (fields := wire.parse_json(body)) is None and "content-encoding" in headers:
+        lose("request not read", "a request was not recorded: only gzip and deflate can be read")
+    if request := wire.request_at(url.raw_path, fields):
         attempt = _start(request, url, headers)
     else:  # A poll for a background response, whose result is recorded below its request.
         attempt = start_attempt(method, str(url), headers, None)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from sgl_otel._core.guard import lose
-from sgl_otel._core.names import genai
+from sgl_otel._core.names import clients, genai
 from sgl_otel.journal.records import Attributes, Completion, Content, Event, Json
 from sgl_otel.spans.text import values
 from sgl_otel.spans.text.cleaning import Cleaner
@@ -12,16 +12,10 @@ from sgl_otel.spans.text.cleaning import Cleaner
 MAX_CONTENT_BYTES = 64 << 20
 
 _SURELY_FITS = MAX_CONTENT_BYTES // 4
-_FEW = 64
 
 
 class Body:
     """A span's attributes, events and text."""
-
-    __slots__ = (
-        *("attributes", "choices", "cleaner", "contents", "cut", "events"),
-        *("label", "prompt", "redact", "redacts"),
-    )
 
     def __init__(self, cleaner: Cleaner) -> None:
         self.cleaner = cleaner
@@ -46,8 +40,6 @@ class Body:
                 or kind in (float, bool)
             ):
                 kept[key] = value
-            elif kind is list and len(value) <= _FEW and all(map(_is_word, value)):
-                kept[key] = value[:]  # Such as a server's request ids, in a fifth of the time.
             else:
                 kept[key] = self._bounded(key, value if kind is Json else values.to_value(value))
 
@@ -74,18 +66,19 @@ class Body:
         """Clean text of any size. It replaces earlier text of the same event and key."""
         self.contents[event, key] = Content(event, key, now, self._bounded(key, text))
 
-    def set_prompt(self, prompt: str | list[Any]) -> bool:
-        """Text, or messages in JSON's types. Returns whether `redact` has changed it."""
+    def set_prompt(self, prompt: str | list[Any]) -> None:
+        """Text, or messages in JSON's types."""
         cleaner = self.cleaner
         if isinstance(prompt, str):
             text = cleaner.redact(before := cleaner.without_secrets(prompt))
-            self.prompt = self._bounded(genai.PROMPT, text)
-            return text != before
-        members = encoded = list(map(cleaner.encode, prompt))
-        if self.redacts:
-            members = list(map(cleaner.redacted, encoded))
-        self.prompt = self._bounded(genai.PROMPT, Json(members, "array"))
-        return members is not encoded and members != encoded
+            self.prompt, is_redacted = self._bounded(genai.PROMPT, text), text != before
+        else:
+            encoded = list(map(cleaner.encode, prompt))
+            members = list(map(cleaner.redacted, encoded)) if self.redacts else encoded
+            self.prompt = self._bounded(genai.PROMPT, Json(members, "array"))
+            is_redacted = members != encoded
+        if is_redacted:
+            self.attributes[clients.REQUEST_REDACTED] = True
 
     def set_json(self, key: str, value: Any) -> None:
         """A value in JSON's types, such as a reply's body, as an attribute."""
@@ -108,7 +101,3 @@ class Body:
         lose("text cut", f"a text of {len(data):,} bytes was cut to the limit of 64 MiB")
         self.cut += (key,)
         return data[:MAX_CONTENT_BYTES].decode(errors="ignore")
-
-
-def _is_word(value: object) -> bool:
-    return type(value) is str and len(value) <= _FEW and value.isascii()

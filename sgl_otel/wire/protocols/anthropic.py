@@ -37,9 +37,6 @@ class _Messages(Protocol):
         error = error_in(body) or failed_choice(choices)
         return Reply(body.get("id"), body.get("model"), choices, _usage(body.get("usage")), error)
 
-    def assembler(self, request: Request) -> Assembler:
-        return _Blocks()
-
     def events(self, body: Any, request: Request, is_whole: bool) -> Iterator[Fields]:
         if "content" in body:
             ending = {key: body[key] for key in _IN_LAST_DELTA if key in body}
@@ -173,4 +170,4 @@ def _block_events(index: int, block: Fields) -> Iterator[Fields]:
     yield {"type": "content_block_stop", "index": index}
 
 
-MESSAGES = _Messages()
+MESSAGES = _Messages(_Blocks)

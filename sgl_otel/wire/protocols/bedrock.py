@@ -50,9 +50,6 @@ class _Converse(Protocol):
         model = at(body, "trace", "promptRouter", "invokedModelId")
         return Reply(None, model, choices, usage, error_in(body) or failed_choice(choices))
 
-    def assembler(self, request: Request) -> Assembler:
-        return _ContentBlocks()
-
     def events(self, body: Any, request: Request, is_whole: bool) -> Iterator[Fields]:
         if message := at(body, "output", "message"):
             yield {"messageStart": without(message, "content")}
@@ -132,4 +129,4 @@ def _definition(tool: Any) -> object:
     return {"type": kind, "name": kind, **tool} if kind else tool
 
 
-CONVERSE = _Converse()
+CONVERSE = _Converse(_ContentBlocks)

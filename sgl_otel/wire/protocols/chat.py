@@ -7,7 +7,7 @@ from sgl_otel._core.names import clients, genai
 from sgl_otel.wire import deltas
 from sgl_otel.wire.documents import Fields, as_text, at, without
 from sgl_otel.wire.messages import ASSISTANT, read_message, read_parts
-from sgl_otel.wire.protocol import Assembler, Protocol, Request, RequestBody, has_any
+from sgl_otel.wire.protocol import Protocol, Request, RequestBody, has_any
 from sgl_otel.wire.protocols.chat_chunks import Chunks
 from sgl_otel.wire.reply import Failure, Reply, Usage, count, error_in, failed_choice, make_choice
 
@@ -42,9 +42,6 @@ class _Chat(Protocol):
             choices.sort(key=lambda choice: choice.index)
         error = error or failed_choice(choices)
         return Reply(body.get("id"), body.get("model"), tuple(choices), _usage(body), error)
-
-    def assembler(self, request: Request) -> Assembler:
-        return Chunks()
 
     def events(self, body: Any, request: Request, is_whole: bool) -> Iterator[Fields]:
         head = {
@@ -144,5 +141,5 @@ def _pieces(choice: Fields) -> Iterator[Fields]:
     yield {**place, **without(choice, "message"), "delta": {}}
 
 
-CHAT = _Chat()
-COMPLETIONS = _Completions()
+CHAT = _Chat(Chunks)
+COMPLETIONS = _Completions(Chunks)

@@ -99,9 +99,6 @@ class _GenerateContent(Protocol):
         )
         return Reply(body.get("responseId"), body.get("modelVersion"), tuple(choices), usage, error)
 
-    def assembler(self, request: Request) -> Assembler:
-        return _Candidates()
-
     def events(self, body: Any, request: Request, is_whole: bool) -> Iterator[Fields]:
         head = {key: body[key] for key in ("responseId", "modelVersion") if key in body}
         last = []
@@ -194,4 +191,4 @@ def _json_schema(schema: Any) -> Any:
     return {"anyOf": [converted, {"type": "null"}]} if schema.get("nullable") else converted
 
 
-GENERATE_CONTENT = _GenerateContent()
+GENERATE_CONTENT = _GenerateContent(_Candidates)

@@ -74,9 +74,6 @@ class _Interactions(Protocol):
         )
         return Reply(body.get("id"), body.get("model"), choices, usage, error, status)
 
-    def assembler(self, request: Request) -> Assembler:
-        return _Steps()
-
     def events(self, body: Any, request: Request, is_whole: bool) -> Iterator[Fields]:
         head = without(body, "steps", "error")
         started = {**without(head, "usage"), "status": "in_progress"}
@@ -152,4 +149,4 @@ def _pieces(step: Fields) -> tuple[Fields, list[Fields]]:
     return without(step, "content"), pieces
 
 
-INTERACTIONS = _Interactions()
+INTERACTIONS = _Interactions(_Steps)

@@ -53,9 +53,6 @@ class _Invoke(Protocol):
         is_done = _METRICS in body or not request.is_streamed
         return Reply(body.get("id"), None, choices, Usage(sent, made), error, is_done=is_done)
 
-    def assembler(self, request: Request) -> Assembler:
-        return _Texts()
-
     def events(self, body: Any, request: Request, is_whole: bool) -> Iterator[Fields]:
         if rest := without(body, "error"):
             yield rest
@@ -84,4 +81,4 @@ def _add(whole: Fields, piece: Fields) -> None:
             deltas.update(whole, {key: value})
 
 
-INVOKE = _Invoke()
+INVOKE = _Invoke(_Texts)

@@ -41,9 +41,6 @@ class _OllamaChat(Protocol):
         usage = Usage(count(body, "prompt_eval_count"), count(body, "eval_count"))
         return Reply(None, body.get("model"), tuple(choices), usage, error_in(body))
 
-    def assembler(self, request: Request) -> Assembler:
-        return _Lines()
-
     def events(self, body: Any, request: Request, is_whole: bool) -> Iterator[Fields]:
         head = {**{key: body[key] for key in ("model", "created_at") if key in body}, "done": False}
         if isinstance(message := body.get("message"), dict):
@@ -85,5 +82,5 @@ def _pieces(fields: Fields, text_key: str) -> Iterator[Fields]:
         yield from ({key: word} for word in deltas.words(fields.get(key) or ""))
 
 
-CHAT = _OllamaChat()
-GENERATE = _OllamaGenerate()
+CHAT = _OllamaChat(_Lines)
+GENERATE = _OllamaGenerate(_Lines)

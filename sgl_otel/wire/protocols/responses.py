@@ -72,9 +72,6 @@ class _Responses(Protocol):
         usage = read_usage(body.get("usage"))
         return Reply(body.get("id"), body.get("model"), choices, usage, error, status)
 
-    def assembler(self, request: Request) -> Assembler:
-        return _Items()
-
     def events(self, body: Any, request: Request, is_whole: bool) -> Iterator[Fields]:
         started: Fields = {
             **body,
@@ -171,4 +168,4 @@ def _text_events(name: str, key: str, holder: Fields, place: Fields) -> Iterator
         yield {"type": f"{name}.done", **place, **named, key: text}
 
 
-RESPONSES = _Responses()
+RESPONSES = _Responses(_Items)

@@ -49,9 +49,6 @@ class _Generate(Protocol):
         reply_id = metas[0].get("id") if metas else None
         return Reply(reply_id, None, tuple(choices), usage, error, has_text=has_text)
 
-    def assembler(self, request: Request) -> Assembler:
-        return _Outputs()
-
     def events(self, body: Any, request: Request, is_whole: bool) -> Iterator[Fields]:
         for position, output in enumerate(as_list(body)):
             output = {"index": position, **output} if isinstance(body, list) else output
@@ -147,4 +144,4 @@ class _Output:
         return [self._longest[:length] for length in self._lengths]
 
 
-GENERATE = _Generate()
+GENERATE = _Generate(_Outputs)
