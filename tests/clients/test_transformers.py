@@ -151,17 +151,19 @@ def test_a_model_that_only_pads_is_shown_to_run_to_its_limit():
     assert has(generation(), {"gen_ai.response.finish_reasons": ["length"]})
 
 
-def test_a_row_that_a_criterion_stopped_is_shown_without_its_padding():
+@pytest.mark.parametrize("padding", [0, 2], ids=["its own token", "the end token"])
+def test_a_row_that_a_criterion_stopped_is_shown_without_its_padding(padding):
     def stop_the_first(ids, scores, **_):
         return torch.tensor([True, False])
 
-    options = {"max_new_tokens": 3, "pad_token_id": 0, "suppress_tokens": [0, 2]}
+    options = {"max_new_tokens": 3, "pad_token_id": padding, "suppress_tokens": [0, 2]}
     with sgl_otel.region("R"):
         prompts = torch.tensor([[5], [6]])
         tiny_llama().generate(prompts, stopping_criteria=[stop_the_first], **options)
 
     rows = sorted(region().generations, key=lambda row: row.attributes["sgl.batch.index"])
     assert [len(json.loads(row.completion)) for row in rows] == [1, 3]
+    assert [row.attributes["gen_ai.usage.output_tokens"] for row in rows] == [1, 3]
 
 
 def test_an_end_token_that_the_caller_turned_off_does_not_cut_the_completion():

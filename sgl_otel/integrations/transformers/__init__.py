@@ -11,7 +11,7 @@ from opentelemetry.context import Context
 from sgl_otel._core.guard import contained, containing
 from sgl_otel._core.patcher import Integration, Wrap
 from sgl_otel.integrations.transformers.arguments import GenerateArguments
-from sgl_otel.integrations.transformers.generate_call import RECORD_KEY, GenerateCall
+from sgl_otel.integrations.transformers.generate_call import CALL_KEY, GenerateCall
 from sgl_otel.integrations.transformers.tokenizers import note_encoding
 from sgl_otel.spans import contexts
 from sgl_otel.spans.generations import BATCH_KEY
@@ -54,10 +54,17 @@ def _start(original: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> G
 
 def _processors(original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
     processors = original(model, *args, **kwargs)
-    record: Any = contexts.get_current().get(RECORD_KEY)
-    if record is not None:
-        record.attach(model, args[0] if args else kwargs.get("generation_config"), processors)
+    if isinstance(call := contexts.get_current().get(CALL_KEY), GenerateCall):
+        config = args[0] if args else kwargs.get("generation_config")
+        call.note_processors(model, config, processors)
     return processors
+
+
+def _criteria(original: Callable[..., Any], criteria: Any, /, *args: Any, **kwargs: Any) -> Any:
+    is_finished = original(criteria, *args, **kwargs)
+    if args and isinstance(call := contexts.get_current().get(CALL_KEY), GenerateCall):
+        call.note_finished(args[0], is_finished)
+    return is_finished
 
 
 def _new_streamer(
@@ -97,6 +104,7 @@ def _encode(original: Callable[..., Any], tokenizer: Any, /, *args: Any, **kwarg
 
 
 _streamers: "weakref.WeakKeyDictionary[Any, Context]" = weakref.WeakKeyDictionary()
+_CRITERIA = "transformers.generation.stopping_criteria"
 _GENERATION = "transformers.generation.utils"
 _TOKENIZERS = "transformers.tokenization_utils_base"
 
@@ -105,6 +113,7 @@ INTEGRATION = Integration(
     [
         Wrap(_GENERATION, "GenerationMixin.generate", _generate),
         Wrap(_GENERATION, "GenerationMixin._get_logits_processor", _processors),
+        Wrap(_CRITERIA, "StoppingCriteriaList.__call__", _criteria),
         Wrap("transformers.generation.streamers", "TextStreamer.__init__", _new_streamer),
         Wrap(_TOKENIZERS, "PreTrainedTokenizerBase.__call__", _encode),
         Wrap(_TOKENIZERS, "PreTrainedTokenizerBase.encode", _encode),

@@ -1,6 +1,6 @@
 """The arguments of one `generate` call, and what they say about its output."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -10,7 +10,7 @@ _DEFAULT_NEW_TOKENS = 20
 @dataclass(frozen=True)
 class GeneratedRow:
     ids: list[int]
-    """With its end token, and without the padding after it."""
+    """With its end token."""
     finish_reason: Literal["stop", "length"]
     has_end_token: bool = False
 
@@ -69,19 +69,13 @@ class GenerateArguments:
         total = self.setting("max_length")
         return _DEFAULT_NEW_TOKENS if total is None else total - self.prefix_length
 
-    def trim(self, rows: Sequence[list[int]], max_tokens: int) -> list[GeneratedRow]:
-        """Take the padding off each row of generated ids, and say why it ended."""
-        ends, padding = self.end_ids, [self.setting("pad_token_id")]
-        # A row that a criterion has stopped is padded while the others go on. Any other padding
-        # token is the model's own, and often the first sign that the model is broken.
-        has_criteria = self.setting("stop_strings") or self.given.get("stopping_criteria")
-        is_padded = has_criteria and any(ids[-1:] != padding for ids in rows)
-        trimmed = []
-        for ids in rows:
-            if (end := next((at for at, id_ in enumerate(ids) if id_ in ends), None)) is not None:
-                trimmed.append(GeneratedRow(ids[: end + 1], "stop", has_end_token=True))
-                continue
-            while is_padded and len(ids) > 1 and ids[-1:] == padding:
-                ids = ids[:-1]
-            trimmed.append(GeneratedRow(ids, "length" if len(ids) >= max_tokens else "stop"))
-        return trimmed
+    @property
+    def has_beams(self) -> bool:
+        return (self.setting("num_beams") or 1) > 1
+
+    def generated(self, ids: list[int], max_tokens: int) -> GeneratedRow:
+        """A row's generated ids, up to its end token."""
+        ends = self.end_ids
+        if (end := next((at for at, token in enumerate(ids) if token in ends), None)) is not None:
+            return GeneratedRow(ids[: end + 1], "stop", has_end_token=True)
+        return GeneratedRow(ids, "length" if len(ids) >= max_tokens else "stop")

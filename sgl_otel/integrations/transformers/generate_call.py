@@ -2,6 +2,7 @@
 
 import sys
 from contextlib import AbstractContextManager, nullcontext
+from itertools import compress
 from typing import TYPE_CHECKING, Any
 
 from opentelemetry.context import Context
@@ -21,7 +22,7 @@ from sgl_otel.spans.span import OFF
 if TYPE_CHECKING:
     from sgl_otel.integrations.transformers.generate_record import GenerateRecord
 
-RECORD_KEY = contexts.create_key("sgl_otel.generate_record")
+CALL_KEY = contexts.create_key("sgl_otel.generate_call")
 
 _SAMPLING = ("temperature", "top_p", "top_k", "min_p", "typical_p")
 _PARAMETERS = (
@@ -57,12 +58,24 @@ class GenerateCall:
         self._is_recording = self._rows[0].span.recording
         self._prompts: list[list[int]] = []
         self._record: GenerateRecord | None = None
+        self._stops: list[tuple[int, Any]] = []
+        """After each step of a batch: the rows' length, and which of them are finished."""
         if self._is_recording:
+            self.context = contexts.set_value(CALL_KEY, self, self.context)
             self._record_prompts()
             self._start_record()
 
     def tapping(self) -> AbstractContextManager[None]:
         return (self._record and self._record.tapping()) or nullcontext()
+
+    def note_processors(self, model: Any, config: Any, processors: list[Any]) -> None:
+        if self._record is not None:
+            self._record.attach(model, config, processors)
+
+    @contained
+    def note_finished(self, sequences: Any, is_finished: Any) -> None:
+        if len(sequences) > 1 and not self._arguments.has_beams:
+            self._stops.append((sequences.shape[1], is_finished))
 
     @contained
     def first_token(self) -> None:
@@ -74,10 +87,11 @@ class GenerateCall:
         if not self._is_recording:
             return
         whole = getattr(output, "sequences", output)
+        arguments, rows = self._arguments, self._without_padding(whole.tolist())
         if self._record is not None:
-            self._record.write(self._prompts, whole, self._tokenizer)
-        arguments = self._arguments
-        outputs = arguments.trim(whole[:, arguments.prefix_length :].tolist(), arguments.max_tokens)
+            self._record.write(self._prompts, whole, rows, self._tokenizer)
+        start, limit = arguments.prefix_length, arguments.max_tokens
+        outputs = [arguments.generated(ids[start:], limit) for ids in rows]
         count = len(outputs) // len(self._rows)
         for row, generation in enumerate(self._rows):
             choices = outputs[row * count : (row + 1) * count]
@@ -105,7 +119,6 @@ class GenerateCall:
             from sgl_otel.integrations.transformers.generate_record import GenerateRecord
 
             self._record = GenerateRecord(self._arguments, self._rows)
-            self.context = contexts.set_value(RECORD_KEY, self._record, self.context)
 
     @contained
     def _record_prompts(self) -> None:
@@ -127,6 +140,22 @@ class GenerateCall:
             generation.usage(input_tokens=len(ids))
             if (text := self._text(generation, ids, special=True)) is not None:
                 generation.prompt(text)
+
+    def _without_padding(self, rows: list[list[int]]) -> list[list[int]]:
+        """A finished row is padded while the others go on, often with the end token.
+
+        Only the stopping criteria tell that apart from a model that writes the same token itself.
+        """
+        padding, ends = self._arguments.setting("pad_token_id"), self._arguments.end_ids
+        for length, is_finished in self._stops:
+            for ids in compress(rows, is_finished.tolist()):
+                if {padding, *ends}.issuperset(ids[length:]):
+                    del ids[length:]
+        if self._arguments.has_beams and padding not in ends:
+            for ids in rows:
+                while len(ids) > self._arguments.prefix_length and ids[-1] == padding:
+                    ids.pop()
+        return rows
 
     def _text(self, generation: LiveGeneration, ids: list[int], *, special: bool) -> str | None:
         span = generation.span

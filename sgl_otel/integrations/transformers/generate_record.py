@@ -59,8 +59,7 @@ class GenerateRecord:
             return nullcontext()
         # Beams change rows, and drafts share them with the prompt. Their steps are still checked.
         has_drafts = arguments.setting("assistant_model") is not None
-        has_beams = (arguments.setting("num_beams") or 1) > 1
-        if has_beams or has_drafts or arguments.setting("prompt_lookup_num_tokens"):
+        if arguments.has_beams or has_drafts or arguments.setting("prompt_lookup_num_tokens"):
             return generating(model, ())
         mask, paddings = arguments.given.get("attention_mask"), [0] * count
         if mask is not None and mask.ndim == 2 and len(mask) == count:
@@ -95,7 +94,14 @@ class GenerateRecord:
         return scores
 
     @contained
-    def write(self, prompts: Sequence[list[int]], sequences: torch.Tensor, tokenizer: Any) -> None:
+    def write(
+        self,
+        prompts: list[list[int]],
+        sequences: torch.Tensor,
+        rows: list[list[int]],
+        tokenizer: Any,
+    ) -> None:
+        """`rows` are the `sequences` without their padding."""
         if self._config is None or not prompts:
             return
         self._score(sequences)
@@ -103,7 +109,7 @@ class GenerateRecord:
         start, count = self._length + 1 - len(self._entries), len(sequences) // len(prompts)
         entries = torch.stack(self._entries, 1).cpu().numpy()
         limit = parameters.setdefault("max_tokens", self._config.max_length - start)
-        outputs = arguments.trim(sequences[:, start : self._length + 1].tolist(), limit)
+        outputs = [arguments.generated(ids[start : self._length + 1], limit) for ids in rows]
         choices = [
             _choice(str(at % count), output, entries[at], len(sequences))
             for at, output in enumerate(outputs)
