@@ -1,7 +1,5 @@
 """What an integration tells the recorder: a server's batches, their tokens, and the model."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager

@@ -1,7 +1,5 @@
 """The thread that carries out `sgl-otel dump save` and `dump set` in a recording process."""
 
-from __future__ import annotations
-
 import os
 import socket
 import threading

@@ -1,7 +1,5 @@
 """Turns dumps on and off, in step with `configure()`, `flush()` and `shutdown()`."""
 
-from __future__ import annotations
-
 import importlib
 import multiprocessing
 import os

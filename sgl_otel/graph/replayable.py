@@ -1,7 +1,5 @@
 """Turns a function into a graph: a CUDA graph on a GPU, and a `make_fx` trace on a CPU."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any
 

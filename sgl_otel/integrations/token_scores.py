@@ -1,7 +1,5 @@
 """Reduces rows of logits to the entries of `_core/logprobs.py`, on their device."""
 
-from __future__ import annotations
-
 import torch
 
 from sgl_otel._core.logprobs import ID_BYTES, MASK_UNKNOWN, TOP

@@ -218,6 +218,15 @@ def test_a_lasting_nan_is_saved_once_and_again_after_its_dumps_are_deleted(recor
     assert numbers(recorded) == [29, 30]
 
 
+def test_a_lasting_nan_that_cannot_be_written_is_logged_once(recorded, tmp_path, caplog):
+    (tmp_path / "file").touch()
+    gdebug.enable(mode="flight", directory=tmp_path / "file" / "dumps")
+    for _ in range(3):
+        one_step({"x": NAN})
+        assert recorded.files() == []
+    assert caplog.text.count("NaN or Inf first") == 1
+
+
 def test_a_request_that_stays_bad_between_other_steps_is_saved_once(recorded):
     gdebug.enable(mode="flight", keep=1)
     for step in range(6):

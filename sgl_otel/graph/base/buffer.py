@@ -1,7 +1,5 @@
 """A block of bytes that holds tensors of any dtype."""
 
-from __future__ import annotations
-
 import ctypes
 from collections.abc import Sequence
 

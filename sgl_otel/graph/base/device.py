@@ -1,7 +1,5 @@
 """The memory and the side stream that the recorder keeps for each device."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager

@@ -1,7 +1,5 @@
 """A running request's fingerprint: which of its rows are projected, and which of those are kept."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple

@@ -3,8 +3,6 @@
 In CUDA's default error mode, a wait or a query on any thread invalidates every capture.
 """
 
-from __future__ import annotations
-
 import os
 import threading
 import time

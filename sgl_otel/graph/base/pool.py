@@ -1,7 +1,5 @@
 """A page allocator over one buffer. Its size bounds the memory that pending steps hold."""
 
-from __future__ import annotations
-
 import threading
 import time
 from collections.abc import Callable, Iterable

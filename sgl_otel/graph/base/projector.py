@@ -1,7 +1,5 @@
 """Projects rows for a fingerprint, on their own device."""
 
-from __future__ import annotations
-
 import math
 
 import torch

@@ -4,8 +4,6 @@ Flight mode needs each row's range: its minimum and maximum, which show any NaN 
 Stats mode adds each row's moments, which it may fold into totals for real rows and for padding.
 """
 
-from __future__ import annotations
-
 import math
 from functools import lru_cache
 

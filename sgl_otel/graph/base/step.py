@@ -1,7 +1,5 @@
 """One step, from its start on the calling thread until it is checked."""
 
-from __future__ import annotations
-
 import os
 import threading
 import time

@@ -4,8 +4,6 @@ Callers take no lock. A signal handler may call in while they do, or raise at an
 leave a `threading.Condition` locked for good.
 """
 
-from __future__ import annotations
-
 import queue
 import threading
 import time

@@ -4,8 +4,6 @@ The oldest clean steps are deleted first, then the later steps of a lasting faul
 steps in which a fault began.
 """
 
-from __future__ import annotations
-
 import heapq
 import os
 import re

@@ -4,8 +4,6 @@ It never waits for the disk, so no step goes unchecked. A step whose tensors ful
 the host is checked from those, on the writer thread that is about to write them.
 """
 
-from __future__ import annotations
-
 import time
 
 from sgl_otel._core.guard import containing, lose, warn_once
@@ -169,12 +167,11 @@ class Checker:
         elif step.watched and step.error is None:
             self._detector.warn_of_silent_modules(step, snapshot)
         if bad is not None:
-            key = (
-                "non-finite" if _is_checked_by_writer(step) else f"non-finite in step {step.number}"
-            )
-            warn_once(
-                key, f"{non_finite_message(bad, snapshot.info)}: dumps are in {self._writer.store}"
-            )
+            store, key = self._writer.store, "non-finite"
+            if not _is_checked_by_writer(step):
+                # While nothing can be written, a lasting NaN is a new fault at every step.
+                key = f"non-finite {bad.tap} after {store.saved} dumps of {store.run}"
+            warn_once(key, f"{non_finite_message(bad, snapshot.info)}: dumps are in {store}")
 
     def _keep_or_save(self, checked: CheckedStep, is_new_fault: bool) -> None:
         if is_new_fault:

@@ -1,7 +1,5 @@
 """Finds NaN and Inf in a step's real rows, and watched modules that a step left unchecked."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Sequence

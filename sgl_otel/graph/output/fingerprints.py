@@ -1,7 +1,5 @@
 """Gathers each request's projected rows, and puts its fingerprint into its trace when it ends."""
 
-from __future__ import annotations
-
 import math
 import time
 from collections.abc import Mapping, Sequence

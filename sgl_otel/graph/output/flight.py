@@ -1,7 +1,5 @@
 """Flight mode's history of recent steps, and which faults are worth writing it for."""
 
-from __future__ import annotations
-
 from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import replace

@@ -5,8 +5,6 @@ there, and whichever finds all of them takes them. Parts that are still there af
 taken as they are, and the reader joins them with those from other machines.
 """
 
-from __future__ import annotations
-
 import hashlib
 import os
 import time

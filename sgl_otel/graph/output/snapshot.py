@@ -1,7 +1,5 @@
 """What has reached the host from one step: each tap's ranges, moments or place in memory."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """A step's spans: one for each traced request of a batch, or one for the step as a whole."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 

@@ -1,7 +1,5 @@
 """One run's folder of dumps."""
 
-from __future__ import annotations
-
 import json
 import os
 import secrets

@@ -1,7 +1,5 @@
 """Moves finished dumps to an object store, on a thread of its own, retrying through an outage."""
 
-from __future__ import annotations
-
 import threading
 from contextlib import suppress
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Whose rows and token ids a dump holds. An activation gives away its token, and so the text."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 

@@ -1,7 +1,5 @@
 """The writer thread: saves checked steps, and ends their spans with the link or the loss."""
 
-from __future__ import annotations
-
 import time
 from dataclasses import dataclass, replace
 from functools import partial

@@ -1,7 +1,5 @@
 """The checks behind `sgl-otel dump selftest`. They use the public API, as an engine would."""
 
-from __future__ import annotations
-
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Faults that occur only under graph replay, planted in small decoders, in fp32 and in bf16."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial

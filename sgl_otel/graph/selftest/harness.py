@@ -1,7 +1,5 @@
 """What a check runs on: a device, a way to capture graphs, and a folder for the dumps."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """Measures what each mode adds to a CUDA graph's replay, on random layers of an 8B model's size."""
 
-from __future__ import annotations
-
 import shutil
 import statistics
 import tempfile

@@ -1,7 +1,5 @@
 """Checks that each replay's dump holds that replay's values."""
 
-from __future__ import annotations
-
 from functools import partial
 
 import numpy as np

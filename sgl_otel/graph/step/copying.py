@@ -5,8 +5,6 @@ and sends the host only its rows' ranges. Stats mode sends ranges and moments, a
 In any mode, a tensor that is not copied to the host is reduced to ranges, so that it is checked.
 """
 
-from __future__ import annotations
-
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence

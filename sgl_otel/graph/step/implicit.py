@@ -4,8 +4,6 @@ A step ends when its first tap fires again. The last few are held back, because 
 to have been the warm-up of a capture, whose values are not data.
 """
 
-from __future__ import annotations
-
 import threading
 import time
 from collections import deque

@@ -1,7 +1,5 @@
 """The options, memory and threads of one run. While `current` is None, dumps are off."""
 
-from __future__ import annotations
-
 import itertools
 import time
 from collections.abc import Mapping

@@ -1,7 +1,5 @@
 """`gdebug.step`: gathers all that one forward pass taps, live or replayed, for one dump."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar

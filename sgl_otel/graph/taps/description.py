@@ -1,7 +1,5 @@
 """Describes a watched model in its dumps, so that they compare with another engine's."""
 
-from __future__ import annotations
-
 import inspect
 import os
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """Taps a transformers model for the length of a `generate` call, and fingerprints its rows."""
 
-from __future__ import annotations
-
 import threading
 from collections import Counter
 from collections.abc import Iterator, Sequence

@@ -1,7 +1,5 @@
 """The paths of a model's modules, be they `nn.Module`s or plain objects with a `forward` method."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase

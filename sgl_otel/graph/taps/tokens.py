@@ -1,7 +1,5 @@
 """Lets a watched transformers model tell each step its token ids, positions and sampled tokens."""
 
-from __future__ import annotations
-
 import inspect
 import sys
 import threading

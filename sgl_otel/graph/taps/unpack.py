@@ -1,7 +1,5 @@
 """Taps the tensors inside a module's arguments and result."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import fields, is_dataclass
 from typing import Any
