@@ -22,6 +22,11 @@ def complete(server, headers, **fields):
     return reply
 
 
+def forcing(server, regex):
+    fields = {"regex": regex}
+    return {"structured_outputs": fields} if isinstance(server, VllmServer) else fields
+
+
 def assert_follows_the_tokens(region):
     """Greedy tokens, so each entry's best logprob is its own token's."""
     for record in records_of(region):
@@ -47,7 +52,7 @@ def test_they_are_the_engines_own_for_each_sample_of_a_chunked_batch(either, nam
             assert entry.top_logprobs[0] == pytest.approx(max(top.values()), rel=2e-3, abs=1e-3)
         span = logprobs_span(region, choice)
         assert len(span.events[0].attributes["sgl.server.logprobs"]) <= 48 * len(entries)
-        assert span.attributes["sgl.server.batch.size"] > 1
+    assert max(s.attributes["sgl.server.batch.size"] for s in named(region, "sample.logprobs")) > 1
 
 
 def test_a_client_gets_the_same_reply_with_them_as_without(either, name):
@@ -61,9 +66,7 @@ def test_a_client_gets_the_same_reply_with_them_as_without(either, name):
 
 
 def test_they_are_taken_before_a_bias_and_a_grammar(either, name):
-    is_vllm = isinstance(either, VllmServer)
-    forced = {"structured_outputs": {"regex": "7+"}} if is_vllm else {"regex": "7+"}
-    cases = {"free": {}, "biased": {"logit_bias": {500: 100}}, "forced": forced}
+    cases = {"free": {}, "biased": {"logit_bias": {500: 100}}, "forced": forcing(either, "7+")}
     firsts = {}
     for case, fields in cases.items():
         # `So` ends the reasoning that vLLM's parser would wait for.
@@ -84,6 +87,7 @@ def test_they_survive_a_retraction(recording, name):
     complete(recording, {"x-sgl-region": name}, max_tokens=12, **options)
     region = find(name, recording.data, logprobs=2)
     assert sorted(record.choices[0].retractions for record in records_of(region)) == [0, 1]
+    assert {s.attributes["sgl.server.batch.size"] for s in named(region, "sample.logprobs")} == {2}
     assert_follows_the_tokens(region)
 
 
@@ -120,13 +124,19 @@ def test_under_speculation_each_accepted_token_has_its_own(recording_vllm, name)
         assert ours == pytest.approx(given["logprobs"]["token_logprobs"], rel=2e-3, abs=1e-3)
 
 
-def test_a_prompt_with_a_credential_keeps_nothing_that_spells_it(either, name):
-    prompt = "Fetch https://ann:hunter2secret@example.invalid/a"
-    complete(either, {"x-sgl-region": name}, prompt=prompt, max_tokens=1)
+@pytest.mark.parametrize("place", ["prompts", "output"])
+def test_nothing_is_kept_that_spells_a_credential(either, name, place):
+    url = "ftp://ann:hunter2secret@a"
+    fields = {"prompt": [f"Fetch {url}", f"And {url}"], "max_tokens": 1}
+    if place == "output":
+        fields = {"prompt": "So", "max_tokens": 32, "ignore_eos": False, **forcing(either, url)}
+    reply = complete(either, {"x-sgl-region": name}, **fields)
+    assert (url in reply.text) == (place == "output")
+    # Each kind of span is written in order, so this request's come last.
     complete(either, {"x-sgl-region": f"{name}-after"}, prompt="Hi", max_tokens=1)
-    find(f"{name}-after", either.data, logprobs=1)
+    find(f"{name}-after", either.data, logprobs=1, until=lambda r: named(r, "graph.fingerprint"))
     region = find(name, either.data)
-    assert named(region, "sample.logprobs") == []
+    assert named(region, "sample.logprobs") == named(region, "graph.fingerprint") == []
     assert records_of(region)[0].tokens is None
     assert "hunter2secret" not in repr([(span.attributes, span.events) for span in region.spans])
 

@@ -131,6 +131,7 @@ def test_a_tool_call_is_recorded_before_and_after_its_parser(recording, name, st
     *_, record = ask(recording, name, CHAT, messages=[QUESTION], **options)
     (choice,) = record.choices
     assert (record.text.tools, record.server.tool_parser) == (tools, "qwen")
+    assert (record.requested["grammar"], record.grammar) == (True, "regex")
     assert (choice.text.raw, choice.delivered_reason) == (CALL, "tool_calls")
     assert [(call.name, call.arguments) for call in choice.text.reply.tool_calls] == [
         ("weather", "{}")

@@ -1,5 +1,7 @@
 """The thread that finishes requests, with no server: what it costs its caller, and when late."""
 
+import asyncio
+import math
 import threading
 import time
 
@@ -8,7 +10,7 @@ import pytest
 import sgl_otel
 from sgl_otel.diagnose.record import Record, Server
 from sgl_otel.diagnose.stages.stop import HUNG_UP
-from sgl_otel.integrations.serving import process, verdicts
+from sgl_otel.integrations.serving import process, routes, verdicts
 from sgl_otel.integrations.serving.callers import Engine
 from sgl_otel.integrations.serving.outputs import Constraint, EnginePrompt
 from sgl_otel.integrations.serving.records import LoadedModel, Setup
@@ -41,6 +43,11 @@ class GatedPrompt(EnginePrompt):
         return sample.text
 
 
+@pytest.fixture(autouse=True)
+def never_late(monkeypatch):
+    monkeypatch.setattr(verdicts, "MAX_WAIT_NS", math.inf)
+
+
 @pytest.fixture
 def prompt(tracing):
     gated = GatedPrompt()
@@ -64,7 +71,7 @@ def test_a_slow_check_holds_up_neither_the_caller_nor_the_spans_end(tracing, pro
     serve("SLOW", prompt)
     released_ns = time.time_ns()
     assert prompt.begun.wait(120)
-    assert sgl_otel.flush(0).pending == 1
+    assert sgl_otel.flush(0).pending >= verdicts.on_flush(0) == 1
     prompt.gate.set()
     span = request_span("SLOW", tracing)
     assert span.attributes["sgl.output.valid"] is True
@@ -126,3 +133,16 @@ def test_a_request_that_was_given_up_before_any_output_is_recorded_as_abandoned(
     assert request_span("GIVEN_UP", tracing).status == "ok"
     (record,) = records_of(sgl_otel.search("GIVEN_UP", source=tracing)[0])
     assert (record.finding.stage, record.finding.kind) == ("stop", HUNG_UP)
+
+
+def test_a_route_that_raises_before_the_engine_leaves_a_failed_span(tracing):
+    async def handle(*_):
+        raise TypeError("the template cannot add these words")
+
+    scope = {"method": "POST", "path": "/v1/chat/completions"}
+    scope["headers"] = [(b"x-sgl-region", b"CRASHED")]
+    with pytest.raises(TypeError):
+        asyncio.run(routes.serve(ENGINE, handle, None, scope, None, None))
+    span = request_span("CRASHED", tracing)
+    assert (span.status, span.attributes["error.type"]) == ("error", "500")
+    assert "these words" not in span.error

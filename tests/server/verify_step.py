@@ -24,7 +24,7 @@ class Req(Stub):
 
 
 sgl_otel.configure()
-assert apply(Integration("test", [each for each in logprobs.TARGETS if "Verify" in each.path]))
+assert apply(Integration("test", [each for each in logprobs.HOOKS if "Verify" in each.path]))
 logits = torch.randn(2 * NODES, 50, generator=torch.Generator().manual_seed(0))
 best = logits.argmax(1)
 greedy = Stub(temperature=1.0)
@@ -37,7 +37,7 @@ accept = TreeAccept(best, torch.tensor([1, 3]), torch.tensor([[0, -1, -1], path]
 
 with sgl_otel.region("VERIFY") as region:
     reqs[1].output_ids_through_stop = [9, *best[path].tolist()]
-    setattr(reqs[1], logprobs._LOG, SampleLog(region.context, "traced"))
+    setattr(reqs[1], logprobs._LOG, SampleLog(region.context, "traced", None))
     logprobs._running["traced"] = reqs[1]
     output = LogitsProcessorOutput(logits.clone())
     step = VerifyStep(batch, VerifyRows.block(torch.zeros(2, NODES)), None)

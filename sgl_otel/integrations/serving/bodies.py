@@ -68,10 +68,12 @@ class ReceivedRequest:
         heeded = {name: value for name, value in body.items() if name not in self._ignored}
         if request is None or self._http.path == "/generate":
             nested = heeded.get("sampling_params")
-            own = sampling.plain_parameters(heeded | (nested if isinstance(nested, dict) else {}))
-            record.requested = own | record.requested
+            heeded |= nested if isinstance(nested, dict) else {}
+            record.requested = sampling.plain_parameters(heeded) | record.requested
+            _note_grammar(record, heeded)
             return
         sampling.note_requested(record, request.protocol.parameters(heeded))
+        _note_grammar(record, heeded)
         text.requested_schema = request.schema
         for name in sampling.API_OPTIONS:
             if name in record.requested:
@@ -82,7 +84,8 @@ class ReceivedRequest:
     def _add_chat(self, record: Record, request: wire.Request, heeded: dict[str, Any]) -> None:
         record.chat, text = True, record.text
         assert text is not None
-        arguments = list(heeded.get("chat_template_kwargs") or ())
+        given = heeded.get("chat_template_kwargs") or {}
+        arguments = [name for name, value in given.items() if value is not None]
         reasoning = heeded.get("reasoning")
         if heeded.get("reasoning_effort") or (
             isinstance(reasoning, dict) and reasoning.get("effort")
@@ -118,6 +121,14 @@ class ReceivedRequest:
             calls = [ToolCall(call.name or "", call.text) for call in got.tool_calls]
             choice.text.reply = ParsedReply(got.text, reasoning, calls)
             choice.delivered_reason = got.finish_reason
+
+
+def _note_grammar(record: Record, fields: dict[str, Any]) -> None:
+    """So that `why` can tell if the API layer dropped it. A JSON schema is kept with the text."""
+    form = fields.get("response_format")
+    is_tag = isinstance(form, dict) and form.get("type") == "structural_tag"
+    if is_tag or any(map(fields.get, ("regex", "ebnf", "structural_tag", "structured_outputs"))):
+        record.requested["grammar"] = True
 
 
 def _names(keys: Sequence[str]) -> list[str]:

@@ -5,6 +5,7 @@ Each step's entries are worked out on the device, and reach the host with the st
 
 import time
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from opentelemetry.context import Context
@@ -13,6 +14,7 @@ from sgl_otel._core.logprobs import MISSING, SIZE, to_text
 from sgl_otel._core.names import server as names
 from sgl_otel.integrations.token_scores import score
 from sgl_otel.spans.span import RecordingSpan, start_span
+from sgl_otel.spans.text import secrets
 
 _ROWS_AT_ONCE = 64
 """Bounds the working memory, which the engine has not planned for."""
@@ -83,8 +85,8 @@ def _upload(values: Sequence[float], dtype: torch.dtype, device: torch.device) -
 class SampleLog:
     """The entries of one sample so far."""
 
-    def __init__(self, parent: Context, id_: str) -> None:
-        self._parent, self._id = parent, id_
+    def __init__(self, parent: Context, id_: str, tokenizer: Any) -> None:
+        self._parent, self._id, self._tokenizer = parent, id_, tokenizer
         self._entries = bytearray()
         self._batch_size = 0
         self._start_ns = time.time_ns()
@@ -95,10 +97,10 @@ class SampleLog:
         self._entries += entries
         self._batch_size = max(self._batch_size, batch_size)
 
-    def end(self, output_tokens: int, retractions: int) -> None:
-        if not (output_tokens and self._entries):
+    def end(self, output: Sequence[int], retractions: int) -> None:
+        if not (output and self._entries) or spells_credential(self._tokenizer, output):
             return
-        self._resize(output_tokens)
+        self._resize(len(output))
         attributes = {
             names.REQUEST_IDS: [self._id],
             names.BATCH_SIZE: self._batch_size,
@@ -116,3 +118,12 @@ class SampleLog:
     def _resize(self, tokens: int) -> None:
         del self._entries[tokens * SIZE :]
         self._entries += MISSING * (tokens - len(self._entries) // SIZE)
+
+
+def spells_credential(tokenizer: Any, output: Sequence[int]) -> bool:
+    """The API process checks a prompt before it asks for logprobs, but sees the output too late."""
+    if tokenizer is None:
+        return False
+    # A sampler that meets NaN can give a negative id.
+    text = tokenizer.decode([each for each in output if each >= 0], skip_special_tokens=True)
+    return bool(secrets.strike(text) != text)

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncGenerator, Callable, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 from opentelemetry.trace import SpanKind
 
@@ -22,34 +22,6 @@ from sgl_otel.spans.text import secrets
 from sgl_otel.wire import Failure
 
 _MAX_LISTED = 128
-
-
-class OutputSink(Protocol):
-    """Copies an engine's outputs for one call into a `RequestTrace`. Neither method raises."""
-
-    def add(self, output: Any) -> None: ...
-
-    def end(self, error: BaseException | None = None) -> None: ...
-
-
-async def read_outputs(
-    outputs: AsyncGenerator[Any, None], begin: Callable[[], OutputSink | None]
-) -> AsyncGenerator[Any, None]:
-    """Pass an engine's outputs on. A client that stops listening is not a failure."""
-    reader = begin()
-    try:
-        async for output in outputs:
-            if reader:
-                reader.add(output)
-            yield output
-    except BaseException as error:
-        if reader:
-            hung_up = isinstance(error, GeneratorExit | asyncio.CancelledError)
-            reader.end(None if hung_up else error)
-        await outputs.aclose()
-        raise
-    if reader:
-        reader.end()
 
 
 class RequestTrace:
@@ -147,10 +119,11 @@ class RequestTrace:
     def release(self) -> None:
         self._holders -= 1
         if not self._holders:
-            verdicts.submit(self._finish)
+            verdicts.submit(self)
 
-    def _finish(self, end_ns: int, is_late: bool) -> None:
-        """On the checker's thread."""
+    @contained
+    def check(self, end_ns: int, *, is_late: bool) -> None:
+        """On the checker's thread, as is `end`."""
         if self._http and self._http.status >= 400 and not self.failure:
             status = self._http.status
             self.failure = Failure(f"The server answered with HTTP {status}", str(status))
@@ -170,6 +143,9 @@ class RequestTrace:
                 error=self.failure and self.failure.error_type,
                 with_content=self.keeps_content,
             )
+
+    @contained
+    def end(self, end_ns: int) -> None:
         for each in self._spans:
             if self.failure:
                 each.fail(*self.failure)
@@ -189,6 +165,49 @@ class RequestTrace:
                 genai.USAGE_OUTPUT_TOKENS: _total([each.output_tokens for each in samples]),
             }
         )
+
+
+class EngineCall:
+    """Copies the outputs of one call of an engine into its trace. Each engine has a subclass."""
+
+    def __init__(self, trace: RequestTrace) -> None:
+        self.trace = trace
+        self.has_ended = False
+
+    def add(self, output: Any) -> None:
+        """Must not raise. It ends the call at the last output, where many callers stop reading."""
+        raise NotImplementedError
+
+    def failure_of(self, error: BaseException) -> Failure | None:
+        raise NotImplementedError
+
+    @contained
+    def end(self, error: BaseException | None = None) -> None:
+        if not self.has_ended:
+            self.has_ended = True
+            if error is not None:
+                self.trace.failure = self.trace.failure or self.failure_of(error)
+            self.trace.release()
+
+
+async def read_outputs(
+    outputs: AsyncGenerator[Any, None], begin: Callable[[], EngineCall | None]
+) -> AsyncGenerator[Any, None]:
+    """Pass an engine's outputs on. A client that stops listening is not a failure."""
+    call = begin()
+    try:
+        async for output in outputs:
+            if call:
+                call.add(output)
+            yield output
+    except BaseException as error:
+        if call:
+            hung_up = isinstance(error, GeneratorExit | asyncio.CancelledError)
+            call.end(None if hung_up else error)
+        await outputs.aclose()
+        raise
+    if call:
+        call.end()
 
 
 def _end_generation(prompt: EnginePrompt, failure: Failure | None, end_ns: int) -> None:

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Awaitable, Callable
+from contextvars import ContextVar
 from typing import Any, Protocol
 
 from sgl_otel._core.guard import contained
@@ -15,6 +16,9 @@ MAX_REPLY_BYTES = 32 << 20
 
 Send = Callable[[dict[str, Any]], Awaitable[None]]
 Receive = Callable[[], Awaitable[dict[str, Any]]]
+
+current: ContextVar[AsgiScope | None] = ContextVar("sgl_otel.http_request", default=None)
+"""The HTTP request that this task serves, traced or not. None under an offline engine."""
 
 _KEY = "sgl_otel.exchange"
 
@@ -38,13 +42,13 @@ class HttpExchange:
         self._start_ns = time.time_ns()
         self._room = MAX_REPLY_BYTES
 
-    async def serve(self, handle: Callable[..., Any], receive: Receive, send: Send) -> None:
+    def watch(self, receive: Receive, send: Send) -> tuple[Receive, Send]:
         async def watch_receive() -> dict[str, Any]:
             message = await receive()
             if body := message.get("body"):
                 self.http.body.append(body)
             elif message["type"] == "http.disconnect":
-                self._close()
+                self.close()
             return message
 
         def watch_send(message: dict[str, Any]) -> Awaitable[None]:
@@ -52,15 +56,14 @@ class HttpExchange:
                 self._note(message)
             return send(message)
 
-        self._scope[_KEY] = self
-        try:
-            await handle(self.http.route, self._scope, watch_receive, watch_send)
-        except Exception:
+        return watch_receive, watch_send
+
+    def fail(self, error: Exception) -> None:
+        """The route has raised, and a middleware above it answers."""
+        if not self.is_over:
             self.http.status = 500
-            raise
-        finally:
-            self._close()
-            self._scope.pop(_KEY, None)
+            if not self.reached_engine:
+                self._record_refusal(f"{type(error).__name__}: {error}")
 
     def asks_for_no_logs(self) -> bool:
         return self._engine.has_no_logs and self.http.has_flag("no_logs")
@@ -72,8 +75,8 @@ class HttpExchange:
             return
         body = message.get("body", b"")
         if http.status >= 400 and not self.reached_engine:
-            self._record_refusal(body)
-            self._close()
+            self._record_refusal(body.decode(errors="replace"))
+            self.close()
             return
         if http.reply is not None:
             http.reply.append(body)
@@ -83,15 +86,15 @@ class HttpExchange:
         # The route itself may go on for seconds, with its background tasks.
         if not message.get("more_body"):
             http.is_whole = True
-            self._close()
+            self.close()
 
-    def _close(self) -> None:
+    def close(self) -> None:
         trace, self.trace, self.is_over = self.trace, None, True
         if trace is not None:
             trace.release()
 
     @contained
-    def _record_refusal(self, reply: bytes) -> None:
+    def _record_refusal(self, reason: str) -> None:
         path, status = self.http.path, self.http.status
         if not (path == "/generate" or path.startswith("/v1/")):
             return
@@ -99,7 +102,7 @@ class HttpExchange:
         message = f"The server refused the request with HTTP {status}"
         # A validation error quotes the request's body, prompt and all.
         if process.options.prompts and not self.asks_for_no_logs():
-            message += f": {reply.decode(errors='replace')}"
+            message += f": {reason}"
         if spans:
             spans[0].set({names.HTTP_STATUS: status})
         for span in spans:
@@ -107,8 +110,31 @@ class HttpExchange:
             span.end()
 
 
-def is_watched(scope: AsgiScope) -> bool:
-    return scope.get("method") in ("POST", "PUT") and _KEY not in scope and may_be_traced(scope)
+async def serve(
+    engine: Engine,
+    handle: Callable[..., Awaitable[None]],
+    route: Any,
+    scope: AsgiScope,
+    receive: Receive,
+    send: Send,
+) -> None:
+    """Runs a Starlette route's `handle`."""
+    exchange = None
+    if scope.get("method") in ("POST", "PUT") and _KEY not in scope and may_be_traced(scope):
+        exchange = scope[_KEY] = HttpExchange(engine, route, scope)
+        receive, send = exchange.watch(receive, send)
+    token = current.set(scope)
+    try:
+        await handle(route, scope, receive, send)
+    except Exception as error:
+        if exchange:
+            exchange.fail(error)
+        raise
+    finally:
+        current.reset(token)
+        if exchange:
+            exchange.close()
+            scope.pop(_KEY, None)
 
 
 def exchange_of(scope: AsgiScope | None) -> HttpExchange | None:

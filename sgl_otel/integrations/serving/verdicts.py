@@ -3,10 +3,11 @@
 import os
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from queue import SimpleQueue
+from typing import Protocol
 
-from sgl_otel._core.guard import contained, containing
+from sgl_otel._core.guard import contained
 from sgl_otel._core.names import grammar as names
 from sgl_otel.integrations.serving.outputs import EnginePrompt
 from sgl_otel.spans.span import RecordingSpan
@@ -17,12 +18,18 @@ MAX_WAIT_NS = 10 * 10**9
 
 _GATHER_SECONDS = 0.1
 """A busy server's requests are finished in batches, which costs far less than a wake-up each."""
-
-Job = Callable[[int, bool], None]
-"""Takes the time at which it was submitted, and whether it has waited too long."""
+_MAX_BATCH = 64
 
 
-class _Checker:
+class Job(Protocol):
+    """A request that ended at `end_ns`. Neither method raises."""
+
+    def check(self, end_ns: int, *, is_late: bool) -> None: ...
+
+    def end(self, end_ns: int) -> None: ...
+
+
+class _RequestQueue:
     def __init__(self) -> None:
         self.jobs: SimpleQueue[tuple[Job, int]] = SimpleQueue()
         self.submitted = self.done = 0
@@ -32,19 +39,25 @@ class _Checker:
 
     def _run(self) -> None:
         while True:
-            job, submitted_ns = self.jobs.get()
-            with containing("the end of a served request"):
-                job(submitted_ns, time.time_ns() - submitted_ns > MAX_WAIT_NS)
-            del job
-            self.done += 1
-            if self.jobs.empty():
-                with self.progress:
-                    self.progress.notify_all()
+            count = min(self.jobs.qsize() or 1, _MAX_BATCH)
+            _finish([self.jobs.get() for _ in range(count)])
+            with self.progress:
+                self.done += count
+                self.progress.notify_all()
+            if self.jobs.qsize() < _MAX_BATCH:
                 self.hurry.wait(_GATHER_SECONDS)
                 self.hurry.clear()
 
 
-_checkers: list[_Checker] = []
+def _finish(batch: list[tuple[Job, int]]) -> None:
+    """Each write hands the GIL to the event loop, so all the checks run before the first."""
+    for job, end_ns in batch:
+        job.check(end_ns, is_late=time.time_ns() - end_ns > MAX_WAIT_NS)
+    for job, end_ns in batch:
+        job.end(end_ns)
+
+
+_checkers: list[_RequestQueue] = []
 os.register_at_fork(after_in_child=_checkers.clear)
 
 
@@ -52,9 +65,9 @@ def submit(job: Job) -> None:
     """Returns at once."""
     try:
         if not _checkers:
-            _checkers.append(_Checker())
+            _checkers.append(_RequestQueue())
     except RuntimeError:  # The interpreter is exiting, and starts no more threads.
-        job(time.time_ns(), False)
+        _finish([(job, time.time_ns())])
     else:
         _checkers[0].submitted += 1
         _checkers[0].jobs.put((job, time.time_ns()))

@@ -1,6 +1,6 @@
 """Hooks that put a span around the interpreter's calls of its backend, whichever that is.
 
-The interpreter's method is handed a view of the executor in which the backend is a recorder. So
+The interpreter's method is handed a view of the executor in which the backend is a traced one. So
 the span has ended by the time the interpreter wakes whoever waits for the variable.
 """
 
@@ -25,7 +25,7 @@ Original = Callable[..., Any]
 _END = object()
 
 
-class _View:
+class _Overlay:
     """An object with some attributes replaced. All else, writes too, goes to the object."""
 
     def __init__(self, target: Any, **replaced: Any) -> None:
@@ -38,7 +38,7 @@ class _View:
         setattr(self._target, name, value)
 
 
-class _Recorder:
+class _TracedBackend:
     """The backend's methods, as the interpreter calls them for one expression."""
 
     def __init__(
@@ -52,8 +52,8 @@ class _Recorder:
 
     def view(self) -> Any:
         methods = ("generate", "generate_stream", "select", "role_end_generate")
-        backend = _View(self._backend, **{name: getattr(self, name) for name in methods})
-        return _View(self._executor, backend=backend, _spec_gen=self.speculate)
+        backend = _Overlay(self._backend, **{name: getattr(self, name) for name in methods})
+        return _Overlay(self._executor, backend=backend, _spec_gen=self.speculate)
 
     def generate(self, _: Any, sampling_params: Any, **more: Any) -> Any:
         def call() -> Any:
@@ -98,7 +98,7 @@ class _Recorder:
             wholes.append(result[0])
             return result
 
-        view = _View(self._executor, backend=_View(self._backend, generate=generate))
+        view = _Overlay(self._executor, backend=_Overlay(self._backend, generate=generate))
         span.answer(result := _within(span, type(self._executor)._spec_gen, view, sampling_params))
         span.speculate(wholes[-1] if wholes else None)
         span.end()
@@ -188,7 +188,7 @@ def _view(executor: Any, expr: Any) -> Any:
     context = state.executing.context
     if not (should_record(context) or state.deferred):
         return None
-    return _Recorder(executor, state, context, getattr(expr, "name", None)).view()
+    return _TracedBackend(executor, state, context, getattr(expr, "name", None)).view()
 
 
 def send(original: Original, url: str, *args: Any, **kwargs: Any) -> Any:

@@ -155,7 +155,7 @@ class CallSpan:
             warn_once(
                 "json_schema dropped",
                 f"SGLang dropped gen(json_schema=...): its {backend.__class__.__name__} backend "
-                "does not send it. LiveCall sgl_otel.forward_json_schema() to have it sent",
+                "does not send it. Call sgl_otel.forward_json_schema() to have it sent",
             )
         elif dropped:
             forwarding.warn_of_speculation()

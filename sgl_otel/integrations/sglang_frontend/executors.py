@@ -19,7 +19,7 @@ _STATE = "_sgl_otel_state"
 
 
 @dataclass(eq=False)
-class Run:
+class ProgramRun:
     """One call of an SGLang function, shared by its state and the state's forks."""
 
     name: str
@@ -51,7 +51,9 @@ class DeferredGen:
 class ExecutorState:
     """Must not refer to the executor or its `ProgramState`: their finalizers stop the worker."""
 
-    def __init__(self, executor: Any, run: Run, base: Context, path: tuple[int, ...] = ()) -> None:
+    def __init__(
+        self, executor: Any, run: ProgramRun, base: Context, path: tuple[int, ...] = ()
+    ) -> None:
         self.run = run
         self.body_thread: int | None = None
         self.queued: set[PendingWork] = set()

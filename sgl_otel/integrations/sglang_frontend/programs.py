@@ -11,7 +11,7 @@ from opentelemetry.context import Context
 
 from sgl_otel._core.guard import contained, containing
 from sgl_otel._core.otel_private import SUPPRESS_KEY
-from sgl_otel.integrations.sglang_frontend.executors import ExecutorState, Run, state_of
+from sgl_otel.integrations.sglang_frontend.executors import ExecutorState, ProgramRun, state_of
 from sgl_otel.integrations.sglang_frontend.pending import PendingBody, PendingWork
 from sgl_otel.spans import contexts
 from sgl_otel.spans.base import is_failure
@@ -29,10 +29,10 @@ class _BatchRun:
     """By the id of a program's arguments, which is all that tells the runs apart."""
 
 
-class _Body:
+class _TracedProgram:
     """Wraps a program's function, to run it in its caller's context on any thread."""
 
-    def __init__(self, function: Original, run: Run, context: Context, stream: bool) -> None:
+    def __init__(self, function: Original, run: ProgramRun, context: Context, stream: bool) -> None:
         self._function = function
         self._run = run
         self.work = PendingBody(context) if stream else None
@@ -91,10 +91,12 @@ def _traced(
 ) -> Any:
     batch: _BatchRun | None = getattr(program, _BATCH, None)
     indices = batch.indices.get(id(func_kwargs)) if batch else None
-    run = Run(getattr(program.func, "__name__", "program"), indices.pop(0) if indices else None)
+    run = ProgramRun(
+        getattr(program.func, "__name__", "program"), indices.pop(0) if indices else None
+    )
     traced = copy.copy(program)
     context = batch.context if batch else contexts.get_current()
-    traced.func = _Body(program.func, run, context, stream)
+    traced.func = _TracedProgram(program.func, run, context, stream)
     return traced
 
 

@@ -1,25 +1,19 @@
 """A span for each request, in the process that tokenizes it. Every API ends up in one method."""
 
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator
+from functools import partial
 from typing import Any
 
 from sgl_otel._core.guard import contained
 from sgl_otel._core.names import server as names
 from sgl_otel._core.otel_private import SUPPRESS_KEY
-from sgl_otel._core.patcher import Wrap
-from sgl_otel.integrations.serving import process
-from sgl_otel.integrations.serving.callers import AsgiScope, Engine, may_be_traced
-from sgl_otel.integrations.serving.request_trace import RequestTrace, read_outputs
-from sgl_otel.integrations.serving.routes import (
-    HttpExchange,
-    Receive,
-    Send,
-    exchange_of,
-    is_watched,
-)
-from sgl_otel.integrations.sglang_server import handoff, templates
+from sgl_otel.integrations.serving import process, routes
+from sgl_otel.integrations.serving.callers import Engine, may_be_traced
+from sgl_otel.integrations.serving.hooks import Hooks, Original
+from sgl_otel.integrations.serving.request_trace import EngineCall, RequestTrace, read_outputs
+from sgl_otel.integrations.sglang_server import handoff
 from sgl_otel.integrations.sglang_server.effective import SglangPrompt, loaded_model
-from sgl_otel.integrations.sglang_server.grammars import without_grammar
+from sgl_otel.integrations.sglang_server.grammars import KINDS, without_grammar
 from sgl_otel.spans import contexts
 from sgl_otel.spans.propagation import inject
 from sgl_otel.wire import Failure
@@ -27,6 +21,7 @@ from sgl_otel.wire import Failure
 SGLANG = Engine("sglang", names.REQUEST_SPAN, names.ENGINE_REGION, has_no_logs=True)
 MANAGER = "sglang.srt.managers.tokenizer_manager"
 HTTP_SERVER = "sglang.srt.entrypoints.http_server"
+HOOKS, HTTP_HOOKS = Hooks(), Hooks()
 
 _HEALTH_CHECK = "HEALTH_CHECK"
 _HUNG_UP = "Request is disconnected from the client side"
@@ -34,16 +29,18 @@ _HUNG_UP = "Request is disconnected from the client side"
 _NOT_A_TOKEN = "NaN happened"
 """What SGLang says it has matched, when the sampler's id is outside the vocabulary."""
 
-_open: dict[int, "EngineCall"] = {}
+_open: dict[int, "SglangCall"] = {}
 """By the identity of its trace headers, which SGLang passes on to each prompt and sample."""
 _warming_up = False
 
 
-class EngineCall:
+class SglangCall(EngineCall):
     """Follows one call of the engine: whole or streamed, one prompt or many."""
 
-    def __init__(self, trace: RequestTrace, manager: Any, obj: Any, exchange: HttpExchange | None):
-        self._trace, self._manager, self._obj = trace, manager, obj
+    def __init__(self, trace: RequestTrace, manager: Any, obj: Any, scope: Any) -> None:
+        super().__init__(trace)
+        exchange = routes.exchange_of(scope)
+        self._manager, self._obj = manager, obj
         self._streams = trace.streams = bool(getattr(obj, "stream", False))
         self._sends_deltas = self._streams and manager.incremental_streaming_output
         self._unfinished: int | None = None
@@ -54,6 +51,7 @@ class EngineCall:
         if self._is_private:
             trace.keep_content_out()
         self._keeps_ids = trace.keeps_content
+        self._has_grammar = False
         self._chat = exchange.rendering if exchange else None
         if exchange:
             exchange.rendering = None
@@ -62,11 +60,15 @@ class EngineCall:
         _open[id(self._headers)] = self
 
     def hand_off(self, time_stats: Any) -> None:
-        private, logprobs = self._is_private, self._keeps_ids and self._manager.is_generation
-        handoff.attach(time_stats, self._headers, private=private, logprobs=logprobs)
+        """The context goes only to a scheduler that has spans to write."""
+        logprobs = self._keeps_ids and self._manager.is_generation
+        headers = self._headers if logprobs or self._has_grammar or process.options.dumps else {}
+        handoff.attach(time_stats, headers, private=self._is_private, logprobs=logprobs)
 
     def list_prompts(self) -> None:
         """Once SGLang has normalized the request, and before it edits any parameter."""
+        if self._prompts:
+            return
         obj = self._obj
         for index in range(obj.batch_size):
             rid, given, text = (
@@ -74,13 +76,10 @@ class EngineCall:
                 for value in (obj.rid, obj.sampling_params, obj.text)
             )
             prompt = self._prompts[rid] = SglangPrompt(self._manager, dict(given or {}), text)
-            prompt.chat, prompt.index = self._chat, len(self._trace.prompts)
+            prompt.chat, prompt.index = self._chat, len(self.trace.prompts)
             self._in_order.append(prompt)
-            self._trace.prompts.append(prompt)
-            self._trace.ids.append(rid)
-
-    def has_prompts(self) -> bool:
-        return bool(self._prompts)
+            self.trace.prompts.append(prompt)
+            self.trace.ids.append(rid)
 
     def count_tokens(self, rid: str, ids: Any) -> None:
         self._prompts[rid].received_tokens = None if ids is None else len(ids)
@@ -88,9 +87,9 @@ class EngineCall:
     def accept(self, tokenized: Any) -> None:
         prompt = self._prompts[tokenized.rid]
         prompt.accept(tokenized)
-        if not self._trace.record_prompt(prompt) and self._keeps_ids:
-            self._keeps_ids = False
-            self.hand_off(tokenized.time_stats)
+        self._keeps_ids &= self.trace.record_prompt(prompt)
+        self._has_grammar |= any(getattr(tokenized.sampling_params, k) is not None for k in KINDS)
+        self.hand_off(tokenized.time_stats)
 
     @contained
     def add(self, output: Any) -> None:
@@ -98,12 +97,11 @@ class EngineCall:
         if self._unfinished is None:
             self._unfinished = len(self._in_order) * samples
             if self._streams:
-                self._trace.first_chunk()
+                self.trace.first_chunk()
         for position, part in enumerate(output if isinstance(output, list) else [output]):
             # SGLang numbers the outputs prompt by prompt, and within a prompt sample by sample.
             index, sample = divmod(part.get("index", position), samples)
             self._unfinished -= self._read(part, self._in_order[index], sample)
-        # Most callers take the last output and drop the generator, so the call ends before that.
         if not self._streams or self._unfinished <= 0:
             self.end()
 
@@ -130,7 +128,7 @@ class EngineCall:
         # An abort has a status code only if the server decided on it, and not the client.
         if sample.finish_reason == "abort" and finish.get("status_code"):
             failure = Failure(without_grammar(finish["message"]), str(int(finish["status_code"])))
-            self._trace.failure = self._trace.failure or failure
+            self.trace.failure = self.trace.failure or failure
         return True
 
     def _correct_length(self, prompt: SglangPrompt, length: int, meta: dict[str, Any]) -> None:
@@ -139,30 +137,28 @@ class EngineCall:
             return  # It stands one token in for a prompt that it refuses.
         prompt.input_tokens = length
         if length < len(prompt.ids):
-            self._trace.correct_prompt(prompt, prompt.ids[:length])
+            self.trace.correct_prompt(prompt, prompt.ids[:length])
         else:
             prompt.ids, prompt.received_tokens = (), None
 
-    @contained
+    def failure_of(self, error: BaseException) -> Failure | None:
+        if str(error).startswith(_HUNG_UP):
+            return None
+        kind = 400 if isinstance(error, ValueError) else type(error).__name__  # as SGLang answers
+        message = without_grammar(str(getattr(error, "detail", error)))
+        return Failure(message, str(getattr(error, "status_code", kind)))
+
     def end(self, error: BaseException | None = None) -> None:
-        if _open.pop(id(self._headers), None):
-            if error is not None and not str(error).startswith(_HUNG_UP):
-                self._trace.failure = _failure(error)
-            self._trace.release()
+        _open.pop(id(self._headers), None)
+        super().end(error)
 
 
 def _has_no_logs(obj: Any) -> bool:
     return getattr(obj, "no_logs", False)  # An embedding request has no such field.
 
 
-def _failure(error: BaseException) -> Failure:
-    kind = 400 if isinstance(error, ValueError) else type(error).__name__  # as SGLang answers
-    message = without_grammar(str(getattr(error, "detail", error)))
-    return Failure(message, str(getattr(error, "status_code", kind)))
-
-
 @contained
-def _begin(manager: Any, obj: Any, request: Any = None, *_: Any, **__: Any) -> EngineCall | None:
+def _begin(manager: Any, obj: Any, request: Any = None, *_: Any, **__: Any) -> SglangCall | None:
     if isinstance(obj.rid, str) and obj.rid.startswith(_HEALTH_CHECK):
         return None
     scope = getattr(request, "scope", None)
@@ -171,13 +167,12 @@ def _begin(manager: Any, obj: Any, request: Any = None, *_: Any, **__: Any) -> E
     trace = RequestTrace.join(
         SGLANG, loaded_model(manager), scope, obj.external_trace_header, needs_context=warming_up
     )
-    return EngineCall(trace, manager, obj, exchange_of(scope)) if trace else None
+    return SglangCall(trace, manager, obj, scope) if trace else None
 
 
-def _generate_request(
-    original: Callable[..., AsyncGenerator[Any, None]], *args: Any, **kwargs: Any
-) -> AsyncGenerator[Any, None]:
-    outputs = original(*args, **kwargs)
+@HOOKS.wrap(MANAGER, "TokenizerManager.generate_request")
+def _generate_request(original: Original, *args: Any, **kwargs: Any) -> AsyncGenerator[Any, None]:
+    outputs: AsyncGenerator[Any, None] = original(*args, **kwargs)
     if not _may_be_traced(*args, **kwargs):
         return outputs
     return read_outputs(outputs, lambda: _begin(*args, **kwargs))
@@ -189,18 +184,11 @@ def _may_be_traced(_manager: Any, obj: Any, request: Any = None, *_: Any, **__: 
     return not scope or bool(obj.external_trace_header) or may_be_traced(scope)
 
 
-def _init_req_state(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    result = original(*args, **kwargs)
-    if _open or process.options.dumps:
-        _hand_off(*args, **kwargs)
-    return result
-
-
-@contained
-def _hand_off(manager: Any, obj: Any, *_: Any, **__: Any) -> None:
+@HOOKS.after(MANAGER, "TokenizerManager._init_req_state")
+def _hand_off(_result: Any, manager: Any, obj: Any, *_: Any, **__: Any) -> None:
     """Runs for the request, and again for each sample that `n` makes of it."""
     call = _open.get(id(obj.external_trace_header))
-    if call is None and not _has_no_logs(obj):
+    if call is None and not (process.options.dumps and _has_no_logs(obj)):
         return
     for rid in obj.rid if isinstance(obj.rid, list) else [obj.rid]:
         time_stats = manager.rid_to_state[rid].time_stats
@@ -208,55 +196,28 @@ def _hand_off(manager: Any, obj: Any, *_: Any, **__: Any) -> None:
             handoff.attach(time_stats, {}, private=True, logprobs=False)
         else:
             call.hand_off(time_stats)
-    if call is not None and not call.has_prompts():
+    if call is not None:
         call.list_prompts()
 
 
-def _validate(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """This is where a prompt is truncated."""
-    if _open:
-        _count_tokens(*args, **kwargs)
-    return original(*args, **kwargs)
-
-
-@contained
+@HOOKS.before(MANAGER, "TokenizerManager._validate_one_request")
 def _count_tokens(_manager: Any, obj: Any, input_ids: Any, *_: Any, **__: Any) -> None:
+    """This is where a prompt is truncated."""
     if call := _open.get(id(obj.external_trace_header)):
         call.count_tokens(obj.rid, input_ids)
 
 
-def _tokenized(original: Callable[..., Any], manager: Any, obj: Any, *args: Any, **kw: Any) -> Any:
-    tokenized = original(manager, obj, *args, **kw)
-    if _open:
-        _accept(obj, tokenized)
-    return tokenized
-
-
-@contained
-def _accept(obj: Any, tokenized: Any) -> None:
+@HOOKS.after(MANAGER, "TokenizerManager._create_tokenized_object")
+def _accept(tokenized: Any, _manager: Any, obj: Any, *_: Any, **__: Any) -> None:
     if call := _open.get(id(obj.external_trace_header)):
         call.accept(tokenized)
 
 
-def _handle(
-    original: Callable[..., Any], route: Any, scope: AsgiScope, receive: Receive, send: Send
-) -> Any:
-    if not is_watched(scope):
-        return original(route, scope, receive, send)
-    return _serve(HttpExchange(SGLANG, route, scope), original, receive, send)
+HTTP_HOOKS.wrap(HTTP_SERVER, "ORJSONRoute.handle")(partial(routes.serve, SGLANG))
 
 
-async def _serve(
-    exchange: HttpExchange, handle: Callable[..., Any], receive: Receive, send: Send
-) -> None:
-    token = templates.serving.set(exchange)
-    try:
-        await exchange.serve(handle, receive, send)
-    finally:
-        templates.serving.reset(token)
-
-
-async def _execute_warmups(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+@HTTP_HOOKS.wrap(HTTP_SERVER, "execute_warmups")
+async def _execute_warmups(original: Original, *args: Any, **kwargs: Any) -> Any:
     global _warming_up
     _warming_up = True
     try:
@@ -265,20 +226,7 @@ async def _execute_warmups(original: Callable[..., Any], *args: Any, **kwargs: A
         _warming_up = False
 
 
-def _wait_and_warmup(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+@HTTP_HOOKS.around(HTTP_SERVER, "_wait_and_warmup")
+def _suppress_calls(*_: Any, **__: Any) -> Any:
     """The server posts to itself here, which our HTTP client hooks must not take for a call."""
-    with contexts.attached(contexts.set_value(SUPPRESS_KEY, True)):
-        return original(*args, **kwargs)
-
-
-TARGETS = (
-    Wrap(MANAGER, "TokenizerManager.generate_request", _generate_request),
-    Wrap(MANAGER, "TokenizerManager._init_req_state", _init_req_state),
-    Wrap(MANAGER, "TokenizerManager._validate_one_request", _validate),
-    Wrap(MANAGER, "TokenizerManager._create_tokenized_object", _tokenized),
-)
-HTTP_TARGETS = (
-    Wrap(HTTP_SERVER, "ORJSONRoute.handle", _handle),
-    Wrap(HTTP_SERVER, "execute_warmups", _execute_warmups),
-    Wrap(HTTP_SERVER, "_wait_and_warmup", _wait_and_warmup),
-)
+    return contexts.attached(contexts.set_value(SUPPRESS_KEY, True))

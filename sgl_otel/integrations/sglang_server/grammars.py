@@ -10,15 +10,16 @@ from typing import Any
 
 from sgl_otel._core.guard import contained
 from sgl_otel._core.names import grammar as names
-from sgl_otel._core.patcher import Wrap
 from sgl_otel.grammar.telemetry.direct import record_ignored
 from sgl_otel.integrations.serving import process
 from sgl_otel.integrations.serving.grammars import PooledCompile
+from sgl_otel.integrations.serving.hooks import Hooks, Original
 from sgl_otel.integrations.serving.outputs import Constraint, Sample
 from sgl_otel.integrations.sglang_server import grammar_backend, handoff
 from sgl_otel.spans.span import LiveSpan
 
-SCHEDULER = "sglang.srt.managers.scheduler"
+HOOKS = Hooks()
+
 _MANAGER = "sglang.srt.constrained.grammar_manager"
 KINDS = ("json_schema", "regex", "ebnf", "structural_tag")  # in SGLang's order of preference
 _ENGINES = {
@@ -98,13 +99,12 @@ def _error_type(message: str) -> str:
 
 
 @contained
-def _begin(manager: Any, req: Any, *_: Any, **__: Any) -> TimedPool | None:
-    parent = handoff.context_of(req)
-    # Every tensor and pipeline rank compiles the grammar, and they agree on the outcome.
-    if parent is None or not manager.is_grammar_sync_entry or manager.pp_rank:
-        return None
+def _begin(manager: Any, req: Any) -> TimedPool | None:
     kind = next((kind for kind in KINDS if getattr(req.sampling_params, kind) is not None), None)
-    if kind is None:
+    # Every tensor and pipeline rank compiles the grammar, and they agree on the outcome.
+    if kind is None or not manager.is_grammar_sync_entry or manager.pp_rank:
+        return None
+    if (parent := handoff.context_of(req)) is None:
         return None
     backend = manager.grammar_backend
     engine = type(_inside_reasoner(backend)).__name__
@@ -113,7 +113,8 @@ def _begin(manager: Any, req: Any, *_: Any, **__: Any) -> TimedPool | None:
     return TimedPool(PooledCompile(parent, req.rid, engine, kind, grammar, private), backend)
 
 
-def _process(original: Callable[..., Any], manager: Any, req: Any, *args: Any, **kw: Any) -> Any:
+@HOOKS.wrap(_MANAGER, "GrammarManager.process_req_with_grammar")
+def _process(original: Original, manager: Any, req: Any, *args: Any, **kw: Any) -> Any:
     compile_ = _begin(manager, req)
     if compile_ is None:
         return original(manager, req, *args, **kw)
@@ -129,26 +130,13 @@ def _process(original: Callable[..., Any], manager: Any, req: Any, *args: Any, *
     return queued
 
 
-def _get_ready(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    ready = original(*args, **kwargs)
-    _end_all(ready)
-    return ready
-
-
-@contained
-def _end_all(ready: list[Any]) -> None:
+@HOOKS.after(_MANAGER, "GrammarManager.get_ready_grammar_requests")
+def _end_ready(ready: list[Any], *_: Any, **__: Any) -> None:
     for req in ready:
         if compile_ := vars(req).pop(_PENDING, None):
             compile_.end(req)
 
 
-def _init_scheduler(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+@HOOKS.before(handoff.SCHEDULER, "Scheduler.__init__")
+def _start_tracing(*_: Any, **__: Any) -> None:
     process.start()
-    return original(*args, **kwargs)
-
-
-TARGETS = (
-    Wrap(SCHEDULER, "Scheduler.__init__", _init_scheduler),
-    Wrap(_MANAGER, "GrammarManager.process_req_with_grammar", _process),
-    Wrap(_MANAGER, "GrammarManager.get_ready_grammar_requests", _get_ready),
-)

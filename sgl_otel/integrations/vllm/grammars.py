@@ -5,17 +5,19 @@ The scheduler's process then compiles on a thread pool.
 """
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from sgl_otel._core.guard import contained
 from sgl_otel._core.names import grammar as names
-from sgl_otel._core.patcher import Wrap
 from sgl_otel.grammar.telemetry.direct import record_ignored
 from sgl_otel.integrations.serving import process
 from sgl_otel.integrations.serving.grammars import PooledCompile
+from sgl_otel.integrations.serving.hooks import Hooks, Original
 from sgl_otel.integrations.serving.outputs import Constraint, Sample
 from sgl_otel.integrations.vllm import handoff
+
+HOOKS = Hooks()
 
 _MANAGER = "vllm.v1.structured_output"
 _ANY_OBJECT = '{"type": "object"}'
@@ -87,7 +89,8 @@ def grammar_of(options: Any) -> tuple[str, object]:
     return _KINDS[field], _ANY_OBJECT if field == "json_object" else getattr(options, field)
 
 
-def _grammar_init(original: Callable[..., Any], manager: Any, request: Any) -> Any:
+@HOOKS.wrap(_MANAGER, "StructuredOutputManager.grammar_init")
+def _grammar_init(original: Original, manager: Any, request: Any) -> Any:
     _begin(request)
     try:
         return original(manager, request)
@@ -110,7 +113,8 @@ def _begin(request: Any) -> None:
         setattr(request, _PENDING, compile_)
 
 
-def _create_grammar(original: Callable[..., Any], request: Any, *args: Any, **kwargs: Any) -> Any:
+@HOOKS.wrap(_MANAGER, "StructuredOutputManager._create_grammar")
+def _create_grammar(original: Original, request: Any, *args: Any, **kwargs: Any) -> Any:
     compile_ = getattr(request, _PENDING, None)
     if compile_ is None:
         return original(request, *args, **kwargs)
@@ -129,9 +133,3 @@ def _end(request: Any, error: Exception | None = None) -> None:
         if error is not None:
             compile_.fail(str(error), "invalid")
         compile_.end()
-
-
-TARGETS = (
-    Wrap(_MANAGER, "StructuredOutputManager.grammar_init", _grammar_init),
-    Wrap(_MANAGER, "StructuredOutputManager._create_grammar", _create_grammar),
-)

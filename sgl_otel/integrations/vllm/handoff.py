@@ -12,6 +12,10 @@ from opentelemetry.context import Context
 
 from sgl_otel.spans.propagation import extract, inject
 
+SCHEDULER = "vllm.v1.core.sched.scheduler"
+RUNNER = "vllm.v1.worker.gpu.model_runner"
+"""Hooks on its `GPUModelRunner` are moved to the platform's subclass, in a worker."""
+
 _ID_SUFFIX, _LOGPROBS = "sgl-otel-id-suffix", "sgl-otel-logprobs"
 
 
@@ -38,3 +42,8 @@ def read(request_id: str, headers: Any) -> Traced | None:
     if not headers or _ID_SUFFIX not in headers:
         return None
     return Traced(request_id.removesuffix(headers[_ID_SUFFIX]), extract(headers))
+
+
+def tokenizer_of(scheduler: Any) -> Any:
+    """None under `--skip-tokenizer-init`."""
+    return getattr(scheduler.structured_output_manager, "tokenizer", None)

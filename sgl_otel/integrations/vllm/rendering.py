@@ -4,25 +4,21 @@ Each note is a further key of the prompt's own dict, so it arrives at the engine
 """
 
 from collections.abc import Awaitable, Callable
-from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
-from sgl_otel._core.guard import contained
-from sgl_otel._core.patcher import Wrap
-from sgl_otel.integrations.serving.callers import AsgiScope
+from sgl_otel._core.guard import containing
+from sgl_otel.integrations.serving import routes
+from sgl_otel.integrations.serving.hooks import Hooks, Original
 from sgl_otel.integrations.serving.outputs import Rendering
-from sgl_otel.integrations.serving.routes import exchange_of
 
 CHAT, TRUNCATION = "sgl_otel.chat", "sgl_otel.truncation"
+HOOKS = Hooks()
 
 _RENDERER = "vllm.renderers.base"
 _MAX_RECOUNTED = 1 << 20
 """In characters."""
 _NOT_ARGUMENTS = ("chat_template", "tools", "tokenize", "return_dict")
-
-http: ContextVar[AsgiScope | None] = ContextVar("sgl_otel.vllm.http", default=None)
-"""The HTTP request that this task serves. None under the offline `LLM`."""
 
 
 @dataclass(frozen=True)
@@ -69,22 +65,17 @@ class Truncation:
 
 
 def _may_be_traced() -> bool:
-    scope = http.get()
-    return scope is None or exchange_of(scope) is not None
+    scope = routes.current.get()
+    return scope is None or routes.exchange_of(scope) is not None
 
 
-def _render_chat(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    result = original(*args, **kwargs)
-    _note_chats(result, *args, **kwargs)
-    return result
-
-
-def _render_chat_async(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+@HOOKS.wrap(_RENDERER, "BaseRenderer.render_chat_async")
+def _render_chat_async(original: Original, *args: Any, **kwargs: Any) -> Any:
     pending = original(*args, **kwargs)
     return _then(pending, _note_chats, *args, **kwargs) if _may_be_traced() else pending
 
 
-@contained
+@HOOKS.after(_RENDERER, "BaseRenderer.render_chat")
 def _note_chats(
     result: Any, renderer: Any, conversations: Any, chat_params: Any, *_: Any, **__: Any
 ) -> None:
@@ -92,47 +83,29 @@ def _note_chats(
         prompt[CHAT] = RenderedChat(renderer, list(messages), chat_params)
 
 
-def _truncate(original: Callable[..., Any], params: Any, tokenizer: Any, prompt: Any) -> Any:
-    if params.truncate_prompt_tokens is not None and _may_be_traced():
-        _note_truncation(params, tokenizer, prompt)
-    return original(params, tokenizer, prompt)
-
-
-@contained
+@HOOKS.before("vllm.renderers.params", "TokenizeParams.apply_post_tokenization")
 def _note_truncation(params: Any, tokenizer: Any, prompt: Any) -> None:
+    if params.truncate_prompt_tokens is None or not _may_be_traced():
+        return
     if (ids := prompt.get("prompt_token_ids")) is not None:
         prompt[TRUNCATION] = Truncation(params, tokenizer, prompt.get("prompt"), len(ids))
 
 
-def _process(original: Callable[..., Any], renderer: Any, prompt: Any, *a: Any, **k: Any) -> Any:
-    result = original(renderer, prompt, *a, **k)
-    _pass_on(result, prompt)
-    return result
+@HOOKS.wrap(_RENDERER, "BaseRenderer.process_for_engine_async")
+def _process_async(original: Original, renderer: Any, prompt: Any, *args: Any, **kw: Any) -> Any:
+    pending = original(renderer, prompt, *args, **kw)
+    return _then(pending, _pass_on, renderer, prompt) if TRUNCATION in prompt else pending
 
 
-def _process_async(
-    original: Callable[..., Any], renderer: Any, prompt: Any, *args: Any, **kwargs: Any
-) -> Any:
-    pending = original(renderer, prompt, *args, **kwargs)
-    return _then(pending, _pass_on, prompt) if TRUNCATION in prompt else pending
-
-
-@contained
-def _pass_on(result: Any, prompt: Any) -> None:
+@HOOKS.after(_RENDERER, "BaseRenderer.process_for_engine")
+def _pass_on(result: Any, _renderer: Any, prompt: Any, *_: Any, **__: Any) -> None:
     if TRUNCATION in prompt:
         result[TRUNCATION] = prompt.pop(TRUNCATION)
 
 
-async def _then(pending: Awaitable[Any], note: Callable[..., Any], *args: Any, **kw: Any) -> Any:
+async def _then(pending: Awaitable[Any], hook: Callable[..., Any], /, *args: Any, **kw: Any) -> Any:
+    """`Hooks.after`, for a coroutine."""
     result = await pending
-    note(result, *args, **kw)
+    with containing(hook.__name__):
+        hook(result, *args, **kw)
     return result
-
-
-TARGETS = (
-    Wrap(_RENDERER, "BaseRenderer.render_chat", _render_chat),
-    Wrap(_RENDERER, "BaseRenderer.render_chat_async", _render_chat_async),
-    Wrap(_RENDERER, "BaseRenderer.process_for_engine", _process),
-    Wrap(_RENDERER, "BaseRenderer.process_for_engine_async", _process_async),
-    Wrap("vllm.renderers.params", "TokenizeParams.apply_post_tokenization", _truncate),
-)
