@@ -3,6 +3,8 @@
 import base64
 import hashlib
 import io
+import threading
+import time
 
 import pytest
 import sglang as sgl
@@ -11,6 +13,7 @@ from PIL import Image
 from tests.support import scripted
 from tests.support.recorded import everything_in, generation, has, region, regions, written
 from tests.support.scripted import Events, Failure, chat, completion, generated
+from tests.support.waiting import eventually
 
 pytestmark = [
     pytest.mark.usefixtures("tracing"),
@@ -71,11 +74,22 @@ def test_a_generation_is_in_the_journal_once_its_variable_can_be_read(endpoint, 
 
 
 def test_time_to_first_chunk_is_the_servers(server, endpoint):
-    server.reply(Events([0.1, generated("a"), 0.2, generated("ab")]))
-    assert "".join(ask.run(backend=endpoint, stream=True).text_iter()).endswith("ab")
+    first, second = threading.Event(), threading.Event()
+    server.reply(Events([first, generated("a"), second, generated("ab")]))
+    began = time.time_ns()
+    pieces = ask.run(backend=endpoint, stream=True).text_iter()
+    eventually(lambda: server.requests)
+    asked = time.time_ns()
+    time.sleep(0.01)  # Any pause will do: both bounds are measured.
+    sent = time.time_ns()
+    first.set()
+    assert any(piece.endswith("a") for piece in pieces)
+    read = time.time_ns()
+    second.set()
+    assert "".join(pieces) == "b"
 
-    found = generation()
-    assert 0.1 <= found.attributes["gen_ai.response.time_to_first_chunk"] <= found.duration - 0.1
+    waited = generation().attributes["gen_ai.response.time_to_first_chunk"]
+    assert sent - asked <= waited * 1e9 <= read - began
 
 
 def test_the_chat_templates_text_and_stop_strings_are_shown(server):

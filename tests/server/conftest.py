@@ -1,12 +1,18 @@
+import contextlib
 import json
+import os
+import signal
+import subprocess
 import uuid
 from pathlib import Path
 
 import pytest
 
 import sgl_otel
-from tests.support.sglang_server import Server
+from tests.support.model_server import install_plugin, model_folder
+from tests.support.sglang_server import PYTHON, Server, environment
 from tests.support.vllm_server import VllmServer, two_layers
+from tests.support.waiting import eventually
 
 TAPS = "model.embed_tokens, model.layers.*, model.layers.*.*, logits_processor"
 FAULTS = "tests.server.faults"
@@ -16,6 +22,15 @@ EVERYTHING = {
     "SGLANG_GRAPH_DEBUG": "1",
     "SGLANG_GRAPH_DEBUG_MODE": "flight",
 }
+EVERY_TAP = {
+    "SGLANG_GRAPH_DEBUG": "1",
+    "SGLANG_GRAPH_DEBUG_WAIT": "1",
+    "SGLANG_GRAPH_DEBUG_MODULES": "model.layers.**, model.norm, logits_processor",
+}
+HISTORY = (
+    "The history of the Roman Empire is long and complicated, but historians usually begin with "
+    "Augustus, who took power after a civil war and ruled for over forty years. He was followed by"
+)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -26,11 +41,22 @@ def pytest_collection_modifyitems(items):
             if {"recording", "recording_vllm", "either"}.intersection(item.fixturenames):
                 item.add_marker(pytest.mark.xdist_group("recording"))
                 item.add_marker(pytest.mark.timeout(900))
+            elif {"offline_engine", "one_rank"}.intersection(item.fixturenames):
+                item.add_marker(pytest.mark.xdist_group("ranks"))
+                item.add_marker(pytest.mark.timeout(900))
 
 
 @pytest.fixture(scope="session")
-def pair(jaeger, tmp_path_factory):
-    """A server with tracing and dumps on, and one whose hooks have moved, so that it has none."""
+def grammar_cache(tmp_path_factory):
+    return {"SGL_OTEL_CACHE_DIR": str(tmp_path_factory.mktemp("grammars"))}
+
+
+@pytest.fixture(scope="session")
+def pair(jaeger, grammar_cache, tmp_path_factory):
+    """A server with tracing and dumps on, and one whose hooks have moved, so that it has none.
+
+    The second has our grammar backend, which needs no hook.
+    """
     folder = tmp_path_factory.mktemp("sglang")
     variables = {
         "SGL_OTEL": "1",
@@ -39,9 +65,11 @@ def pair(jaeger, tmp_path_factory):
         "SGLANG_GRAPH_DEBUG_MODULES": TAPS,
     }
     moved = {"SGL_OTEL": "1", "SGL_OTEL_SERVER_PROMPTS": "1", "FAULT": "moved hook"}
+    moved |= grammar_cache
+    backend = ("--grammar-backend", "sgl_otel", "--tool-call-parser", "pythonic")
     with (
         Server(folder / "on", "--enable-cache-report", env=variables) as on,
-        Server(folder / "off", env=moved, plugin=FAULTS) as off,
+        Server(folder / "off", *backend, env=moved, plugin=FAULTS, overlap=True) as off,
     ):
         yield on.wait(), off.wait()
 
@@ -77,6 +105,31 @@ def recording_vllm(jaeger, tmp_path_factory):
     with VllmServer(folder, *flags, env=variables, **options) as started:
         started.model = options["model"]
         yield started.wait()
+
+
+@pytest.fixture(scope="session")
+def offline_engine(tmp_path_factory):
+    """The data folder of `offline_engine.py`, once its last request has killed it."""
+    folder = tmp_path_factory.mktemp("engine")
+    variables = {
+        **EVERY_TAP,
+        **install_plugin(FAULTS, "sglang.srt.plugins", folder),
+        "SGL_OTEL_SERVER_PROMPTS": "1",
+        "SGLANG_CPU_OMP_THREADS_BIND": "0|1",
+        "SGLANG_NCCL_SO_PATH": "none",  # torch brings an NCCL, which SGLang would try on the CPU
+    }
+    command = [PYTHON, "-m", "tests.server.offline_engine", model_folder(), HISTORY]
+    options = {"cwd": folder, "env": environment(folder, variables), "start_new_session": True}
+    process = subprocess.Popen(command, **options)
+    try:
+        assert process.wait(800) != 0  # SGLang ends the program when a scheduler dies.
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+    data = folder / ".sgl-otel"
+    # An open span is found once the kernel has dropped the lock of its process.
+    eventually(lambda: any(len(each.spans) >= 3 for each in sgl_otel.search("CRASH", source=data)))
+    return data
 
 
 @pytest.fixture(params=["recording", "recording_vllm"], ids=["sglang", "vllm"])

@@ -4,7 +4,6 @@ It and the tests signal each other with files in the server's folder.
 """
 
 import os
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -14,7 +13,7 @@ from sglang.srt.runtime_context import get_parallel
 
 GRAMMARS = "sglang.srt.constrained"
 
-is_stuck = threading.Event()
+stuck = set()
 
 
 def register():
@@ -39,10 +38,9 @@ def use_one_thread(_, backend, *args, **kwargs):
 def misbehave(backend, key, *_):
     """The compile of `slow-…` lasts until a file of that name exists."""
     if key[1].startswith("slow-"):
-        is_stuck.set()
+        stuck.add(key[1])
         while not Path(key[1]).exists():
             time.sleep(0.01)
-        is_stuck.clear()
     if key[1] == "crash" and get_parallel().tp_rank == 0:  # The rank that has the span.
         os.abort()
 
@@ -57,7 +55,8 @@ def run_short_once(fits, batch, selected_indices=None):
 def on_queued(_, manager, req):
     """An `impatient` request has 20 polls of its time limit left once its compile is stuck."""
     if req.rid.startswith("impatient"):
-        is_stuck.wait(60)
+        while req.sampling_params.regex not in stuck:
+            time.sleep(0.01)
         req.grammar_wait_ct = manager.SGLANG_GRAMMAR_MAX_POLL_ITERATIONS - 20
     if req.sampling_params.regex:
         Path(f"queued-{req.rid}").touch()

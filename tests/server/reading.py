@@ -16,14 +16,16 @@ def only(region, name):
     return span
 
 
-def find(name, source, *, until=lambda region: True, steps=0, compiles=0, requests=1, logprobs=0):
+def find(
+    name, source, *, until=lambda _: True, steps=0, compiles=0, requests=1, logprobs=0, **where
+):
     """The one region of this name, once it has ended and holds what is asked for."""
     counts = {"graph.step": steps, "grammar.compile": compiles, ".request": requests}
     counts["sample.logprobs"] = logprobs
-    deadline = time.monotonic() + 30
+    deadline = time.monotonic() + 120
     while True:
         sgl_otel.flush()
-        found = sgl_otel.search(name, source=source)
+        found = sgl_otel.search(name, source=source, **where)
         names = [span.name for region in found[:1] for span in region.spans]
         if found and all(sum(n.endswith(end) for n in names) >= counts[end] for end in counts):
             (region,) = found

@@ -9,22 +9,13 @@ import pytest
 import safetensors.torch
 
 from sgl_otel.cli import main
+from tests.server.conftest import EVERY_TAP, HISTORY
 from tests.server.reading import find, named
 from tests.support.model_server import MODEL
 from tests.support.sglang_server import Server, model_folder
 
-PROMPT = (
-    "The history of the Roman Empire is long and complicated, but historians usually begin with "
-    "Augustus, who took power after a civil war and ruled for over forty years. He was followed by"
-)
 NEIGHBOUR = "one two three four " * 26
 TOKENS, CHUNK = 4, 64
-VARIABLES = {
-    "SGLANG_GRAPH_DEBUG": "1",
-    "SGLANG_GRAPH_DEBUG_WAIT": "1",
-    "SGLANG_GRAPH_DEBUG_MODULES": "model.layers.**, model.norm, logits_processor",
-}
-TWO_RANKS = {"SGLANG_CPU_OMP_THREADS_BIND": "0|1", "SGLANG_NCCL_SO_PATH": "none"}
 
 
 @dataclass(frozen=True)
@@ -34,7 +25,7 @@ class Served:
     reply: dict
 
 
-def serve(server, name, text=PROMPT, steps=TOKENS):
+def serve(server, name, text=HISTORY, steps=TOKENS):
     if name != "cached":
         server.post("/flush_cache?timeout=30", {}).raise_for_status()
     traced = {"x-sgl-region": name}
@@ -53,21 +44,19 @@ def damaged_copy(folder):
 
 
 @pytest.fixture(scope="module")
-def runs(tmp_path_factory):
+def one_rank(tmp_path_factory):
     """One prompt, served in three ways by one server."""
     folder = tmp_path_factory.mktemp("one-rank")
-    with Server(folder, "--chunked-prefill-size", str(CHUNK), env=VARIABLES) as server:
+    with Server(folder, "--chunked-prefill-size", str(CHUNK), env=EVERY_TAP) as server:
         runs = {name: serve(server.wait(), name) for name in ("cold", "cached")}
         # The neighbour's second chunk leaves room for only part of the prompt.
-        runs["chunked"] = serve(server, "chunked", [NEIGHBOUR, PROMPT], steps=2 * TOKENS + 2)
+        runs["chunked"] = serve(server, "chunked", [NEIGHBOUR, HISTORY], steps=2 * TOKENS + 2)
     return runs
 
 
 @pytest.fixture(scope="module")
-def two_ranks(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("two-ranks")
-    with Server(folder, "--tp-size", "2", env=VARIABLES | TWO_RANKS, overlap=True) as server:
-        return serve(server.wait(), "two", steps=2 * TOKENS)
+def two_ranks(offline_engine):
+    return Served(find("TWO_RANKS", offline_engine, steps=2 * TOKENS).trace_id, offline_engine, {})
 
 
 @pytest.fixture
@@ -86,29 +75,29 @@ def keys(result):
     return {error["key"] for error in result["errors"]}
 
 
-def test_a_cached_run_agrees_with_a_cold_one(dump, runs):
-    cached = runs["cached"].reply["meta_info"]
-    status, result = dump("diff", runs["cold"], runs["cached"])
+def test_a_cached_run_agrees_with_a_cold_one(dump, one_rank):
+    cached = one_rank["cached"].reply["meta_info"]
+    status, result = dump("diff", one_rank["cold"], one_rank["cached"])
     assert (status, result["paired_by"]) == (0, "token"), result["verdict"]
     assert cached["cached_tokens"] == cached["prompt_tokens"] - 1
     assert result["rows"] == TOKENS
 
 
-def test_a_chunked_run_beside_a_neighbour_agrees_with_a_cold_one(dump, runs):
-    status, result = dump("diff", runs["cold"], runs["chunked"])
+def test_a_chunked_run_beside_a_neighbour_agrees_with_a_cold_one(dump, one_rank):
+    status, result = dump("diff", one_rank["cold"], one_rank["chunked"])
     assert (status, result["steps"]) == (0, TOKENS + 1), result["verdict"]
-    assert result["rows"] == runs["cold"].reply["meta_info"]["prompt_tokens"] + TOKENS - 1
+    assert result["rows"] == one_rank["cold"].reply["meta_info"]["prompt_tokens"] + TOKENS - 1
 
 
-def test_two_ranks_agree_with_one(dump, runs, two_ranks):
-    status, result = dump("diff", runs["cold"], two_ranks)
+def test_two_ranks_agree_with_one(dump, one_rank, two_ranks):
+    status, result = dump("diff", one_rank["cold"], two_ranks)
     assert status == 0, result["verdict"]
     joined = ("self_attn.qkv_proj.output.0", "mlp.gate_up_proj.output.0", "mlp.output")
     assert keys(result) >= {f"layers.17.{name}" for name in joined}
 
 
-def test_verify_passes_a_healthy_model(dump, runs, two_ranks):
-    for served in (runs["cold"], runs["cached"], two_ranks):
+def test_verify_passes_a_healthy_model(dump, one_rank, two_ranks):
+    for served in (one_rank["cold"], one_rank["cached"], two_ranks):
         status, result = dump("verify", served)
         assert status == 0, result["verdict"]
         fused = ("self_attn.qkv_proj.output.0", "mlp.gate_up_proj.output.0", "output")
@@ -116,16 +105,18 @@ def test_verify_passes_a_healthy_model(dump, runs, two_ranks):
         assert any(key.startswith("logits_processor") for key in keys(result))
 
 
-def test_verify_names_the_layer_of_a_damaged_weight(dump, runs, two_ranks, tmp_path):
+def test_verify_names_the_layer_of_a_damaged_weight(dump, one_rank, two_ranks, tmp_path):
     flags = [f"--model={damaged_copy(tmp_path / 'damaged')}"]
-    for served in (runs["cold"], two_ranks):
+    for served in (one_rank["cold"], two_ranks):
         status, result = dump("verify", served, flags=flags)
         assert (status, result["first_divergence"]) == (1, "layers.17.self_attn.o_proj.output.0")
 
 
-def test_show_gives_a_tokens_step_and_its_top_logits_as_text(dump, runs):
-    tokens = [dump("show", runs["cold"], flags=[f"--token={n}"])[1]["token"] for n in range(TOKENS)]
-    assert "".join(token["text"] for token in tokens) == runs["cold"].reply["text"]
+def test_show_gives_a_tokens_step_and_its_top_logits_as_text(dump, one_rank):
+    tokens = [
+        dump("show", one_rank["cold"], flags=[f"--token={n}"])[1]["token"] for n in range(TOKENS)
+    ]
+    assert "".join(token["text"] for token in tokens) == one_rank["cold"].reply["text"]
     assert all(token["top_logits"][0]["id"] == token["id"] for token in tokens)
 
 

@@ -9,6 +9,7 @@ import sgl_otel
 from tests.server.reading import find
 from tests.support.programs import cli
 from tests.support.sglang_server import TWO_LAYERS, Server
+from tests.support.waiting import eventually
 
 VARIABLES = {
     "SGLANG_GRAPH_DEBUG": "1",
@@ -28,6 +29,10 @@ def take_dumps(server):
     return dumps
 
 
+def failed_steps(region):
+    return [span.attributes for span in region.spans if span.status == "error"]
+
+
 def test_it_sees_every_step_names_the_request_and_survives_the_crash(tmp_path, name):
     plugin = "tests.server.nan_fault"
     with Server(tmp_path, *TWO_LAYERS, env=VARIABLES, plugin=plugin, overlap=True) as server:
@@ -42,14 +47,14 @@ def test_it_sees_every_step_names_the_request_and_survives_the_crash(tmp_path, n
         # Greedy decoding carries on with NaN, which the KV cache then keeps.
         traced = {"headers": {"x-sgl-region": name}, "fields": {"rid": "nan-1"}}
         assert server.generate(PROMPT, max_new_tokens=12, ignore_eos=True, **traced).ok
-        spans = find(name, server.data).spans
-        failed = [span.attributes for span in spans if span.status == "error"]
+        failed = failed_steps(find(name, server.data, until=lambda r: len(failed_steps(r)) > 5))
         first = min(failed, key=lambda attributes: attributes["sgl.graph.step"])
         named = [first[f"sgl.graph.bad.{what}"] for what in ("tap", "request", "position")]
         assert named == [BAD_TAP, "nan-1", 6]
+        eventually(lambda: len(list(server.data.rglob("*.safetensors"))) >= 3)
         cli("dump", "set", "keep=4", "--source", server.data)
         dumps = take_dumps(server)
-        assert (len(failed) > 5, len(dumps)) == (True, 3)
+        assert len(dumps) == 3
         assert dumps[0].info.requests[0].sampled == dumps[1].info.token_ids[0]
 
         # With no_logs, even a fault's rows are kept out.

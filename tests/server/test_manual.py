@@ -4,9 +4,7 @@ import os
 import re
 import socket
 import subprocess
-import sys
 import time
-from pathlib import Path
 
 import pytest
 
@@ -14,7 +12,7 @@ import sgl_otel
 from tests.server.reading import find
 from tests.support.docs import ROOT, blocks
 from tests.support.jaeger import BINARY, free_ports
-from tests.support.programs import python
+from tests.support.programs import cli, python
 
 GUIDE_URL = "http://localhost:30000"
 
@@ -27,21 +25,20 @@ def test_the_guides_client_runs(server, tmp_path):
     program = tmp_path / "example.py"
     program.write_text(blocks("docs/server.md")[0].replace(GUIDE_URL, server.url))
     printed = python(program, cwd=server.data.parent).stdout
-    assert "'sglang.request', 'grammar.compile', 'graph.step'" in printed
+    find("COLOUR", server.data, steps=1)
     assert re.search(r"torch.Size\(\[\d+, 576\]\)", printed)
 
 
 def test_the_guides_curl_names_a_region(server):
     (script,) = [block for block in fenced("docs/server.md", "sh") if "curl" in block]
-    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    printed = subprocess.check_output(
-        ["sh", "-ec", script.replace(GUIDE_URL, server.url)],
-        cwd=server.data.parent,
-        env={**os.environ, "PATH": path, "no_proxy": "127.0.0.1"},
-        text=True,
-    )
-    assert "Paris" in printed
-    assert "HELLO" in printed
+    curl, *commands = script.replace(GUIDE_URL, server.url).split("\nsgl-otel ")
+    variables = {**os.environ, "no_proxy": "127.0.0.1"}
+    assert "Paris" in subprocess.check_output(["sh", "-ec", curl], env=variables, text=True)
+    find("HELLO", server.data)
+    search, why = (cli(*each.split(), "--source", server.data, check=False) for each in commands)
+    assert "HELLO" in search.stdout
+    assert why.stdout.startswith("cause: parameters.")
+    assert "max_new_tokens" in why.stdout
 
 
 def test_the_collector_keeps_every_failed_trace(jaeger, tmp_path, name):

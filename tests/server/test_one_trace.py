@@ -1,6 +1,5 @@
 """From a client's region to its compile and its rows, through the real server and Jaeger."""
 
-import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -102,7 +101,7 @@ def test_concurrent_clients_each_find_their_own_prompt_compile_and_rows(
 
 
 def test_a_request_gets_only_its_own_logits_from_a_shared_prefill(server, name):
-    server.post("/flush_cache", {})
+    assert server.post("/flush_cache?timeout=30", {}).ok
     prompts = ["The capital of France is", "One, two, three, four, five, six,"]
     body = {"text": prompts, "sampling_params": {"temperature": 0, "max_new_tokens": 1}}
     # A long neighbour keeps the scheduler in a step while both prompts arrive.
@@ -120,7 +119,7 @@ def test_a_request_gets_only_its_own_logits_from_a_shared_prefill(server, name):
         assert step.attributes["sgl.graph.mode"] == "eager"
 
 
-@pytest.mark.parametrize("constraint", [{}, {"json_schema": json.dumps(schema_of("same"))}])
+@pytest.mark.parametrize("constraint", [{}, {"regex": "[A-Za-z ]{400}"}])
 def test_greedy_output_is_the_same_with_the_plugin_on_and_off(server, plain, name, constraint):
     replies = []
     for each in (server, plain):

@@ -42,11 +42,11 @@ def test_tracing_everything_leaves_out_the_warm_up_and_health_checks(server):
     assert server.traced_at_start == []
 
 
-def test_a_request_without_a_context_gets_a_region(server):
-    messages = [{"role": "user", "content": "Unasked"}]
+def test_a_request_without_a_context_gets_a_region(server, name):
+    messages = [{"role": "user", "content": name}]
     assert server.post("/v1/messages", {"model": MODEL, "messages": messages, "max_tokens": 1}).ok
-    (generation,) = find("POST /v1/messages", server.data).generations
-    assert "Unasked" in generation.prompt
+    (generation,) = find("POST /v1/messages", server.data, text=name).generations
+    assert name in generation.prompt
 
 
 def test_sglangs_spans_and_ours_form_one_tree(server, client_tracing, jaeger, name):

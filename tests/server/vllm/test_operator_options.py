@@ -17,12 +17,12 @@ def vllm(recording_vllm):
     return recording_vllm
 
 
-def test_a_request_without_a_context_gets_a_region(vllm):
+def test_a_request_without_a_context_gets_a_region(vllm, name):
     assert vllm.get("/health").ok
-    messages = [{"role": "user", "content": "Unasked"}]
+    messages = [{"role": "user", "content": name}]
     assert vllm.post("/v1/messages", {"model": MODEL, "messages": messages, "max_tokens": 1}).ok
-    (generation,) = find("POST /v1/messages", vllm.data).generations
-    assert "Unasked" in generation.prompt
+    (generation,) = find("POST /v1/messages", vllm.data, text=name).generations
+    assert name in generation.prompt
 
 
 def test_vllms_span_and_ours_form_one_tree(vllm, client_tracing, jaeger, name):
@@ -64,5 +64,6 @@ def test_the_flight_recorder_writes_only_at_a_nan_and_names_its_tap(vllm, name):
     assert step.status == "error"
     assert "layers.1.mlp.output" in step.error
     assert sgl_otel.load_dump(region.dumps[0])["layers.1.mlp.output"].isnan().any()
-    # The bad step is written first, then the steps before it.
+    # The bad step is written first, then the steps before it. No later test may see its warning.
+    eventually(lambda: vllm.warnings() != before[1], "the fault was not logged")
     eventually(lambda: len(files() - before[0]) > 1, "the steps before it are missing")
