@@ -32,8 +32,9 @@ HOOKS = (
     *("Proxy.", "AsyncListen.", "_RawStream.", "Attempt.__e", "_StreamListener._closing"),
     *("Attempt.take", "_StreamListener.take"),
     *("ending_of", "attached.", "attach", "detach"),
-    *("_Body.__call__", "_View.", "_within", "_streamed"),
-    *("_Recorder.generate", "_Recorder.s", "_Recorder.role_end", "state_of", "dry_run"),
+    *("_TracedProgram.__call__", "_Overlay.", "_within", "_streamed"),
+    *("_TracedBackend.generate", "_TracedBackend.s", "_TracedBackend.role_end"),
+    *("state_of", "dry_run"),
     *("execute", "end_turn", "fork", "run_program", "run_batch", "send", "submit", "run_worker"),
     *("LiveSpan.__enter__", "LiveSpan.__exit__", "LiveSpan.leave", "RecordingSpan.end"),
 )

@@ -16,6 +16,8 @@ from tests.support.grammars import object_of
 from tests.support.model_server import model_folder
 from tests.support.sglang_server import MODEL, PYTHON, ROOT, TWO_LAYERS, Server, environment
 
+pytestmark = pytest.mark.xdist_group("pair")
+
 FLAGS = ("--grammar-backend", "sgl_otel", *TWO_LAYERS)
 CLOSED = {"additionalProperties": False}
 # xgrammar refuses multipleOf.
@@ -27,34 +29,28 @@ RATE = {"type": "function", "function": {"name": "rate", "parameters": STARS}}
 
 
 @pytest.fixture(scope="module")
-def cache(tmp_path_factory):
-    return {"SGL_OTEL_CACHE_DIR": str(tmp_path_factory.mktemp("grammars"))}
-
-
-@pytest.fixture(scope="module")
-def servers(cache, tmp_path_factory):
-    """One with tracing on, for a reasoning model, and one with tracing off. They share a cache."""
-    folder = tmp_path_factory.mktemp("backend")
-    variables = cache | {"SGL_OTEL": "1", "SGLANG_MAX_THINK_TOKENS": "5"}
-    thinking = ("--reasoning-parser", "qwen3", "--enable-strict-thinking")
-    with (
-        Server(folder / "on", *FLAGS, *thinking, env=variables) as on,
-        Server(
-            folder / "off", *FLAGS, "--tool-call-parser", "pythonic", env=cache, overlap=True
-        ) as off,
-    ):
-        yield on.wait(), off.wait()
+def thinking(grammar_cache, tmp_path_factory):
+    """A server with tracing on, for a reasoning model. It shares its cache with `plain`."""
+    variables = grammar_cache | {"SGL_OTEL": "1", "SGLANG_MAX_THINK_TOKENS": "5"}
+    flags = (*FLAGS, "--reasoning-parser", "qwen3", "--enable-strict-thinking")
+    with Server(tmp_path_factory.mktemp("backend"), *flags, env=variables) as started:
+        yield started.wait()
 
 
 @pytest.fixture
-def server(servers):
-    yield servers[0]
-    assert servers[0].warnings() == []
+def server(thinking):
+    yield thinking
+    assert thinking.warnings() == []
 
 
 @pytest.fixture
-def untraced(servers):
-    return servers[1]
+def cache(grammar_cache):
+    return grammar_cache
+
+
+@pytest.fixture
+def untraced(plain):
+    return plain
 
 
 def ask(server, schema, region=None, **sampling):
