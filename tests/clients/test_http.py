@@ -431,6 +431,14 @@ def test_a_generation_block_gains_the_finish_reason_of_its_call(server, url):
     assert has(generation(), {"gen_ai.response.finish_reasons": ["length"]})
 
 
+def test_a_reply_that_its_block_reads_out_of_our_sight_is_not_abandoned(url):
+    with sgl_otel.region("R"), sgl_otel.generation("answer") as block:
+        reply = json.load(requests.post(url, json=ASK, stream=True).raw)
+        block.completion(reply["choices"][0]["message"]["content"])
+
+    assert ended(" ok", None)
+
+
 def test_further_calls_in_an_async_generation_block_are_their_own(url):
     async def main():
         async with sgl_otel.region("R"), sgl_otel.generation("agent"):

@@ -241,6 +241,8 @@ class _Block:
         call.finish(Ending(is_early=True))
         ending, call.ending = call.ending or Ending(), None  # Its traceback refers to the call.
         given, outputs = dict(span.body.attributes), dict(generation.outputs)
+        if outputs and ending.is_early and call.decoder.body is None:
+            ending = Ending()  # The block has read the reply out of our sight.
         record_request(generation, call.request, call.schema, keep_prompt=True)
         outcomes.record_outcome(call, ending)
         span.set({**self._server, genai.REQUEST_MODEL: call.request.model})
