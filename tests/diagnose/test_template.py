@@ -104,6 +104,11 @@ def test_a_broken_template_is_found_with_no_reference_and_its_line_with_one(
     assert cause["line"] in [ours.strip() for ours, theirs in pairs if ours != theirs][:2]
 
 
+def test_a_users_turn_that_is_left_open_is_found(engine, why):
+    record = engine.record(Chat([QUESTION], fields=HEALTHY["a prefill"].fields))
+    assert why(engine.finish(record))["cause"]["kind"] == "assistant header missing"
+
+
 def test_content_that_is_printed_as_a_python_list_is_found(engine, why):
     record = engine.record(
         Chat([QUESTION, assistant("[{'type': 'text', 'text': ''}]"), user("So?")])

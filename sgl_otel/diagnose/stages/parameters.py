@@ -115,7 +115,8 @@ def _changed(case: Case) -> Finding | None:
 def _matters(record: Record, name: str, asked: Any, used: Any) -> bool:
     """Whether the engine's value differs from the caller's in a way that can change the output."""
     if name == "max_tokens":  # A lowered one is the truncation stage's.
-        is_passed = any((each.output_tokens or 0) > asked for each in record.choices)
+        allowed = max(asked, 1)  # To score a prompt, vLLM samples a token that it does not return.
+        is_passed = any((each.output_tokens or 0) > allowed for each in record.choices)
         return is_passed and (used is None or used > asked)
     if name == "stop_token_ids":
         return not set(asked) <= {*(used or ()), *record.end_ids}

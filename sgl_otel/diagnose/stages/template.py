@@ -153,11 +153,11 @@ def _wrong_ending(case: Case, layout: Layout, messages: list[Message]) -> Findin
     if last is None or last.message != len(messages) - 1:
         last = None
     ending = f"it ends in {quote(prompt, from_end=True)}"
-    if parameters.get("continue_final_message"):
+    role = messages[-1].get("role") if messages else None
+    if parameters.get("continue_final_message") and role == "assistant":
         if last is None or presence.spaced(prompt).endswith(presence.spaced(last.text)):
             return None
         return fault("prefill closed", f"The last message was to be continued, but {ending}.")
-    role = messages[-1].get("role") if messages else None
     if role not in ("user", "tool"):
         return None
     missing = f"The prompt does not end where the assistant begins: {ending}."
