@@ -98,6 +98,15 @@ class Checkpoint:
         if self._as_transformers_builds is not None:
             yield from self._encodings(self._as_transformers_builds, text, add_special_tokens)
 
+    def tokenizer_parts(self, key: str) -> list[Any]:
+        """A part such as `normalizer`: as `tokenizer.json` has it, then as servers may load it."""
+        if self._as_transformers_builds is None:
+            return [self.tokenizer_json.get(key)]
+        return [
+            self.tokenizer_json.get(key),
+            json.loads(self._as_transformers_builds.to_str())[key],
+        ]
+
     def _encodings(self, tokenizer: Any, text: str, adds: bool) -> Iterator[list[int]]:
         yield tokenizer.encode(text, add_special_tokens=adds).ids
         bare = tokenizer.encode(text, add_special_tokens=False).ids

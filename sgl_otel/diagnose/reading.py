@@ -18,6 +18,7 @@ from sgl_otel.query.traces import Trace
 
 _PROMPTS_OFF = "start the server with SGL_OTEL_SERVER_PROMPTS=1"
 _REDACTED = "record it with no redact callback and no credential in its text"
+_NOT_REACHED = "the request ended before the engine gave them"
 _ONLY_CLIENT = "it takes the server's record (SGL_OTEL=1 on SGLang or vLLM)"
 _CONTENT_OFF = "the client recorded no text (SGL_OTEL_CAPTURE_CONTENT)"
 
@@ -60,7 +61,7 @@ def read_call(call: Call, trace: Trace, inquiry: Inquiry) -> Evidence:
             choices = [replace(each, text=None) for each in record.choices]
             record = replace(record, text=None, choices=choices)
         reference = _reference(record, inquiry, notes)
-        reason = "the record is not whole" if lost else missing
+        reason = "the record is not whole" if lost else _NOT_REACHED if record.text else missing
         indexes = range(len(record.choices) or 1)
         cases += [Case(record, at, reference, inquiry, reason, call, trace) for at in indexes]
     damage = lost and (

@@ -217,6 +217,8 @@ def test_the_tokenizer_that_transformers_builds_from_a_checkpoint_is_no_fault(sm
         named(str(served.folder)).tokenizer.encode(record.text.rendered).ids != record.tokens.prompt
     )
     assert why(served.finish(record), "--model", served.folder)["verdicts"]["tokenizer"] == "ok"
+    record.tokens.prompt[5] += 1
+    assert "pre_tokenizer" not in str(why(served.finish(record))["cause"]["details"])
 
 
 def test_a_word_that_ends_the_answer_is_named_with_its_config(engine, edited, why):
@@ -323,6 +325,22 @@ def test_the_text_that_a_stop_string_cut_off_is_not_lost(engine, cause, before):
     choice.text.raw, choice.text.reply.content = before + "It is ", "It is "
     record.text.stop = record.text.requested_stop = ["Paris"]
     assert cause(record) == ("stop", "caller's stop string")
+    record.finding, choice.text.stop_string = None, "PARIS"
+    record.text.stop = record.text.requested_stop = ["PARIS"]
+    assert cause(record) == ("stop", "cut early")
+
+
+def test_a_limit_that_is_reported_as_an_end(engine, cause):
+    record = cut(engine.record(HEALTHY["one turn"]), "reached")
+    [choice] = record.choices
+    choice.finish_reason, choice.stopped_by, choice.stop_id = "stop", "token", choice.tokens.ids[-1]
+    assert cause(record) == ("stop", "wrong finish reason")
+
+
+def test_a_control_token_that_a_user_typed_is_a_note(engine, why):
+    report = why(engine.finish(engine.record(HEALTHY["a special token's text"])))
+    assert report["cause"] is None
+    assert "Message 0 has the text of '<|im_start|>' (1) and '<|im_end|>' (2)" in report["notes"][0]
 
 
 def test_a_decoder_that_loses_a_space_is_found_with_no_reference(engine, edited, cause):
@@ -342,6 +360,9 @@ def test_a_schema_that_is_broken_or_reordered(engine, cause):
     reordered = engine.record(asks)
     reordered.text.grammar = json.dumps(chats.PERSON, sort_keys=True)
     assert cause(reordered) == ("grammar", "fields reordered")
+    narrowed = engine.record(asks)
+    narrowed.text.grammar = narrowed.text.grammar.replace('"integer"', '"integer", "maximum": 99')
+    assert cause(narrowed) == ("grammar", "schema changed")
     short = cut(engine.record(Chat(asks.messages, '{"name": "Zo', asks.fields)), "reached")
     assert cause(short) == ("stop", "token limit")
     blank = cut(
@@ -364,8 +385,18 @@ def test_a_forced_value_is_a_fault_and_a_forced_key_is_not(engine, before, verdi
     assert grammar.check(case).kind == "masked without a grammar"
 
 
+@pytest.mark.parametrize(("wanted", "verdict"), [("6", "fault"), (" ", "ok"), (".", "ok")])
+def test_a_mask_may_not_forbid_a_value_that_the_schema_allows(engine, wanted, verdict):
+    record = engine.record(HEALTHY["a schema"])
+    engine.finish_only(record)
+    *before, brace, _ = record.choices[0].tokens.ids
+    rows = [{each: 0.0} for each in before] + [{engine.encode(wanted)[0]: 0.0, brace: -12.0}]
+    case = Case(with_logits(record, rows, masked=len(before)), reference=named(str(engine.folder)))
+    assert grammar.check(case).verdict == verdict
+
+
 ROME, OSLO = (ToolCall("get_weather", f'{{"city": "{city}"}}') for city in ("Rome", "Oslo"))
-NO_CITY, TWO_DAYS = ToolCall("get_weather", "{}"), ToolCall("get_weather", '{"days": 2}')
+NO_CITY, SEVEN = ToolCall("get_weather", "{}"), ToolCall("get_weather", '{"city": "7", "days": 2}')
 TWO = call("get_weather", city="Rome") + "\n" + call("get_weather", city="Oslo")
 XML = (
     "<tool_call>\n<function=get_weather>\n<parameter=city>\nRome\n</parameter>\n</function>\n"
@@ -412,7 +443,8 @@ def test_a_call_in_any_familys_format_must_reach_the_reply(engine, raw):
     assert parsed(engine, raw, ParsedReply("", reasoning)) == "tool call lost"
     assert parsed(engine, raw, ParsedReply(raw)) == "tool call left in the text"
     emptied = ParsedReply("", reasoning, [ToolCall("get_weather", "{}")])
-    assert parsed(engine, raw, emptied) == "part of a call lost"
+    kind = "tool call changed" if '{"name"' in raw else "part of a call lost"
+    assert parsed(engine, raw, emptied) == kind
 
 
 @pytest.mark.parametrize(
@@ -421,13 +453,13 @@ def test_a_call_in_any_familys_format_must_reach_the_reply(engine, raw):
         (TWO, ParsedReply(tool_calls=[ROME, OSLO]), None),
         (TWO, ParsedReply(tool_calls=[ROME]), "tool call lost"),
         (call("get_weather"), ParsedReply(tool_calls=[NO_CITY, NO_CITY]), "tool call repeated"),
-        (TWO, ParsedReply(tool_calls=[ROME, ROME]), "part of a call lost"),
+        (TWO, ParsedReply(tool_calls=[ROME, ROME]), "tool call changed"),
         (
             TWO,
             ParsedReply(tool_calls=[ROME, ToolCall("get_weather", '{"city": "Os')]),
             "broken arguments",
         ),
-        ("Sure. " + TWO, ParsedReply(tool_calls=[ROME, OSLO]), "part of a call lost"),
+        ("Sure. " + TWO, ParsedReply(tool_calls=[ROME, OSLO]), "text lost"),
         (THOUGHT + "Paris.", ParsedReply("Paris.", "On the Seine."), None),
         (THOUGHT + "Paris.", ParsedReply("Paris."), "text lost"),
         (THOUGHT + "Paris.", ParsedReply("", "On the Seine.Paris."), "answer taken for reasoning"),
@@ -442,8 +474,17 @@ def test_a_call_in_any_familys_format_must_reach_the_reply(engine, raw):
         ("<reason>Well.</reason>Paris.", ParsedReply("Paris.", "Well."), None),
         (TWO, ParsedReply(tool_calls=[OSLO, ROME]), "tool call changed"),
         (call("get_weather", city="rome"), ParsedReply(tool_calls=[ROME]), "tool call changed"),
-        (call("get_weather", days=-2), ParsedReply(tool_calls=[TWO_DAYS]), "tool call changed"),
-        (call("get_weather", days="2"), ParsedReply(tool_calls=[TWO_DAYS]), None),
+        (
+            call("get_weather", city="7", days=-2),
+            ParsedReply(tool_calls=[SEVEN]),
+            "tool call changed",
+        ),
+        (call("get_weather", city="7", days="2"), ParsedReply(tool_calls=[SEVEN]), None),
+        (
+            call("get_weather", city="7"),
+            ParsedReply(tool_calls=[ToolCall("get_weather", '{"city": 7}')]),
+            "tool call changed",
+        ),
         ("Write <tool_call> first.", ParsedReply("Write <tool_call> first."), None),
         (f"<think>{XML}</think>No.", ParsedReply("No.", XML), None),
         ('{"name": "Zoë", "arguments": 2}', ParsedReply('{"name": "Zoë", "arguments": 2}'), None),

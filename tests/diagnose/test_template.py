@@ -70,6 +70,7 @@ def test_a_dropped_generation_prompt_is_found_in_any_family(engine, family, name
             "message changed",
             1,
         ),
+        ("one turn", CONTENT, "content = message.content[1:] %}", "message changed", 0),
         ("instructions", "and not loop.first", "", "message repeated", 0),
         (
             "several turns",

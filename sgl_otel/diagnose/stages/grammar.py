@@ -11,14 +11,17 @@ from sgl_otel.diagnose import markup
 from sgl_otel.diagnose.case import Case, scores_of
 from sgl_otel.diagnose.findings import Finding, fault, ok, unknown
 from sgl_otel.diagnose.record import ChoiceText, RequestText
-from sgl_otel.diagnose.wording import counted, listed, quote
-from sgl_otel.schema.validate import check_outputs
+from sgl_otel.diagnose.wording import as_json, counted, listed, quote
+from sgl_otel.schema.validate import Validity, check_outputs
 
 _BLANK_CHARACTERS, _BLANK_TOKENS = 64, 6
 _SURE, _FAR_LESS_LIKELY = math.log(0.5), math.log(300)
 _STARTS_VALUE = re.compile(r'"\s*:\s*"?$')
+_KEY = re.compile(r'"([^"]*)"\s*:')
 _IN_TEXT_VALUE = re.compile(r'":\s*"(?:[^"\\]|\\.)+$')
 _SECONDS = 1.0
+_DROPPED = "The caller constrained the output, and the engine applied no grammar."
+_ENGINES_MAY_CHANGE = {"title", "description", "$schema", "strict", "additionalProperties"}
 
 
 def check(case: Case) -> Finding | None:
@@ -35,14 +38,14 @@ def check(case: Case) -> Finding | None:
         summary = "The engine ended the request on an error of its grammar."
         return fault("grammar failed", summary, case.error_text.partition("\n")[0])
     if record.choices and record.requested.get("grammar") and not record.grammar and not schema:
-        return fault("grammar dropped", "The caller sent a grammar, and the engine applied none.")
+        return fault("grammar dropped", _DROPPED)
     if not record.choices or (record.grammar is None and schema is None):
         return _masked_without_grammar(case)
     if text is None:
         if choice.valid is False and choice.finish_reason == "stop":
             return fault("schema broken", "The output does not meet its JSON schema.")
         return unknown(f"the output was not seen: {case.missing}")
-    if found := _endless_blanks(case, text):
+    if found := _endless_blanks(case, text) or _other_schema(case, schema):
         return found
     if choice.finish_reason != "stop" or choice.stopped_by in ("string", "regex"):
         return unknown("the output was cut before it could be judged")
@@ -52,7 +55,8 @@ def check(case: Case) -> Finding | None:
         return _against_pattern(case, request.grammar, text)
     if schema is None:
         return _against_tools(case, request, text) or unknown(
-            f"a grammar of the kind {record.grammar} is not replayed here"
+            f"the engine compiled it as {record.grammar}, which is not replayed here",
+            notes=_dictated(case),
         )
     only_calls = text.reply and text.reply.tool_calls and not text.reply.content.strip()
     if only_calls and request.requested_schema is not None:
@@ -104,12 +108,10 @@ def _against_schema(case: Case, schema: Any, request: RequestText, text: ChoiceT
             summary = f"The output breaks its schema{where}: {violation.message[-200:]}"
             if violation.cause == "not_json":
                 summary = f"The output is not JSON ({violation.message}): {quote(answers[0])}."
-            return fault("schema broken", summary, _not_enforced(case, violation.keyword))
-    return (
-        _reordered(schema, markup.parsed(request.grammar))
-        or _forced(case, schema)
-        or ok("the output meets its schema")
-    )
+            if case.record.grammar is None:
+                return fault("grammar dropped", _DROPPED, summary)
+            return fault("schema broken", summary, _not_enforced(violation.keyword))
+    return _forced(case, schema) or ok("the output meets its schema")
 
 
 def _against_tools(case: Case, request: RequestText, text: ChoiceText) -> Finding | None:
@@ -124,14 +126,13 @@ def _against_tools(case: Case, request: RequestText, text: ChoiceText) -> Findin
             found = check_outputs(tool["parameters"], [(call.arguments, "stop")]).violation
             if found:
                 summary = f"The call of {call.name} breaks its schema: {found.message[-200:]}"
-                return fault("schema broken", summary, _not_enforced(case, found.keyword))
+                return fault("schema broken", summary, _not_enforced(found.keyword))
     return None
 
 
-def _not_enforced(case: Case, keyword: str | None) -> str | None:
-    if case.record.grammar is None:
-        return "the engine applied no grammar to it"
-    return keyword and f"`sgl-otel grammar check` tells whether the engine enforces {keyword}"
+def _not_enforced(keyword: str | None) -> str | None:
+    hint = f"`sgl-otel grammar check` tells whether the engine can enforce {keyword}"
+    return keyword and f"{hint}; if so, it used the wrong masks"
 
 
 def _against_pattern(case: Case, pattern: Any, text: ChoiceText) -> Finding:
@@ -166,17 +167,30 @@ def _endless_blanks(case: Case, text: ChoiceText) -> Finding | None:
     )
 
 
-def _reordered(sent: Any, compiled: Any) -> Finding | None:
-    """A model writes fields in the grammar's order, so reasoning can land after its answer."""
-    if not isinstance(sent, dict) or not isinstance(compiled, dict):
+def _other_schema(case: Case, sent: Any) -> Finding | None:
+    record = case.record
+    is_for_tools = record.parameters.get("tool_choice") in ("required", "named")
+    if record.grammar != "json_schema" or is_for_tools or case.request.grammar is None:
         return None
-    ours, theirs = sent.get("properties"), compiled.get("properties")
-    ours, theirs = (list(each) if isinstance(each, dict) else [] for each in (ours, theirs))
-    if ours != theirs and sorted(ours) == sorted(theirs):
-        summary = f"The schema's fields were compiled in another order: {listed(theirs)}."
-        return fault("fields reordered", summary, f"the caller sent {listed(ours)}")
-    found = (_reordered(item, compiled.get(key)) for key, item in sent.items())
-    return next(filter(None, found), None)
+    return next(_differences(sent, markup.parsed(case.request.grammar), ""), None)
+
+
+def _differences(sent: Any, compiled: Any, pointer: str) -> Iterator[Finding]:
+    if isinstance(sent, list) and isinstance(compiled, list) and len(sent) == len(compiled):
+        sent, compiled = dict(enumerate(sent)), dict(enumerate(compiled))
+    if isinstance(sent, dict) and isinstance(compiled, dict):
+        are_fields = pointer.endswith("/properties")
+        # A model writes fields in the grammar's order, so reasoning can land after its answer.
+        if are_fields and sent.keys() == compiled.keys() and list(sent) != list(compiled):
+            summary = f"The schema's fields were compiled in another order: {listed(compiled)}."
+            yield fault("fields reordered", summary, f"the caller sent {listed(sent)}")
+        for key in {**sent, **compiled}:
+            if are_fields or key not in _ENGINES_MAY_CHANGE:
+                yield from _differences(sent.get(key), compiled.get(key), f"{pointer}/{key}")
+    elif sent != compiled:
+        ours, theirs = ("nothing" if each is None else as_json(each) for each in (sent, compiled))
+        summary = f"The engine compiled another schema than the caller's, at {pointer or '/'}."
+        yield fault("schema changed", summary, f"the caller sent {ours}", f"it compiled {theirs}")
 
 
 def _overruled(case: Case) -> Iterator[tuple[int, int, str]]:
@@ -203,19 +217,32 @@ def _forced(case: Case, schema: Any) -> Finding | None:
     tokens, tokenizer = case.choice.tokens, case.reference.tokenizer if case.reference else None
     if tokens is None or tokenizer is None:
         return None
-    if re.search(r'"const"|"pattern"|"enum": \[[^,\]]*\]', written := json.dumps(schema)):
-        return None
+    written = json.dumps(schema)
+    is_dictated = re.search(r'"const"|"pattern"|"enum": \[[^,\]]*\]', written)
     for at, best, sentence in _overruled(case):
         before = tokenizer.decode(tokens.ids[:at])
         wanted, got = (tokenizer.decode([each]).strip().lower() for each in (best, tokens.ids[at]))
         is_respelled = wanted.startswith(got) or got.startswith(wanted)
         is_replaced = _STARTS_VALUE.search(before) and (wanted + got).isalnum() and not is_respelled
         is_cut = '"maxLength"' in written and _IN_TEXT_VALUE.search(before) and wanted.isalnum()
-        if is_replaced or is_cut:
-            return fault(
-                "value forced", sentence, f"after {quote(before, from_end=True)}", token=at
-            )
+        place = f"after {quote(before, from_end=True)}"
+        if '"format"' not in written and _allows(schema, tokenizer, tokens.ids, at, best):
+            return fault("value forced", sentence, place, "the schema allows that token", token=at)
+        if (is_replaced or is_cut) and not is_dictated:
+            return fault("value forced", sentence, place, token=at)
     return None
+
+
+def _allows(schema: Any, tokenizer: Any, ids: list[int], at: int, token: int) -> bool:
+    """Whether the output is valid with this token put in, and then differs only in a value."""
+    edits = ids, [*ids[:at], token, *ids[at:]], [*ids[:at], token, *ids[at + 1 :]]
+    own, *others = (markup.after_reasoning(tokenizer.decode(each)) for each in edits)
+    return any(
+        _KEY.findall(each) == _KEY.findall(own)
+        and markup.parsed(each) != markup.parsed(own)
+        and check_outputs(schema, [(each, "stop")]) == Validity()
+        for each in others
+    )
 
 
 def _masked_without_grammar(case: Case) -> Finding | None:

@@ -22,6 +22,8 @@ _PENALTIES = {"repetition_penalty": 1, "frequency_penalty": 0, "presence_penalty
 _SAMPLING = {"temperature": 1, "top_p": 1, "top_k": 0, "min_p": 0}
 _SWITCHES = {"min_tokens": 0, "ignore_eos": False, "logit_bias": 0, "bad_words": 0}
 _NEUTRAL: dict[str, float] = {**_PENALTIES, **_SAMPLING, **_SWITCHES}
+_COUNTED = ("logit_bias", "bad_words", "allowed_token_ids")
+"""The record has only their number."""
 _KEEPS_TEXT = {"skip_special_tokens": False, "include_stop_str_in_output": True}
 """Engines set these values themselves for their parsers, so only to undo one is a fault."""
 _USUAL = {
@@ -103,8 +105,13 @@ def _changed(case: Case) -> Finding | None:
     for name, asked in record.requested.items():
         used = len(record.choices) if name == "n" and is_whole else record.parameters.get(name)
         if asked is not None and (name != "n" or is_whole) and _matters(record, name, asked, used):
+            sent = (
+                f"{name} for {counted(asked, 'token')}"
+                if name in _COUNTED
+                else f"{name}={as_json(asked)}"
+            )
             engine = "had none" if used is None else f"used {as_json(used)}"
-            summary = f"The caller sent {name}={as_json(asked)}, and the engine {engine}."
+            summary = f"The caller sent {sent}, and the engine {engine}."
             return fault("parameter overridden", summary)
     if lost := set(case.request.requested_stop) - {*case.request.stop, ""}:
         summary = f"The engine never got the caller's stop string {quote(min(lost))}."
@@ -127,7 +134,7 @@ def _matters(record: Record, name: str, asked: Any, used: Any) -> bool:
         asks_greedy = requested.get("temperature", 1) < 0.01 or requested.get("top_k") == 1
         if asks_greedy or not _makes_greedy(record, name):
             return False
-    return name in (*_NEUTRAL, "seed", "n", "allowed_token_ids") and not _same(name, asked, used)
+    return name in (*_NEUTRAL, *_COUNTED, "seed", "n") and not _same(name, asked, used)
 
 
 def _unread_argument(case: Case) -> Finding | None:

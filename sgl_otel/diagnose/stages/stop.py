@@ -84,10 +84,10 @@ def _ran_past_turn(case: Case) -> Finding | None:
     is_speculative = record.server and record.server.speculation
     if body[at] == case.choice.stop_id and (is_speculative or tokens.ids[-1] != body[at]):
         return None
-    summary = (
-        f"Output token {at}, {case.token(body[at])}, ended the model's turn, but the server went "
-        f"on for {counted(len(body) - at, 'more token')}."
-    )
+    is_callers = body[at] in (record.requested.get("stop_token_ids") or ())
+    what = "is in the caller's stop_token_ids" if is_callers else "ended the model's turn"
+    more = f"the server went on for {counted(len(body) - at, 'more token')}"
+    summary = f"Output token {at}, {case.token(body[at])}, {what}, but {more}."
     served = None if body[at] in record.end_ids else f"the server stops only on {record.end_ids}"
     return fault("ran past the end", summary, served, *_end_tokens(case), token=at)
 
@@ -161,6 +161,11 @@ def _at_string(case: Case) -> Finding:
             return _by_caller("The answer ended at a stop string of the caller's.")
         return unknown(f"it ended at a stop string, which was not seen: {case.missing}")
     stop = text.stop_string
+    if case.choice.stopped_by == "string" and text.spelled is not None:
+        forms = text.spelled, markup.MARKER.sub("", text.spelled), text.raw or ""
+        if not any(stop.strip(" ") in each for each in forms):
+            summary = f"The answer ended for the stop string {quote(stop)}, which it does not have."
+            return fault("cut early", summary, f"it ends in {quote(text.spelled, from_end=True)}")
     is_marker = markup.MARKER.fullmatch(stop.strip()) and not _is_structure(stop.strip())
     if is_marker and (stop not in record.text.requested_stop or _is_end_marker(case, stop)):
         return ok(f"it ended at the marker {stop!r}")
@@ -196,6 +201,11 @@ def _at_token(case: Case, token: int) -> Finding:
     if token in (record.requested.get("stop_token_ids") or ()):
         if is_foreign:
             return _by_caller(f"{ended}, as the caller's stop_token_ids say.", token=at)
+    elif token not in record.end_ids and at + 1 == record.parameters.get("max_tokens"):
+        summary = (
+            f"The answer was cut at its limit of {counted(at + 1, 'token')}, but ends with 'stop'."
+        )
+        return fault("wrong finish reason", summary, token=at)
     elif is_foreign and (reason := _why_no_end(case, token, is_text)):
         return fault("wrong end token", f"{ended}, and {reason}.", *_end_tokens(case), token=at)
     elif not record.grammar and record.parameters.get("ignore_eos"):

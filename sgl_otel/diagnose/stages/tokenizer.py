@@ -3,6 +3,8 @@
 import json
 import re
 import unicodedata
+from collections.abc import Iterator
+from dataclasses import replace
 from itertools import pairwise
 
 from sgl_otel.diagnose.case import Case
@@ -13,7 +15,7 @@ from sgl_otel.diagnose.stages.truncation import cut_text
 from sgl_otel.diagnose.templates.comparison import render_request
 from sgl_otel.diagnose.templates.presence import all_text
 from sgl_otel.diagnose.templates.template import TemplateFailure
-from sgl_otel.diagnose.wording import contrast, counted, first_difference
+from sgl_otel.diagnose.wording import contrast, counted, first_difference, listed
 
 _SHOWN = 6
 _ADDS_TOKENS = ("post_processor",)
@@ -44,7 +46,10 @@ def check(case: Case) -> Finding:
     if found is None:
         return unknown("the engine got ids, and no text to compare them with")
     is_in_server = case.call is None
-    if found.verdict != "ok" or is_in_server or (reference and not reference.is_served):
+    if found.verdict != "ok" or is_in_server:
+        return found
+    found = replace(found, notes=tuple(_typed_markers(case, ids)))
+    if reference and not reference.is_served:
         return found
     doubts = [_unreachable_token(reference, ids), None if is_cut else _disputed_bos(case, ids)]
     return min(filter(None, doubts), key=lambda each: each.verdict != "fault", default=found)
@@ -55,8 +60,11 @@ def _doubled_bos(case: Case, ids: list[int]) -> Finding | None:
     is_bos = record.server and ids[0] == record.server.bos_id
     if ids[1:2] != ids[:1] or not (is_bos or (first.strip() and not record.media)):
         return None
-    source, rendered = None, case.request.rendered
-    if rendered is not None and not rendered.startswith(first * 2):
+    if (count := first_difference(ids, ids[:1] * len(ids))) > 2:
+        summary = f"The prompt begins with {case.token(ids[0])} {count:,} times, as if padded."
+        return fault("BOS doubled", summary)
+    rendered, source = case.request.rendered or "", None
+    if rendered.startswith(first) and not rendered.startswith(first * 2):
         writer = "the template" if record.chat else "the text"
         source = f"{writer} begins with one, and the tokenizer adds another"
     summary = f"The prompt begins with {case.token(ids[0])} twice."
@@ -104,6 +112,26 @@ def _split_marker(case: Case, ids: list[int], is_cut: bool) -> Finding | None:
             summary = f"The control token {case.token(token)} was spelled as ordinary text."
             return fault("control token split", summary)
     return None
+
+
+def _typed_markers(case: Case, ids: list[int]) -> Iterator[str]:
+    """Both engines tokenize a message's text with the template's, so it can forge a turn."""
+    rendered, sample = case.request.rendered or "", case.template.sample if case.template else ""
+    for index, message in enumerate(case.request.messages or ()):
+        said = "" if message.get("role") == "assistant" else all_text([message])
+        markers = [
+            case.token(token)
+            for token, text in case.special.items()
+            if text.strip()
+            and text in said
+            and text in sample
+            and ids.count(token) >= rendered.count(text)
+        ]
+        if markers:
+            yield (
+                f"Message {index} has the text of {listed(markers)}. The model got that as the "
+                "template's own markup, which can end a turn or begin another."
+            )
 
 
 def _unreachable_token(checkpoint: Checkpoint | None, ids: list[int]) -> Finding | None:
@@ -193,8 +221,13 @@ def _difference(case: Case, reference: Checkpoint, ids: list[int], expected: lis
         first = (added[each] for each in expected[at : at + 2] if each in added)
         if any(each.special and each.content in typed for each in first):
             return ok("its ids spell the prompt, with a control token's text kept as text")
+
+    def name(token: int) -> str:
+        text = spell([token], False)
+        return f"id {token}" if "\ufffd" in text else repr(text)
+
     lines = [
-        f"{label} {[spell([each], False) for each in some[max(at - 1, 0) : at + _SHOWN]]}"
+        f"{label} {' '.join(map(name, some[max(at - 1, 0) : at + _SHOWN]))}"
         for label, some in (("served:   ", ids), ("reference:", expected))
     ]
     summary = f"The prompt's ids depart from the reference's at token {at:,}."
@@ -226,8 +259,10 @@ def _differing_keys(
         return []
     lines: list[str] = []
     for key in keys:
-        ours, theirs = served.get(key), reference.tokenizer_json.get(key)
-        if ours != theirs and not isinstance(ours, str):  # A string is the digest of a table.
-            texts = json.dumps(ours, ensure_ascii=False), json.dumps(theirs, ensure_ascii=False)
+        ours, sound = served.get(key), reference.tokenizer_parts(key)
+        texts = [json.dumps(each, ensure_ascii=False) for each in (ours, sound[0])]
+        adds_nothing = key in _ADDS_TOKENS and not any("SpecialToken" in each for each in texts)
+        is_digest = isinstance(ours, str)
+        if not (ours in sound or adds_nothing or is_digest):
             lines += contrast((f"served tokenizer, {key}", texts[0]), ("reference", texts[1]))
     return lines

@@ -65,7 +65,7 @@ def _prompt_cut(case: Case, cut: str | None) -> Finding:
         summary = f"The model never got {counted(len(cut or ''), 'character')} of the prompt."
     elif record.parameters.get("truncate_prompt_tokens"):
         details.append(f"truncate_prompt_tokens is {record.parameters['truncate_prompt_tokens']}")
-    elif record.server and record.server.context_length:
+    elif record.server and case.fills_context(record.requested.get("max_tokens") or 0):
         details.append(f"the server's context holds {record.server.context_length:,} tokens")
     if cut:
         details.append(f"what is lost begins {quote(cut)}")

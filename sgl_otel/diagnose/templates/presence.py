@@ -11,10 +11,14 @@ from bisect import bisect, insort
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
 from typing import Any
 
 from sgl_otel.diagnose import markup
 from sgl_otel.diagnose.record import Message
+
+UNIQUE_LENGTH = 12
+"""A text of so many characters is not in a prompt by chance."""
 
 _SWITCHES = re.compile(r"/(?:no_?think|think|system_override)\b|<\|think\|>")
 """Words that templates take as settings, and remove."""
@@ -23,6 +27,8 @@ _SPACES = re.compile(r"[^\S\n]+")
 _SPACED_MARKER = re.compile(rf"\s*({markup.MARKER.pattern})\s*")
 _BLANK_ESCAPE = re.compile(r"\\[bfnrt]")
 _BACKSLASHES = re.compile(r"\\+(?=u)")
+_WORD = re.compile(r"\w+")
+_RUN, _WORDS_TRIED = 4, 12
 _NOT_LETTERS = bytes(each for each in range(128) if not chr(each).isalnum())
 
 
@@ -90,6 +96,18 @@ class Layout:
         if piece.role == "tool" or markup.MARKER.search(text):
             return all(map(self.has_letters, markup.MARKER.split(text)))
         return any(_has_word(form, spaced(text)) for form in self._spaced_rests)
+
+    def changed_at(self, piece: MessagePiece) -> int | None:
+        """Where in `rest` it stands with some change, going by its start or a run of its words."""
+        start = piece.text[:UNIQUE_LENGTH]
+        if start != piece.text and (at := self.rest.find(start)) >= 0:
+            return at
+        words = list(islice(_WORD.finditer(piece.text), _WORDS_TRIED))
+        for run in zip(*(words[at:] for at in range(_RUN)), strict=False):
+            pattern = ".{1,14}?".join(re.escape(word[0]) for word in run)
+            if found := re.search(pattern, self.rest, re.S):
+                return max(found.start() - run[0].start(), 0)
+        return None
 
     def has_letters(self, text: str) -> bool:
         """Whether it is there, whatever became of its spaces, punctuation and escapes."""

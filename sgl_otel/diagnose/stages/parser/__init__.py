@@ -1,20 +1,16 @@
 """Did the reasoning, the content and the tool calls that the model wrote all reach the reply?"""
 
-import json
 import re
 from collections import Counter
-from collections.abc import Mapping
-from typing import Any
 
 from sgl_otel._core.names import clients
 from sgl_otel.diagnose import markup
 from sgl_otel.diagnose.case import Case
 from sgl_otel.diagnose.findings import Finding, fault, ok, unknown
-from sgl_otel.diagnose.record import ChoiceText, ParsedReply, ToolCall
+from sgl_otel.diagnose.record import ChoiceText, ParsedReply
+from sgl_otel.diagnose.stages.parser import calls
+from sgl_otel.diagnose.stages.parser.calls import Tools, parser_in_use
 from sgl_otel.diagnose.wording import contrast, counted, listed, quote
-from sgl_otel.schema.validate import check_outputs
-
-Tools = Mapping[str, Mapping[str, Any]]
 
 _WORD = re.compile(r"\d+(?:\.\d+)?|[^\W\d_]+|[^\w\s\x00-\x7f]")
 _SYNTAX = re.compile(
@@ -51,14 +47,14 @@ def check(case: Case) -> Finding | None:
         found = _in_cut_output(case, raw, reply) if raw and not tools else None
         unseen = unknown("the output was cut, so what a parser still held cannot be told")
         return found or (unseen if record.chat else None)
-    found = _left_in_text(case, reply, tools)
+    found = calls.left_in_text(case, reply, tools)
     if raw is not None:
-        found = found or _lost_call(case, raw, reply, tools) or _wrong_side(case, raw, reply)
-        found = found or _repeated_call(case, raw, reply)
-    found = found or _bad_call(case, reply, tools) or _from_counts(case)
+        found = found or calls.lost_call(case, raw, reply, tools) or _wrong_side(case, raw, reply)
+        found = found or calls.repeated_call(case, raw, reply)
+    found = found or calls.bad_call(case, reply, tools) or _from_counts(case)
     if raw is None:
         return found or unknown("the reply is well formed, but the raw text was not seen")
-    found = found or _lost_text(case, raw, reply) or _changed_call(case, raw, reply)
+    found = found or calls.changed_call(case, raw, reply, tools) or _lost_text(case, raw, reply)
     if not record.chat:
         return found
     parts = ["the reasoning"] * bool(reply.reasoning) + ["the content"] * bool(reply.content)
@@ -88,14 +84,6 @@ def _written(case: Case, text: ChoiceText) -> str | None:
     return raw
 
 
-def _parser(case: Case, which: str) -> str | None:
-    if (server := case.record.server) is None:
-        return None
-    if name := server.tool_parser if which == "tool" else server.reasoning_parser:
-        return f"the server's {which} parser is {name}"
-    return f"the server has no {which} parser"
-
-
 def _as_the_client_found(case: Case) -> Finding | None:
     """What a client notes of a reply's calls even where it records no text."""
     problems = case.call.span.attributes.get(clients.TOOL_CALL_PROBLEMS, ()) if case.call else ()
@@ -111,13 +99,13 @@ def _from_counts(case: Case) -> Finding | None:
     if found is None or choice.finish_reason != "stop":
         return None
     if found.tool_calls:
-        return _with_calls(case, found.tool_calls)
+        return calls.with_calls(case, found.tool_calls)
     if choice.delivered_reason in ("tool_calls", "tool_use"):
         summary = f"The reply ends with {choice.delivered_reason!r}, but has no tool call."
-        return fault("tool call lost", summary, _parser(case, "tool"))
+        return fault("tool call lost", summary, parser_in_use(case, "tool"))
     if case.record.parameters.get("tool_choice") in ("required", "named"):
         summary = "tool_choice demands a call, and the reply has none."
-        return fault("tool call lost", summary, _parser(case, "tool"))
+        return fault("tool call lost", summary, parser_in_use(case, "tool"))
     if case.record.server is None and not found.content and (choice.output_tokens or 0) > 3:
         where = "only reasoning" if found.reasoning else "nothing"
         summary = f"The model wrote {choice.output_tokens:,} tokens, and the reply has {where}."
@@ -125,70 +113,9 @@ def _from_counts(case: Case) -> Finding | None:
     return None
 
 
-def _with_calls(case: Case, count: int) -> Finding | None:
-    record, choice, parser = case.record, case.choice, _parser(case, "tool")
-    allowed, has = (
-        record.parameters.get("tool_choice"),
-        f"The reply has {counted(count, 'tool call')}",
-    )
-    if allowed == "none":
-        return fault("tool call not allowed", f"{has}, though tool_choice is 'none'.", parser)
-    if count > 1 and record.parameters.get("parallel_tool_calls") is False:
-        return fault("tool call not allowed", f"{has}, though parallel_tool_calls is off.", parser)
-    is_chat_api = (record.route or "").endswith("/chat/completions")
-    is_whole = choice.stopped_by == "token" and allowed in (None, "auto")
-    if is_chat_api and is_whole and choice.delivered_reason == "stop":
-        return fault(
-            "wrong finish reason",
-            f"{has}, but ends with 'stop', so a client may not run it.",
-            parser,
-        )
-    return None
-
-
-def _left_in_text(case: Case, reply: ParsedReply, tools: Tools) -> Finding | None:
-    content = markup.after_reasoning(reply.content)
-    if not tools or (at := markup.find_call(content, tools)) is None:
-        return None
-    if not any(name in content[at:] for name in tools) and "{" not in content[at:]:
-        return None  # It only speaks of the marker.
-    summary = f"A tool call was left in the reply's text: {quote(content[at:])}."
-    return fault("tool call left in the text", summary, _parser(case, "tool"))
-
-
-def _lost_call(case: Case, raw: str, reply: ParsedReply, tools: Tools) -> Finding | None:
-    answer = markup.after_reasoning(raw)
-    if not tools or (at := markup.find_call(answer, tools)) is None:
-        return None
-    delivered = len(reply.tool_calls)
-    inside = sum(markup.count_calls(markup.unescaped(each.arguments)) for each in reply.tool_calls)
-    written = max(markup.count_calls(markup.unescaped(answer)) - inside, 1)
-    if delivered and case.record.parameters.get("parallel_tool_calls") is False:
-        return None
-    if written <= delivered or answer[at:].strip() in reply.content:
-        return None
-    summary = (
-        f"The model wrote {counted(written, 'tool call')}, and the reply has {delivered or 'none'}."
-    )
-    details = [f"raw text: {quote(answer[at:])}", _parser(case, "tool")]
-    if case.choice.text and raw != case.choice.text.raw:
-        details.append("the call's marker was skipped as a special token, before the parser")
-    return fault("tool call lost", summary, *details)
-
-
-def _repeated_call(case: Case, raw: str, reply: ParsedReply) -> Finding | None:
-    """A call that `tool_choice` names can be written without its name."""
-    for name, delivered in Counter(call.name for call in reply.tool_calls).items():
-        if name and 0 < (written := raw.count(name)) < delivered:
-            calls = counted(written, "call")
-            summary = f"The model wrote {calls} of {name}, and the reply has {delivered}."
-            return fault("tool call repeated", summary, _parser(case, "tool"))
-    return None
-
-
 def _wrong_side(case: Case, raw: str, reply: ParsedReply) -> Finding | None:
     """Reasoning that was delivered as content, or the other way round."""
-    record, parser = case.record, _parser(case, "reasoning")
+    record, parser = case.record, parser_in_use(case, "reasoning")
     has_parser = bool(record.server and record.server.reasoning_parser) and record.chat
     if not has_parser or record.parameters.get("separate_reasoning") is False:
         return None
@@ -211,40 +138,15 @@ def _wrong_side(case: Case, raw: str, reply: ParsedReply) -> Finding | None:
     )
     if is_marked and len(content) > len(answer) and thought and content.startswith(thought):
         summary = f"The reasoning was left in the content: {quote(reply.content)}."
-        return fault("reasoning left in the content", summary, parser)
-    return None
-
-
-def _bad_call(case: Case, reply: ParsedReply, tools: Tools) -> Finding | None:
-    for call in reply.tool_calls:
-        if not isinstance(markup.parsed(call.arguments or "{}"), dict):
-            if call.name in tools and "parameters" not in tools[call.name]:
-                continue  # A custom tool takes free text.
-            summary = f"The arguments of {call.name} are no JSON object: {quote(call.arguments)}."
-            return fault("broken arguments", summary, _parser(case, "tool"))
-        if case.record.server is None and (problem := _misuse(call, tools)):
-            return fault(*problem)
-    return None
-
-
-def _misuse(call: ToolCall, tools: Tools) -> tuple[str, str] | None:
-    if not tools:
-        return None
-    if call.name not in tools:
-        return "unknown tool", f"The model called {call.name}, and was offered {listed(tools)}."
-    schema = tools[call.name].get("parameters")
-    if schema and (
-        violation := check_outputs(schema, [(call.arguments or "{}", "stop")]).violation
-    ):
-        message = violation.message[-200:]
-        return "broken arguments", f"The call of {call.name} breaks its schema: {message}."
+        other = reply.reasoning and f"the reply's reasoning is {quote(reply.reasoning)}"
+        return fault("reasoning left in the content", summary, other, parser)
     return None
 
 
 def _models_own(case: Case, reply: ParsedReply, tools: Tools) -> tuple[str, ...]:
     if case.call is None:  # Notes are not kept inside a server.
         return ()
-    problems = filter(None, (_misuse(call, tools) for call in reply.tool_calls))
+    problems = filter(None, (calls.misuse(call, tools) for call in reply.tool_calls))
     notes = [f"{sentence} The model itself wrote it so." for _, sentence in problems]
     if markup.REASONING_END.search(reply.content) and not reply.reasoning and case.record.chat:
         notes.append("The content holds reasoning, since no reasoning parser took it out.")
@@ -269,16 +171,21 @@ def _lost_text(case: Case, raw: str, reply: ParsedReply) -> Finding | None:
         raw = raw if markup.REASONING_END.search(reply.content) else markup.after_reasoning(raw)
     if not reply.tool_calls:
         return _changed_text(case, raw, reply)
-    calls = [f"{each.name} {each.arguments}" for each in reply.tool_calls]
-    written, got = _words(raw), _words(" ".join([reply.reasoning, reply.content, *calls]))
-    details = f"raw text: {quote(markup.after_reasoning(raw).strip())}", _parser(case, "tool")
+    answer = markup.after_reasoning(raw)
+    before = answer[: markup.find_call(answer, ()) or 0]
+    if _words(before) - _words(reply.reasoning + " " + reply.content):
+        shown = contrast(("raw text", before.strip()), ("reply", reply.content.strip()))
+        return fault("text lost", "The reply lacks what the model wrote before its call.", *shown)
+    called = [f"{each.name} {each.arguments}" for each in reply.tool_calls]
+    written, got = _words(raw), _words(" ".join([reply.reasoning, reply.content, *called]))
+    details = f"raw text: {quote(answer.strip())}", parser_in_use(case, "tool")
     if parameters.get("parallel_tool_calls") is not False and (lost := list(written - got)):
         summary = f"The reply lacks {listed(map(repr, lost[:4]))}, which the model wrote."
-        return fault("part of a call lost", summary, f"reply: {quote(', '.join(calls))}", *details)
+        return fault("part of a call lost", summary, f"reply: {quote(', '.join(called))}", *details)
     names = _words(" ".join(each.name for each in reply.tool_calls))
     if added := list(got - written - names):
         summary = f"The reply has {listed(map(repr, added[:4]))} more often than the model wrote."
-        return fault("text changed", summary, f"reply: {quote(', '.join(calls))}", *details)
+        return fault("text changed", summary, f"reply: {quote(', '.join(called))}", *details)
     return None
 
 
@@ -311,31 +218,6 @@ def _has_markup(case: Case, text: str) -> bool:
     patterns = markup.REASONING_START, markup.REASONING_END, markup.CALL_START, _WRAPPER
     tokens = filter(str.strip, case.special.values())
     return any(each.search(text) for each in patterns) or any(each in text for each in tokens)
-
-
-def _changed_call(case: Case, raw: str, reply: ParsedReply) -> Finding | None:
-    """A call that was written as JSON is compared exactly: signs, case, blanks and order too."""
-    written = markup.json_calls(markup.after_reasoning(raw))
-    if sorted(name for name, _ in written) != sorted(each.name for each in reply.tool_calls):
-        return None  # They are in another format, and that JSON is only a value.
-    for (name, arguments), call in zip(written, reply.tool_calls, strict=True):
-        ours = _untyped(markup.parsed(call.arguments or "{}"))
-        if isinstance(arguments, dict) and (name, _untyped(arguments)) != (call.name, ours):
-            given = json.dumps(arguments, ensure_ascii=False)
-            shown = contrast(
-                ("raw text", f"{name} {given}"), ("reply", f"{call.name} {call.arguments}")
-            )
-            summary = f"The reply's call of {call.name} is not the one that the model wrote."
-            return fault("tool call changed", summary, *shown, _parser(case, "tool"))
-    return None
-
-
-def _untyped(value: Any) -> Any:
-    """Parsers may convert a value to the type that its tool declares, as `"2"` to `2`."""
-    value = markup.parsed(value)
-    if isinstance(value, dict):
-        return {key: _untyped(item) for key, item in value.items()}
-    return list(map(_untyped, value)) if isinstance(value, list) else value
 
 
 def _unmarked(text: str) -> str:

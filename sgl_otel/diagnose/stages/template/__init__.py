@@ -9,6 +9,7 @@ from sgl_otel.diagnose import markup
 from sgl_otel.diagnose.case import Case
 from sgl_otel.diagnose.findings import Finding, fault, ok, unknown
 from sgl_otel.diagnose.record import Message, RequestText
+from sgl_otel.diagnose.stages.template.ending import wrong_ending
 from sgl_otel.diagnose.templates import presence
 from sgl_otel.diagnose.templates.comparison import (
     could_render,
@@ -22,10 +23,7 @@ from sgl_otel.diagnose.templates.template import TemplateFailure
 from sgl_otel.diagnose.wording import contrast, counted, first_difference, listed, quote
 
 _PYTHON_PARTS = re.compile(r"\[\{'(?:type': 'text|text': )|(?<=[>\n])None(?=\s*<)")
-_HEADER_PIECES = re.compile(rf"{markup.MARKER.pattern}|\w+")
 _LABELS = ("role", "content", "name", "id", "type", "status")
-_LONG_ENOUGH_TO_BE_UNIQUE = 12
-_LONGEST_THINK_PREFIX = 40
 OTHER_TEMPLATE = "the server was given another template than its checkpoint's: --model judges it"
 
 
@@ -46,7 +44,7 @@ def check(case: Case) -> Finding | None:
         or _misnamed_content(layout, text.messages)
         or _misplaced_message(case, layout, text)
         or _stray_text(layout, text.messages)
-        or _wrong_ending(case, layout, text.messages)
+        or wrong_ending(case, layout, text.messages)
     )
     tools = None if found else _lost_call(case, layout, text) or _lost_tools(case, layout, text)
     if tools and tools.verdict == "fault":
@@ -82,12 +80,13 @@ def _lost_message(layout: Layout, text: RequestText) -> Finding | None:
             presence.calls_of(messages[piece.message]) or markup.opens_reasoning(piece.text)
         ):
             continue  # Several families drop the words that come with a call.
-        start = piece.text[:_LONG_ENOUGH_TO_BE_UNIQUE]
-        at = layout.rest.find(start) if start != piece.text else -1
-        if at < 0 and not (len(piece.text) > 4 and layout.has_letters(piece.text)):
-            summary = f"{_name(piece)} never reached the prompt: {quote(piece.text)}."
+        at = layout.changed_at(piece)
+        if at is None and not (len(piece.text) > 4 and layout.has_letters(piece.text)):
+            is_part = sum(each.message == piece.message for each in layout.pieces) > 1
+            name = f"Part of {_name(piece).lower()}" if is_part else _name(piece)
+            summary = f"{name} never reached the prompt: {quote(piece.text)}."
             return fault("message missing", summary, message=piece.message)
-        shown = contrast(("sent", piece.text), ("prompt", layout.rest[at:])) if at >= 0 else ()
+        shown = () if at is None else contrast(("sent", piece.text), ("prompt", layout.rest[at:]))
         summary = f"{_name(piece)} was changed on its way into the prompt."
         return fault("message changed", summary, *shown, message=piece.message)
     return None
@@ -107,9 +106,7 @@ def _misnamed_content(layout: Layout, messages: list[Message]) -> Finding | None
 def _misplaced_message(case: Case, layout: Layout, text: RequestText) -> Finding | None:
     """Only turns have a fixed order: instructions and tool results may be moved."""
     long = [
-        each
-        for each in layout.pieces
-        if each.at >= 0 and len(each.text) >= _LONG_ENOUGH_TO_BE_UNIQUE
+        each for each in layout.pieces if each.at >= 0 and len(each.text) >= presence.UNIQUE_LENGTH
     ]
 
     def is_unique(piece: MessagePiece) -> bool:
@@ -145,61 +142,6 @@ def _stray_text(layout: Layout, messages: list[Message]) -> Finding | None:
                 "stray text", f"The prompt has a Python value that no message has: {shown}."
             )
     return None
-
-
-def _wrong_ending(case: Case, layout: Layout, messages: list[Message]) -> Finding | None:
-    parameters, prompt = case.record.parameters, layout.prompt
-    last = layout.pieces[-1] if layout.pieces else None
-    if last is None or last.message != len(messages) - 1:
-        last = None
-    ending = f"it ends in {quote(prompt, from_end=True)}"
-    role = messages[-1].get("role") if messages else None
-    if parameters.get("continue_final_message") and role == "assistant":
-        if last is None or presence.spaced(prompt).endswith(presence.spaced(last.text)):
-            return None
-        return fault("prefill closed", f"The last message was to be continued, but {ending}.")
-    if role not in ("user", "tool"):
-        return None
-    missing = f"The prompt does not end where the assistant begins: {ending}."
-    header = case.template and case.template.header_after(str(role))
-    if not header:
-        ends = tuple(case.special[each] for each in case.record.end_ids if each in case.special)
-        is_closed = case.template is None and prompt.rstrip().endswith(ends)
-        return _no_header(case, missing) if is_closed else None
-    if last and prompt.endswith(last.text + header):
-        return None
-    expected = _HEADER_PIECES.findall(header)
-    tail = _after_last_message(prompt, last, header)
-    pieces = _HEADER_PIECES.findall(tail)
-    remaining = iter(pieces)
-    elsewhere = f"elsewhere the template opens an answer with {quote(header, from_end=True)}"
-    lacks_line_end = header.endswith("\n") and tail.endswith(header.rstrip("\n"))
-    if lacks_line_end or not all(each in remaining for each in expected):
-        return _no_header(case, missing, elsewhere)
-    opener = markup.MARKER.split(header, 1)[-1].strip() or header.strip()
-    if opener and last and last.at >= 0 and tail.count(opener) > 1:
-        summary = f"The prompt opens the assistant's turn twice: {ending}."
-        return fault("assistant header doubled", summary, elsewhere)
-    return None
-
-
-def _no_header(case: Case, summary: str, elsewhere: str | None = None) -> Finding:
-    record, switch = case.record, "add_generation_prompt"
-    is_off = record.parameters.get(switch) is False
-    is_sent = switch in record.requested or switch in record.template_arguments or not record.route
-    reason = f"the {'caller' if is_sent else 'server'} turned {switch} off" if is_off else elsewhere
-    return fault("assistant header missing", summary, reason, by_caller=is_off and is_sent)
-
-
-def _after_last_message(prompt: str, last: MessagePiece | None, header: str) -> str:
-    if last is None or last.at < 0:
-        return prompt[-2 * len(header) - _LONGEST_THINK_PREFIX :]
-    end = prompt.rindex(last.text) + len(last.text)
-    if len(last.text) < _LONG_ENOUGH_TO_BE_UNIQUE:  # The header itself may hold so short a text.
-        closed = re.compile(rf"{re.escape(last.text)}(?=\s*{re.escape(header.strip()[:5])})")
-        start = len(prompt) - len(last.text) - len(header) - _LONGEST_THINK_PREFIX
-        end = max((each.end() for each in closed.finditer(prompt, max(start, 0))), default=end)
-    return prompt[end:]
 
 
 def _lost_call(case: Case, layout: Layout, text: RequestText) -> Finding | None:
@@ -313,7 +255,7 @@ def _with_line(found: Finding, case: Case, compared: Finding | None) -> Finding:
     if served is None or reference is None or compared is None:
         return found
     if served.source == reference.source:
-        same = "the template is the reference's own"
+        same = "the reference has the same template: the fault is in both, or in the server"
         return replace(found, details=(*found.details, same))
     line, shown = differing_line(served, reference, case.record, case.time)
     return replace(found, details=(*found.details, *shown), line=line)
