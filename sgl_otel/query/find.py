@@ -8,10 +8,11 @@ from contextlib import closing, contextmanager
 from itertools import islice
 from pathlib import Path
 
+from sgl_otel._core.environment import env
 from sgl_otel._core.errors import Error, SettingError
 from sgl_otel._core.files import DEFAULT_DIRECTORY
 from sgl_otel._core.guard import warn_once
-from sgl_otel._core.settings import data_directory, env
+from sgl_otel._core.settings import data_directory
 from sgl_otel.journal import segments
 from sgl_otel.query.filters import Conditions, Duration, Filter, Moment
 from sgl_otel.query.journal.source import JournalSource, reading

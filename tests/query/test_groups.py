@@ -96,3 +96,7 @@ def test_a_date_that_moves_on_within_both_groups_is_left_out_and_a_plans_new_lim
 def test_a_key_that_makes_no_useful_groups_is_named(deploy, cli, by, message):
     done = cli("diff", "--by", by, "--source", deploy)
     assert (done.status, message in done.err) == (2, True)
+
+
+def test_one_run_makes_no_groups(deploy, cli):
+    assert "only one run" in cli("diff", "--by", "release", "--limit", 1, "--source", deploy).err

@@ -9,8 +9,8 @@ import requests
 from opentelemetry.util.re import parse_env_headers
 
 from sgl_otel._core.endpoint import configured_auth
+from sgl_otel._core.environment import env
 from sgl_otel._core.errors import SettingError
-from sgl_otel._core.settings import env
 from sgl_otel.query.source import SourceError
 
 HEADERS_VARIABLE = "SGL_OTEL_SOURCE_HEADERS"

@@ -55,6 +55,8 @@ class GroupComparison:
 
     def result(self) -> GroupDiff:
         groups = [RunGroup(name, frozenset(members)) for name, members in self._members.items()]
+        if len(self._starts) < 2:
+            raise SettingError("only one run matches, and --by compares groups of runs")
         if len(groups) < 2:
             raise SettingError(
                 f"--by {self._by} puts all {len(self._starts):,} runs in one group "

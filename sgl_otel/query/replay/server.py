@@ -8,9 +8,9 @@ import requests
 
 from sgl_otel import wire
 from sgl_otel._core.endpoint import configured_auth
+from sgl_otel._core.environment import env
 from sgl_otel._core.errors import Error, SettingError
 from sgl_otel._core.names import clients
-from sgl_otel._core.settings import env
 
 API_KEY_VARIABLE = "SGL_OTEL_REPLAY_API_KEY"
 DEFAULT_TIMEOUT = 600

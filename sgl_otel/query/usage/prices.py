@@ -13,8 +13,8 @@ from typing import Annotated, Any
 
 import msgspec
 
+from sgl_otel._core.environment import env
 from sgl_otel._core.errors import SettingError
-from sgl_otel._core.settings import env
 from sgl_otel.query.outline import PRICE_PERIOD_NS, CallUsage
 from sgl_otel.query.records import moment
 
