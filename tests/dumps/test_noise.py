@@ -164,3 +164,15 @@ def test_noise_may_have_reached_only_some_rows(recorded, tmp_path, error, is_fau
         for name, first, last in (("a", x, x), ("b", x + 0.003 * late, x + error * late))
     )
     assert diff(a, b).ok is not is_fault
+
+
+@pytest.mark.parametrize(("after", "is_fault"), [(0.01, False), (0.03, True)])
+def test_an_early_peak_of_noise_hides_no_late_fault(recorded, tmp_path, after, is_fault):
+    """A jump that stays below the peak counts if the next tap rises with it."""
+    x = torch.randn(64, WIDTH, generator=torch.Generator().manual_seed(0))
+    errors = {(name, layer): 0.01 for layer in range(LAYERS) for name in ("attn", "mlp")}
+    errors |= {("attn", 2): 0.03, ("attn", 9): 0.05, ("mlp", 9): after}
+    a = record_run(tmp_path / "a", [dict.fromkeys(errors, x.bfloat16())])
+    b = record_run(tmp_path / "b", [{k: (x + e * x.flip(1)).bfloat16() for k, e in errors.items()}])
+    first = diff(a, b).first_divergence
+    assert (first and first.key) == ("layers.9.attn" if is_fault else None)

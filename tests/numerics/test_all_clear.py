@@ -79,6 +79,30 @@ def test_one_row_of_the_experts_counts_only_if_it_was_routed_alike(run):
     assert diff(reference, layer(experts, wrong)).first_divergence.rows == (5,)
 
 
+def test_an_expert_that_is_a_little_wrong_shows_in_the_rows_that_chose_it(run):
+    output, experts = drawn(32, 64), torch.zeros(32, 2, dtype=torch.long)
+    wrong = output + 0.15 * drawn(32, 64, seed=2) * (torch.arange(32) % 8 == 1)[:, None]
+    a, b = (
+        run({("mlp.router", 6): experts, ("mlp.output", 6): each}, "mlp.output")
+        for each in (output, wrong)
+    )
+    assert diff(a, b).first_divergence.rows == (1, 9, 17, 25)
+
+
+def test_a_rerouted_row_is_not_held_to_the_noise_of_its_neighbours(run):
+    output, experts = drawn(32, 64), torch.zeros(32, 2, dtype=torch.long)
+    rerouted = output + 0.5 * drawn(32, 64, seed=2) * (torch.arange(32) == 5)[:, None]
+
+    def layers(output, rows_6, rows_7):
+        taps = {}
+        for layer, rows in ((6, rows_6), (7, rows_7)):
+            taps["mlp.router", layer] = experts.index_fill(0, torch.tensor(rows).long(), 1)
+            taps["mlp.output", layer] = output
+        return run(taps, "mlp.output")
+
+    assert diff(layers(output, [], []), layers(rerouted, [5], [4, 6, 7])).ok
+
+
 @pytest.fixture
 def served(recorded, tmp_path):
     numbers = itertools.count()

@@ -50,6 +50,24 @@ def test_a_fault_in_late_decode_steps_gives_its_first_token(checkpoint, answer, 
     assert (cause["layer"], cause["token"]) == (1, 20)
 
 
+def test_a_few_rows_that_go_wrong_after_the_last_experts_are_a_fault(checkpoint, answer, why):
+    model, steps = checkpoint("qwen3_moe"), iter(range(32))
+    model.model.norm.register_forward_hook(
+        lambda _, __, output: output.flip(-1) if next(steps) in (9, 10) else output
+    )
+    cause = why(answer(model))["cause"]
+    assert (cause["summary"].startswith("The output of model.norm"), cause["token"]) == (True, 9)
+
+
+def test_noise_that_would_hide_a_fault_is_no_all_clear(checkpoint, answer, why, tmp_path):
+    model = checkpoint(attn_implementation="eager")
+    for layer in model.model.layers:
+        layer.self_attn.q_proj.weight *= 100
+    model.save_pretrained(tmp_path / "sharp")
+    found = why(answer(model), "--model", tmp_path / "sharp")["model"]
+    assert (found["verdict"], "would hide most" in found["summary"]) == ("unknown", True), found
+
+
 def test_logprobs_alone_show_a_token_that_the_model_cannot_emit(checkpoint, answer, why):
     model, steps = checkpoint(), iter(range(32))
     model.lm_head.register_forward_hook(

@@ -69,7 +69,10 @@ def _payouts(draw: Draw, vocabulary: int) -> Iterator[tuple[tuple[str, float], f
         yield (COLD if factor < 1 else HOT, factor), payout * (1 - stake + stake * outside)
 
     passed_over = 1.0
-    if is_known and len(odds) > 1:
+    if kept and not (rules.truncates or rules.raises):  # a token outside the top 5 counts too
+        rest = draw.tail + sum(draw.weight(each.high) for each in kept[1:])
+        passed_over = (chosen.token != kept[0].token) * (1 + draw.weight(kept[0].low) / rest)
+    elif is_known and len(odds) > 1:
         best = max(odds, key=odds.__getitem__)
         passed_over = (chosen.token != best) / sum(p for t, p in odds.items() if t != best)
     for stake in (0.1, 0.5, 0.95):

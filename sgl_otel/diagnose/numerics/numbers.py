@@ -88,8 +88,8 @@ class Numbers:
     def tap_errors(self, answer: ReferenceScores) -> tuple[list[RowErrors], RunConditions]:
         """Each tap of the fingerprint that the reference has, in the judge's form."""
         fingerprint, rows, taps = self.fingerprint, self.rows, []
-        assert fingerprint is not None
-        for column, tap in enumerate(fingerprint.taps):
+        for column, tap in enumerate(fingerprint.taps if fingerprint else ()):
+            assert fingerprint is not None
             is_present = fingerprint.present[rows, column]
             if (exact := answer.exact.projections.get(tap)) is None or not is_present.any():
                 continue

@@ -64,6 +64,10 @@ class SamplingRules:
         return max(changes) > 0
 
     @property
+    def truncates(self) -> bool:
+        return self.top_k < math.inf or self.top_p < 1 or self.min_p > 0
+
+    @property
     def adjusts(self) -> bool:
         return self.repetition != 1 or bool(self.frequency or self.presence or self.bias)
 
@@ -131,7 +135,7 @@ class Draw:
         """The contenders that no engine's top_k, top_p or min_p would have cut, best first."""
         rules = self.rules
         ordered = sorted(self.contenders, key=lambda each: -each.high)
-        if rules.top_k == math.inf and rules.top_p >= 1 and not rules.min_p:
+        if not rules.truncates:
             return ordered
         if rules.raises:
             return []

@@ -14,8 +14,10 @@ from sgl_otel.diagnose.reference.queries import ReferenceScores
 from sgl_otel.diagnose.wording import counted
 from sgl_otel.dumps.compare import lost_layers
 from sgl_otel.dumps.compare.judge.logits import Departure, find_departure, typical
-from sgl_otel.dumps.compare.judge.taps import find_faults, related_taps
+from sgl_otel.dumps.compare.judge.noise import RunConditions
+from sgl_otel.dumps.compare.judge.taps import find_faults, noise_levels, related_taps
 from sgl_otel.dumps.compare.judge.windows import median
+from sgl_otel.dumps.compare.measure import RowErrors
 from sgl_otel.dumps.dtypes import Array
 
 LOCAL = "the reference"
@@ -23,10 +25,15 @@ LOCAL = "the reference"
 _FEWEST_TOKENS = 4
 _DOUBTFUL = 1.7
 """A ratio of the logprobs' error to their noise. Healthy servers give about 1."""
+_DOUBTFUL_TAP, _DOUBTFUL_ROWS = 2.5, 12
+"""The same for a tap's median error, over at least so many tokens."""
+_TOO_NOISY = 0.1
+"""A tap's noise, as a share of its values, that would hide most faults."""
 _NEEDS_FINGERPRINT = (
     "a fingerprint would name the layer: run with SGLANG_GRAPH_DEBUG=1 "
     "SGLANG_GRAPH_DEBUG_MODE=flight"
 )
+_UNSURE = "more than is usual, but too little to be sure of"
 _NEEDS_LOCAL = "without --url, the fingerprint would name the layer"
 _WORDS = {"B's": "the served", "A's": "the reference's", "rows": "tokens"}
 """The judge speaks of two runs and their rows."""
@@ -64,7 +71,14 @@ def not_finite(case: Case, numbers: Numbers) -> Finding | None:
 def judge(case: Case, numbers: Numbers, answer: ReferenceScores, against: str) -> Finding:
     errors, noise = numbers.logprob_errors(answer)
     departure = find_departure(errors, noise, is_routed=answer.has_experts)
-    located, agreement = _judge_fingerprint(numbers, answer, departure is None)
+    taps, conditions = numbers.tap_errors(answer)
+    taps = related_taps(taps)
+    located = _locate(numbers, answer, taps, conditions, departure is None) if taps else None
+    layers = len({tap.tap.layer for tap in taps} - {None})
+    agreement = bool(taps) * (
+        f"the fingerprint agrees in {layers} of {answer.layers or layers} layers, "
+        f"at {len(numbers.rows)} tokens"
+    )
     hint = _NEEDS_LOCAL if numbers.fingerprint and against != LOCAL else _NEEDS_FINGERPRINT
     if located or departure:
         details = [located.evidence] if located else []
@@ -91,9 +105,11 @@ def judge(case: Case, numbers: Numbers, answer: ReferenceScores, against: str) -
     ratio = max(typical(np.maximum(errors[known], 1e-6)) / typical(noise[known]), 0.1)
     if ratio > _DOUBTFUL and not agreement:
         return unknown(
-            f"top-5 logprobs are off by {ratio:.1f}× {numbers.precision} over {tokens}: more than "
-            f"is usual, but too little to be sure of; {hint}"
+            f"top-5 logprobs are off by {ratio:.1f}× {numbers.precision} over {tokens}: "
+            f"{_UNSURE}; {hint}"
         )
+    if doubt := next(_doubts(numbers, taps, conditions), None):
+        return unknown(doubt)
     assumed = "" if against == LOCAL else f" as assumed, against {against}"
     parts = [f"top-5 logprobs within {ratio:.1f}× of {numbers.precision}{assumed}, over {tokens}"]
     notes = [] if against == LOCAL else [f"A fault that {against} has too cannot be seen."]
@@ -105,38 +121,51 @@ def judge(case: Case, numbers: Numbers, answer: ReferenceScores, against: str) -
     return ok("; ".join(filter(None, [*parts, agreement])), notes=tuple(notes))
 
 
-def _judge_fingerprint(
-    numbers: Numbers, answer: ReferenceScores, logprobs_agree: bool
-) -> tuple[_Located | None, str | None]:
-    """Where it departs, or else how much of it agrees."""
-    if not (len(numbers.rows) and answer.exact.projections and numbers.fingerprint):
-        return None, None
-    taps, conditions = numbers.tap_errors(answer)
-    if not (taps := related_taps(taps)):
-        return None, None
+def _locate(
+    numbers: Numbers,
+    answer: ReferenceScores,
+    taps: list[RowErrors],
+    conditions: RunConditions,
+    logprobs_agree: bool,
+) -> _Located | None:
+    assert numbers.fingerprint is not None
     found = next(iter(find_faults(taps, conditions)), None)
     served = numbers.fingerprint.model.layers
     lost = lost_layers(served, answer.layers, "the server", LOCAL)
     if lost and (found is None or (taps[found.tap].tap.layer is None and found.tap)):
         first = min(served or 0, answer.layers or 0)
-        return _Located(f"layers.{first}", first, 0, lost), None
-    if found and logprobs_agree and found.tap == len(taps) - 1 and any(numbers.scores):
-        # Engines differ in whether the final norm's output is scaled for the head already.
-        is_scaled = taps[-1].tap.layer is None and median(taps[-1].relative) > 0.3
-        found = None if is_scaled else found
-    if found is None:
-        layers = len({tap.tap.layer for tap in taps} - {None})
-        return None, (
-            f"the fingerprint agrees in {layers} of {answer.layers or layers} layers, "
-            f"at {len(numbers.rows)} tokens"
-        )
+        return _Located(f"layers.{first}", first, 0, lost)
+    if found is None or (logprobs_agree and _is_scaled_for_head(numbers, taps, taps[found.tap])):
+        return None
     tap, tokens = taps[found.tap].tap, numbers.tokens[found.rows]
     decoded = numbers.fingerprint.decoded[numbers.rows]
     reworded = re.sub("|".join(_WORDS), lambda word: _WORDS[word[0]], found.evidence)
     evidence_line = f"in the fingerprint, {reworded}"
     if not (found.rows & ~decoded).any() and not decoded.all():
         evidence_line += "; the prefill agrees"
-    return _Located(tap.key, tap.layer, max(int(tokens.min()), 0), evidence_line), None
+    return _Located(tap.key, tap.layer, max(int(tokens.min()), 0), evidence_line)
+
+
+def _is_scaled_for_head(numbers: Numbers, taps: list[RowErrors], tap: RowErrors) -> bool:
+    """Engines differ in whether the final norm's output is scaled for the head already."""
+    is_final = tap is taps[-1] and tap.tap.layer is None
+    return is_final and any(numbers.scores) and median(tap.relative) > 0.3
+
+
+def _doubts(numbers: Numbers, taps: list[RowErrors], conditions: RunConditions) -> Iterator[str]:
+    """Why a fingerprint in which no fault was found is no all-clear."""
+    for tap, noise in zip(taps, noise_levels(taps, conditions, None), strict=True):
+        place, ratio = _place(tap.tap.layer, tap.tap.key), median(tap.relative) / (noise or 1)
+        place = place[0].lower() + place[1:]
+        if _is_scaled_for_head(numbers, taps, tap):
+            continue
+        if ratio > _DOUBTFUL_TAP and len(numbers.rows) >= _DOUBTFUL_ROWS:
+            yield f"{place} is off by {ratio:.1f}× {numbers.precision}: {_UNSURE}"
+        if noise > _TOO_NOISY and not numbers.precision.is_quantized:
+            yield (
+                f"no fault shows, but on this input {numbers.precision} alone changes {place} by "
+                f"{noise:.0%}, which would hide most"
+            )
 
 
 def _fault(

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -84,13 +85,13 @@ class RowErrors:
         """A tap without rows counts as the last row of its step."""
         self.distance[column], self.norm[column], self.gain[column] = error, 1, 0
 
-    @property
+    @cached_property
     def scale(self) -> Array:
         """A row near zero is measured against a typical row, whose rounding errors it shares."""
         typical = np.nanmedian(self.norm) if not np.isnan(self.norm).all() else 0
         return np.asarray(np.maximum(self.norm, typical))
 
-    @property
+    @cached_property
     def relative(self) -> Array:
         scale = self.scale
         with np.errstate(all="ignore"):

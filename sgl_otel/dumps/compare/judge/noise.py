@@ -21,7 +21,7 @@ _SOFTMAX_OUTPUT = re.compile(r"(attn|attention)(\.(o_proj|c_proj|dense))?(\.outp
 _SOFTMAX_NOISE = 2e-4
 """Softmax multiplies rounding by the size of the scores. Pythia's give this much in fp32."""
 _LARGEST_LEAK = 0.04
-_RECENT_TAPS = 4
+_RECENT_TAPS = _RECENT_LAYERS = 4
 _NOISIER_KERNELS = 1.5
 """By how much a run's own kernels may be seen to round worse than the reference's."""
 
@@ -51,6 +51,8 @@ class Expected:
     """The median over all rows."""
     windows: dict[int, Array]
     """By size, the median in each window."""
+    recent: float
+    """What `level` would be from the last few layers alone."""
 
 
 class Noise:
@@ -62,7 +64,8 @@ class Noise:
         self._layer, self._untapped = -1, 0
         layered = (at for at, tap in enumerate(taps) if tap.tap.layer is not None)
         self._last_layered = max(layered, default=-1)
-        self._largest = 0.0
+        self._largest: dict[int | None, float] = {}
+        """By layer, the largest median error of its taps."""
         self._largest_in = {size: medians(np.zeros(len(conditions.steps)), size) for size in SIZES}
         self._ratios: deque[Array] = deque(maxlen=_RECENT_TAPS)
         """Of the last taps' errors to their measured noise."""
@@ -76,7 +79,10 @@ class Noise:
         if rounding == DTYPES["F32"].rounding and _SOFTMAX_OUTPUT.search(tap.tap.name):
             floor = max(floor, _SOFTMAX_NOISE)
         if tap.noise is None:
-            return Expected(rounding, max(self._largest, floor), self._largest_in)
+            level, last = max([floor, *self._largest.values()]), tap.tap.layer or 0
+            before = (self._largest.get(last - n, level) for n in range(1, _RECENT_LAYERS + 1))
+            recent = max(floor, self._largest.get(last, 0), *before)
+            return Expected(rounding, level, self._largest_in, recent)
         own = self._measured(tap.noise, tap)
         excess = np.fmax.reduce([1, *map(median, self._ratios)])
         rerouted = 0 if tap.routing_noise is None else median(tap.routing_noise)
@@ -85,13 +91,14 @@ class Noise:
             level = max(level, min(rerouted, _LARGEST_LEAK))
         level = max(level, floor * (tap.tap.layer is not None))
         rows = np.fmax.reduce([tap.noise, *(ratio * own for ratio in self._ratios)])
-        return Expected(rounding, level, {size: medians(rows, size) for size in SIZES})
+        return Expected(rounding, level, {size: medians(rows, size) for size in SIZES}, level)
 
     def add(self, tap: RowErrors, errors: Array) -> None:
         for size, largest in self._largest_in.items():
             np.fmax(largest, medians(errors, size), out=largest)
         if tap.rounding and not np.isnan(errors).all():
-            self._largest = max(self._largest, median(errors))
+            layer = tap.tap.layer
+            self._largest[layer] = max(self._largest.get(layer, 0), median(errors))
             if tap.noise is not None:
                 self._ratios.append(errors / self._measured(tap.noise, tap))
 

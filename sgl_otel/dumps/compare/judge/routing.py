@@ -26,7 +26,8 @@ def is_attention(tap: RowErrors) -> bool:
 class Routing:
     """Follows the taps in execution order."""
 
-    def __init__(self, rows: int) -> None:
+    def __init__(self, rows: int, layers: int | None) -> None:
+        self._layers = layers
         self._observed = -1
         """The last layer whose experts' output has been seen."""
         self._same_experts: dict[int | None, Array] = {}
@@ -38,8 +39,10 @@ class Routing:
     def steady(self, tap: RowErrors) -> Array:
         """The rows in which any other routing would have shown in an earlier tap."""
         layer, rows = tap.tap.layer, np.zeros(len(self._excess), bool)
-        if layer is None or self._observed < layer - 1:
-            return rows | tap.tap.is_embedding
+        if layer is None:
+            return rows | (tap.tap.is_embedding or self._observed + 1 == self._layers)
+        if self._observed < layer - 1:
+            return rows
         if self._observed == layer or is_attention(tap):
             return ~rows
         if tap.margin is not None:

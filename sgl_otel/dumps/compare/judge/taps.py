@@ -35,6 +35,10 @@ _ROUTED_ROWS = 12
 """Rounding does not send most of this many rows to other experts in one layer."""
 _GROSS = 0.25
 """A row's error that noise does not reach, however noisy the run is."""
+_CONFIRMING_JUMP = 1.8
+"""Of the tap after a fault, over its own errors in all the layers before."""
+_STRAY_JUMP, _STRAY_ROWS, _STRAY_SHARE = 4, 3, 0.04
+"""Scattered rows are a fault if so many of them, and this share, are so far above their noise."""
 _UNRELATED, _RELATED = 0.3, 0.1
 """Median errors above which two tensors are different quantities, and below which they are one."""
 
@@ -117,13 +121,15 @@ class _Judge:
     ) -> None:
         self._taps, self._conditions, self._included = taps, conditions, included
         self._noise = Noise(taps, conditions)
-        self._routing = Routing(len(included))
+        self._routing = Routing(len(included), conditions.layers)
         self._last_error = 0.0
         self._gain: float | None = None
         self._differs = np.zeros(len(included), bool)
         self._noisy_layers: Counter[object] = Counter()
         self._previous: dict[object, RowErrors] = {}
         """For each name, its tap in the layer before."""
+        self._largest: dict[object, float] = {}
+        """For each name, its largest median error so far."""
 
     @property
     def _is_routed(self) -> bool:
@@ -161,6 +167,10 @@ class _Judge:
             gains = np.where(np.isnan(errors), np.nan, tap.gain)
             gain = abs(median(gains))
             found = self._jump(tap, errors, expected, previous, jump)
+            if self._is_routed:
+                found = found or self._scattered(tap, errors, expected)
+            elif jump == _JUMP:
+                found = found or self._confirmed_jump(at, errors, expected, previous)
             found = found or self._scaled(tap, errors, gains, expected)
             if tap.logits and not found:
                 is_routed = self._is_routed
@@ -170,6 +180,7 @@ class _Judge:
             self._noisy_layers[name] += 1
             self._differs |= differs
         self._last_error = median(errors)
+        self._largest[name] = max(self._largest.get(name, tap.rounding), self._last_error)
         self._gain = max(self._gain or 0, gain)
         self._previous[name] = tap
         return expected.level, found
@@ -207,6 +218,9 @@ class _Judge:
             medians = windows.medians(judged, size)
             noise = np.fmax(expected.windows[size], windows.medians(inherited, size))
             noise = np.fmax(noise, level)
+            if self._is_routed:  # the rows that are judged may be the noisiest of their window
+                own = np.where(np.isnan(judged), np.nan, expected.windows[1])
+                noise = np.fmax(noise, windows.medians(own, size))
             # The more windows there are, the further the worst of them strays.
             counts = windows.counts(judged, size) / max(math.log(count, 256), 1)
             limits = _limit(noise, jump, counts) * windows.medians(allowance, size)
@@ -224,6 +238,36 @@ class _Judge:
                     f"{typical / usual:.3g} times their noise"
                 )
         return (rows, evidence) if rows.any() else None
+
+    def _confirmed_jump(
+        self, at: int, errors: Array, expected: Expected, previous: RowErrors | None
+    ) -> _Found | None:
+        """Noise often peaks early and then falls, and its peak would hide a late fault. So a jump
+        over the last few layers counts too, if the next tap rises with it."""
+        middle, count = median(errors), int(np.count_nonzero(~np.isnan(errors)))
+        level = max(expected.recent, median(_inherited(self._taps[at], previous)))
+        if middle <= _limit(level, _JUMP, count) or at + 1 == len(self._taps):
+            return None
+        after = self._taps[at + 1]
+        usual = self._largest.get((after.tap.name, after.section), math.inf)
+        if not median(np.where(self._included, after.relative, np.nan)) > _CONFIRMING_JUMP * usual:
+            return None
+        return self._from_onset(errors, math.sqrt(level * middle)), (
+            f"the median error is {middle:.2g}, {middle / level:.3g} times the noise of the last "
+            "layers, and the next tap's rises too"
+        )
+
+    def _scattered(self, tap: RowErrors, errors: Array, expected: Expected) -> _Found | None:
+        """A wrong expert spoils only the rows that chose it, and each by less than `_GROSS`."""
+        steady = self._routing.steady(tap) & ~np.isnan(errors)
+        ratios = errors / np.fmax(expected.windows[1], expected.level)
+        rows = steady & (ratios > _STRAY_JUMP)
+        if is_attention(tap) or rows.sum() < max(_STRAY_ROWS, _STRAY_SHARE * steady.sum()):
+            return None
+        return rows, (
+            f"the error is {median(errors[rows]):.2g} in {rows.sum()} of the {steady.sum()} rows "
+            f"whose routing is sure, {median(ratios[rows]):.3g} times their noise"
+        )
 
     def _scaled(
         self, tap: RowErrors, errors: Array, gains: Array, expected: Expected
