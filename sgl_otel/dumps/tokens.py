@@ -66,7 +66,7 @@ def request_spans(info: StepInfo) -> list[tuple[RequestRows | None, Sequence[int
     if info.requests:
         if any(request.start is None for request in info.requests):
             return []
-        ranges = [(request, _standing_rows(request)) for request in info.requests]
+        ranges = [(request, _accepted_rows(request)) for request in info.requests]
         if positions is None:
             return list(ranges)
         return [(request, [row for row in rows if positions[row] >= 0]) for request, rows in ranges]
@@ -77,7 +77,7 @@ def request_spans(info: StepInfo) -> list[tuple[RequestRows | None, Sequence[int
     return [(None, list(rows)) for _, rows in runs]
 
 
-def _standing_rows(request: RequestRows) -> Sequence[int]:
+def _accepted_rows(request: RequestRows) -> Sequence[int]:
     rows = range(request.start or 0, request.stop or 0)
     return rows if request.accepted is None else [rows[at] for at in request.accepted]
 

@@ -191,6 +191,7 @@ def test_verify_passes_a_state_space_model_on_a_long_prompt(served, dump, tmp_pa
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "vocab_size": 300}
     sizes |= {"mamba_n_heads": 8, "mamba_d_head": 8, "mamba_d_state": 8, "mamba_chunk_size": 32}
     sizes |= {"num_attention_heads": 2, "num_key_value_heads": 2, "attn_layer_indices": [1]}
+    torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(
         AutoConfig.for_model("bamba", initializer_range=0.2, **sizes)
     )

@@ -81,7 +81,7 @@ def find_token(
     return found, [replace(f, request=sequence.request) if is_named else f for f in ranks]
 
 
-def describe_token(token: OutputToken) -> Iterator[Text]:
+def token_lines(token: OutputToken) -> Iterator[Text]:
     name = "not recorded" if token.id is None else f"id {token.id}"
     name = name if token.text is None else f"{token.text!r} ({name})"
     place = f"position {token.position}, from row {token.row}"

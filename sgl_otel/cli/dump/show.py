@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, replace
 
 from rich.text import Text
 
-from sgl_otel.cli.dump.output_token import describe_token, find_token
+from sgl_otel.cli.dump.output_token import find_token, token_lines
 from sgl_otel.cli.dump.report import across_layers
 from sgl_otel.cli.dump.targets import resolve
 from sgl_otel.cli.render.table import table
@@ -71,7 +71,7 @@ def run_show(args: Namespace) -> int:
         document = _document(shown, found) | {"missing_steps": missing}
         print_json(document | ({"token": asdict(token)} if token else {}))
         return 0
-    heading = (*describe_token(token), *_heading(shown, [])) if token else _heading(shown, found)
+    heading = (*token_lines(token), *_heading(shown, [])) if token else _heading(shown, found)
     print_lines(
         [*heading, *_table(shown), *_plot(shown), *_verdict(shown), *_losses(source, missing)]
     )

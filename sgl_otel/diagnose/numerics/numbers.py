@@ -101,7 +101,7 @@ class Numbers:
                 section=None,
                 rounding=_STORED.rounding,
                 sources=(),
-                is_guessed=fingerprint.model.engine != "transformers",
+                is_converted=fingerprint.model.engine != "transformers",
                 distance=np.linalg.norm(served - exact, axis=1),
                 norm=np.where(is_present, answer.exact.norms[tap], np.nan),
                 gain=np.where(is_present, np.nan_to_num(gain, posinf=0, neginf=0), np.nan),

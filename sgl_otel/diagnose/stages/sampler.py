@@ -54,7 +54,7 @@ def _impossible(case: Case, judged: list[Draw]) -> Finding | None:
     return fault(
         "impossible token",
         f"{_named(case, draw)} cannot come from the server's own logits under {rule}.",
-        *_standing(case, draw),
+        *_against_best(case, draw),
         f"{len(broken)} of {len(judged)} tokens are impossible",
         token=draw.index,
     )
@@ -78,7 +78,7 @@ def _distribution(case: Case, judged: list[Draw]) -> Finding:
             f"{best} of {count} were the likeliest; a right sampler does this less than once in "
             f"10^{int(outcome.odds)} answers",
             f"{_named(case, outcome.first).replace('Output', 'output', 1)} shows it first",
-            *_standing(case, outcome.first),
+            *_against_best(case, outcome.first),
             token=outcome.first.index,
         )
     if outcome.odds >= _SUSPICIOUS:
@@ -93,7 +93,7 @@ def _named(case: Case, draw: Draw) -> str:
     return f"Output token {draw.index}, {case.token(draw.chosen.token)},"
 
 
-def _standing(case: Case, draw: Draw) -> list[str]:
+def _against_best(case: Case, draw: Draw) -> list[str]:
     if not draw.better:
         return []
     best, after = draw.better[0], "" if draw.is_plain else " after penalties"

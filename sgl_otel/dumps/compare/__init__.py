@@ -13,8 +13,8 @@ import numpy as np
 
 from sgl_otel._core.errors import SettingError
 from sgl_otel.dumps.compare.judge.noise import RunConditions
+from sgl_otel.dumps.compare.judge.rules import TapFault
 from sgl_otel.dumps.compare.judge.taps import (
-    TapFault,
     consequences,
     find_faults,
     noise_levels,
@@ -178,7 +178,7 @@ def _conditions(table: ErrorTable, a: DumpFile, b: DumpFile) -> RunConditions:
         layers=models[1].layers or models[0].layers,
         same_dtype=table.same_dtype,
         same_shapes=all(len(sizes) == 1 for sizes in shapes)
-        and not any(errors.is_guessed for errors in table.taps),
+        and not any(errors.is_converted for errors in table.taps),
         has_experts=any(model.experts for model in models)
         or any(re.search("expert|router|moe", errors.tap.name) for errors in table.taps),
     )

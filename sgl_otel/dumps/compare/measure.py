@@ -60,7 +60,7 @@ class RowErrors:
     rounding: float
     sources: tuple[str, ...]
     """The taps of A that it was compared with."""
-    is_guessed: bool
+    is_converted: bool
     """Whether ranks were joined, or another engine's name was translated, to line it up."""
     distance: Array
     """The L2 norm of B minus A. Infinite if shapes differ, or one side alone is NaN or Inf."""

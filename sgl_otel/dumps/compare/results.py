@@ -150,7 +150,7 @@ class Comparison:
     shared_nan: tuple[str, ...] = ()
     """Taps in which both sides hold NaN or an overflow."""
     faults: tuple[str, ...] = ()
-    """What `verify` found wrong outside the taps, such as a lost layer."""
+    """What is wrong outside the taps, such as a lost layer."""
     doubts: tuple[str, ...] = ()
     """What else rules out an all-clear."""
 

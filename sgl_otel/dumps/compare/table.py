@@ -168,28 +168,28 @@ class ErrorTable:
                     self.not_compared.setdefault(tap.key, tap.reason)
                 else:
                     self.skipped[f"{tap.key}: {tap.reason}"] = None
-        is_guessed = matching.is_translated or len(pair.a) + len(pair.b) > 2
-        is_guessed |= a.model.ranks != b.model.ranks
+        is_converted = matching.is_translated or len(pair.a) + len(pair.b) > 2
+        is_converted |= a.model.ranks != b.model.ranks
         self._last = None
         for match in matching.matches:
             try:
                 if a.has_tensors and b.has_tensors:
                     sections = paired_values(pair, a, b, match)
                     for values in sections:
-                        errors = self._errors(a, b, match, values.section, is_guessed)
+                        errors = self._errors(a, b, match, values.section, is_converted)
                         self._add_values(errors, self._columns[number], values)
                         if a.is_eager != b.is_eager:
                             self.changes.see(b.info.rank, match.key, values, a.is_eager)
                     self.tensors += bool(sections)
                 else:
                     statistics = _statistics(pair, a, b, match)
-                    errors = self._errors(a, b, match, None, is_guessed)
+                    errors = self._errors(a, b, match, None, is_converted)
                     self._add_statistics(errors, self._columns[number][-1], *statistics)
             except NotComparable as reason:
                 self.not_compared[match.key] = str(reason)
 
     def _errors(
-        self, a: OpenStep, b: OpenStep, match: Match, section: str | None, is_guessed: bool
+        self, a: OpenStep, b: OpenStep, match: Match, section: str | None, is_converted: bool
     ) -> RowErrors:
         if (errors := self._by_id.get((match.key, section))) is None:
             dtypes = DTYPES[a.taps[match.a[0][0]].dtype], DTYPES[b.taps[match.key].dtype]
@@ -199,7 +199,7 @@ class ErrorTable:
                 section,
                 max(dtype.rounding for dtype in dtypes),
                 sum(match.a, ()),
-                is_guessed,
+                is_converted,
                 *np.full((3, len(self.steps)), np.nan, np.float32),
             )
             if is_logits(errors.tap):
