@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 import torch
 from msgspec.structs import replace
@@ -10,6 +11,7 @@ from sgl_otel.diagnose.case import Inquiry
 from sgl_otel.diagnose.reading import read_call
 from sgl_otel.diagnose.reference import loading
 from sgl_otel.diagnose.stages import model as stage
+from sgl_otel.dumps.compare.judge.logits import find_departure
 from sgl_otel.query.ids import resolve
 
 pytestmark = pytest.mark.slow
@@ -66,6 +68,28 @@ def test_noise_that_would_hide_a_fault_is_no_all_clear(checkpoint, answer, why, 
     model.save_pretrained(tmp_path / "sharp")
     found = why(answer(model), "--model", tmp_path / "sharp")["model"]
     assert (found["verdict"], "would hide most" in found["summary"]) == ("unknown", True), found
+
+
+def test_a_prompt_that_the_scheduler_cut_is_not_blamed_on_the_model(checkpoint, answer):
+    def cut(record):
+        record.tokens.prompt[:] = record.tokens.prompt[::-1]
+        record.received_tokens = 99
+
+    assert judged(answer(checkpoint(), tokens=8), cut).verdict == "unknown"
+
+
+def test_a_noisy_token_before_a_fault_is_not_taken_for_its_start():
+    noise = np.array([0.05, 0.2, *[0.05] * 30])
+    errors = noise * np.array([1] * 6 + [4] * 26)
+    assert find_departure(errors, noise, is_routed=False).rows.argmax() == 6
+
+
+def test_a_stale_input_token_is_named(checkpoint, answer):
+    def change_answer(record):
+        record.choices[0].tokens.ids[5] ^= 1
+
+    found = judged(answer(checkpoint(), tokens=12), change_answer)
+    assert (found.token, "in place of output token 5" in " ".join(found.details)) == (6, True)
 
 
 def test_logprobs_alone_show_a_token_that_the_model_cannot_emit(checkpoint, answer, why):

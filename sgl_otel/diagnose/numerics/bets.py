@@ -28,6 +28,8 @@ class BetResult:
     """What the best bet was on."""
     first: Draw
     """The first at which that bet won much."""
+    rivals: list[float]
+    """Other temperatures, as multiples of the request's, that the tokens do not rule out."""
 
 
 def bet_against(draws: Sequence[Draw], vocabulary: int) -> BetResult:
@@ -40,7 +42,8 @@ def bet_against(draws: Sequence[Draw], vocabulary: int) -> BetResult:
     average = sum(10 ** (total - totals[best]) for total in totals.values()) / len(totals)
     much = min(max(gains[best]), max(gains[best]) / 2)  # the largest gain may be a loss
     first = next(at for at, gain in enumerate(gains[best]) if gain >= much)
-    return BetResult(totals[best] + math.log10(average), best[0], draws[first])
+    rivals = [n for (kind, n), total in totals.items() if kind in (COLD, HOT) and total > -1]
+    return BetResult(totals[best] + math.log10(average), best[0], draws[first], rivals)
 
 
 def _payouts(draw: Draw, vocabulary: int) -> Iterator[tuple[tuple[str, float], float]]:

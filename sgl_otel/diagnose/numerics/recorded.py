@@ -12,7 +12,7 @@ def scores(case: Case) -> list[TokenScores | None] | str:
     """An entry for each output token, or else why there are none."""
     tokens = case.choice.tokens
     if not (tokens and case.record.tokens):
-        return f"it needs the token ids, and {case.missing}"
+        return f"it needs the token ids: {case.missing}"
     try:
         entries = logprobs.unpack(tokens.logprobs)[: len(tokens.ids)]
     except ValueError as error:

@@ -28,7 +28,7 @@ _DOUBTFUL = 1.7
 _DOUBTFUL_TAP, _DOUBTFUL_ROWS = 2.5, 12
 """The same for a tap's median error, over at least so many tokens."""
 _TOO_NOISY = 0.1
-"""A tap's noise, as a share of its values, that would hide most faults."""
+"""Noise that would hide most faults. Healthy models have as much in a tap or two."""
 _NEEDS_FINGERPRINT = (
     "a fingerprint would name the layer: run with SGLANG_GRAPH_DEBUG=1 "
     "SGLANG_GRAPH_DEBUG_MODE=flight"
@@ -84,6 +84,9 @@ def judge(case: Case, numbers: Numbers, answer: ReferenceScores, against: str) -
         details = [located.evidence] if located else []
         if departure:
             details += _departure(case, numbers, answer, departure, against)
+            if not located and _first(departure.rows) and errors[0] < 2 * noise[0]:
+                details.append("output token 0, which the prefill gave, agrees")
+        details += _wrong_inputs(case, numbers)
         if not located:
             where = f"{agreement}: the fault is after the last layer, or in other tokens"
             details.append(where if agreement else hint)
@@ -154,18 +157,18 @@ def _is_scaled_for_head(numbers: Numbers, taps: list[RowErrors], tap: RowErrors)
 
 def _doubts(numbers: Numbers, taps: list[RowErrors], conditions: RunConditions) -> Iterator[str]:
     """Why a fingerprint in which no fault was found is no all-clear."""
-    for tap, noise in zip(taps, noise_levels(taps, conditions, None), strict=True):
-        place, ratio = _place(tap.tap.layer, tap.tap.key), median(tap.relative) / (noise or 1)
-        place = place[0].lower() + place[1:]
-        if _is_scaled_for_head(numbers, taps, tap):
-            continue
-        if ratio > _DOUBTFUL_TAP and len(numbers.rows) >= _DOUBTFUL_ROWS:
-            yield f"{place} is off by {ratio:.1f}× {numbers.precision}: {_UNSURE}"
-        if noise > _TOO_NOISY and not numbers.precision.is_quantized:
-            yield (
-                f"no fault shows, but on this input {numbers.precision} alone changes {place} by "
-                f"{noise:.0%}, which would hide most"
-            )
+    levels = noise_levels(taps, conditions, None)
+    for tap, level in zip(taps, levels, strict=True):
+        ratio = median(tap.relative) / (level or 1)
+        is_unusual = ratio > _DOUBTFUL_TAP and len(numbers.rows) >= _DOUBTFUL_ROWS
+        if is_unusual and not _is_scaled_for_head(numbers, taps, tap):
+            yield f"{tap.tap.key} is off by {ratio:.1f}× {numbers.precision}: {_UNSURE}"
+    noisy = sum(level > _TOO_NOISY for level in levels)
+    if 4 * noisy > len(taps) and not numbers.precision.is_quantized:
+        yield (
+            f"no fault shows, but on this input {numbers.precision} alone changes {noisy} of "
+            f"{len(taps)} taps by over {_TOO_NOISY:.0%}, which would hide most"
+        )
 
 
 def _fault(
@@ -203,6 +206,16 @@ def _departure(
                 f"and {against} has {case.token(best)}"
             )
             break
+
+
+def _wrong_inputs(case: Case, numbers: Numbers) -> Iterator[str]:
+    """The first output token that the model did not get back as its next input."""
+    if fingerprint := numbers.fingerprint:
+        tokens = (fingerprint.positions - len(numbers.prompt)).tolist()
+        for at, given in zip(tokens, fingerprint.token_ids.tolist(), strict=True):
+            if 0 <= at < len(numbers.output) - 1 and given != numbers.output[at]:
+                yield f"the model was fed {case.token(given)} in place of output token {at}"
+                return
 
 
 def _place(layer: int | None, key: str) -> str:

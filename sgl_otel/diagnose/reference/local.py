@@ -45,7 +45,7 @@ def answer(
     done = 0
     for batch in _batches(runnable):
         if len(runnable) > 1:
-            progress(f"Running the reference: {done} of {len(runnable)} requests")
+            progress(f"Running the reference: request {done + 1} of {len(runnable)}")
         done += len(batch)
         try:
             yield from zip(batch, _answer_batch(model, batch), strict=True)

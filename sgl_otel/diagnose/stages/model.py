@@ -33,6 +33,8 @@ def check(case: Case) -> Finding | None:
     finding: Finding | None = case.inquiry.cache.pop(("model", case))
     if finding is None:
         return None
+    if (finding.kind, finding.token) == ("logits differ", 0) and _may_lack_prompt(case):
+        return unknown("the server cut the prompt, and the record may not hold the part it kept")
     served = case.record.files.config if case.record.files else {}
     keys = differing_keys(served, case.reference.config) if case.reference else []
     cached, length = case.record.cached_tokens, case.record.prompt_tokens
@@ -42,6 +44,11 @@ def check(case: Case) -> Finding | None:
     if finding.verdict == "ok" and cached:
         finding = replace(finding, summary=f"{finding.summary}; {source}")
     return replace(finding, notes=(*finding.notes, *keys))
+
+
+def _may_lack_prompt(case: Case) -> bool:
+    """A scheduler that cuts a prompt reports only the length that is left."""
+    return case.was_truncated and not case.record.parameters.get("truncate_prompt_tokens")
 
 
 def _nothing_to_judge(case: Case) -> str | None:

@@ -11,7 +11,7 @@ from sgl_otel.diagnose.numerics.sampling import Draw, SamplingRules, draws
 from sgl_otel.diagnose.wording import counted
 
 _FEWEST_SAMPLED = 16
-_SUSPICIOUS, _CERTAIN = 2, 4
+_SUSPICIOUS, _CERTAIN = 1, 4
 """Odds against a right sampler, as powers of ten."""
 _LARGEST_VOCABULARY = 1 << 18
 _OPAQUE = (
@@ -40,7 +40,7 @@ def judge(case: Case, scores: Sequence[TokenScores | None]) -> Finding:
     found = _impossible(case, judged) or _distribution(case, judged)
     opaque = next((name for name in _OPAQUE if record.parameters.get(name)), None)
     if found.verdict == "fault" and opaque:
-        return unknown(f"{found.summary.rstrip('.')}, but the request's {opaque} may explain that")
+        return unknown(f"not judged: the request sets {opaque}, whose effect is not recorded")
     if found.verdict == "ok" and 2 * len(judged) < len(tokens.ids):
         return unknown(f"only {len(judged)} of {len(tokens.ids)} tokens have logprobs")
     return found
@@ -55,7 +55,7 @@ def _impossible(case: Case, judged: list[Draw]) -> Finding | None:
         "impossible token",
         f"{_named(case, draw)} cannot come from the server's own logits under {rule}.",
         *_against_best(case, draw),
-        f"{len(broken)} of {len(judged)} tokens are impossible",
+        f"this holds for {len(broken)} of {counted(len(judged), 'token')}",
         token=draw.index,
     )
 
@@ -63,9 +63,10 @@ def _impossible(case: Case, judged: list[Draw]) -> Finding | None:
 def _distribution(case: Case, judged: list[Draw]) -> Finding:
     rules, count = judged[0].rules, len(judged)
     tokens = counted(count, "token")
+    mask = "; the grammar's mask is taken as given" if rules.has_grammar else ""
     if rules.is_greedy:
         after = "" if judged[0].is_plain else ", after penalties and masks"
-        return ok(f"greedy, and the best of the server's own logits{after}, over {tokens}")
+        return ok(f"greedy, and the best of the server's own logits{after}, over {tokens}{mask}")
     server = case.record.server
     outcome = bet_against(judged, (server and server.vocabulary_size) or _LARGEST_VOCABULARY)
     temperature = f"temperature {rules.temperature:g}"
@@ -86,7 +87,9 @@ def _distribution(case: Case, judged: list[Draw]) -> Finding:
         return unknown(f"{outcome.pattern}, but chance gives that in up to {chance} answers")
     if count < _FEWEST_SAMPLED:
         return unknown(f"{counted(count, 'sampled token')}: too few to tell")
-    return ok(f"{tokens} fit the server's own logits at {temperature}")
+    low, high = (rules.temperature * pick([1, *outcome.rivals]) for pick in (min, max))
+    others = f", or at any from {low:.2g} to {high:.2g}" if outcome.rivals else ""
+    return ok(f"{tokens} fit the server's own logits at {temperature}{others}{mask}")
 
 
 def _named(case: Case, draw: Draw) -> str:

@@ -57,8 +57,9 @@ def find_departure(errors: Array, noise: Array, *, is_routed: bool) -> Departure
     if not wrong.any():
         return None
     # A window may begin before its fault does.
-    threshold = max((math.log(level) + np.quantile(observed[wrong], 0.75)) / 2, math.log(2 * level))
-    wrong &= observed >= min(threshold, observed[wrong].max())
+    threshold = (math.log(level) + np.quantile(observed[wrong], 0.75)) / 2
+    excess = observed - np.maximum(threshold, np.maximum(expected, math.log(level)) + math.log(2))
+    wrong &= excess >= min(0, excess[wrong].max())
     rows = np.zeros(len(errors), bool)
     rows[known[wrong]] = True
     return Departure(rows, float(np.exp(observed[wrong].mean())), level)
