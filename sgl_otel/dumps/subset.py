@@ -42,7 +42,7 @@ class RowSelection:
         rows = kept[1] if tap and (kept := self.of(tap)) else self.rows
         return replace(bad, row=rows.index(bad.row) if bad.row in rows else None)
 
-    def describe(self, info: StepInfo) -> StepInfo:
+    def apply_to(self, info: StepInfo) -> StepInfo:
         """`info` is the step's, with or without its tokens."""
         count = None if info.rows is None else len(self.rows)
         requests = (
@@ -94,6 +94,6 @@ def subset(location: str, keep: Callable[[RequestRows], bool]) -> bytes | None:
     if info.trace_id in removed:
         info = replace(info, trace_id=None, span_id=None)
     bad = bad if bad and bad.row is not None else None
-    info = replace(selection.describe(info), skipped=tuple(skipped), others=(), bad=bad)
+    info = replace(selection.apply_to(info), skipped=tuple(skipped), others=(), bad=bad)
     tensors = {tap.key: tensor_spec(tap, data) for tap, data in stored.items()}
     return safetensors.serialize(tensors, encode_metadata(info, list(stored)))

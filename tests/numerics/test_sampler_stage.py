@@ -98,7 +98,7 @@ def test_a_mask_is_a_fault_only_without_a_grammar(temperature):
 
 def test_ok_gives_the_other_temperatures_that_would_fit():
     short, long = (judged({"temperature": 0.2}, tokens=n).summary for n in (16, 1000))
-    assert ("or at any from" in short, long.endswith("at temperature 0.2")) == (True, True)
+    assert ("not ruled out" in short, long.endswith("at temperature 0.2")) == (True, True)
 
 
 def test_a_few_sampled_tokens_are_no_all_clear():

@@ -11,7 +11,7 @@ from sgl_otel.diagnose.numerics.sampling import Draw, SamplingRules, draws
 from sgl_otel.diagnose.wording import counted
 
 _FEWEST_SAMPLED = 16
-_SUSPICIOUS, _CERTAIN = 1, 4
+_SUSPICIOUS, _CERTAIN = 2, 4
 """Odds against a right sampler, as powers of ten."""
 _LARGEST_VOCABULARY = 1 << 18
 _OPAQUE = (
@@ -88,7 +88,9 @@ def _distribution(case: Case, judged: list[Draw]) -> Finding:
     if count < _FEWEST_SAMPLED:
         return unknown(f"{counted(count, 'sampled token')}: too few to tell")
     low, high = (rules.temperature * pick([1, *outcome.rivals]) for pick in (min, max))
-    others = f", or at any from {low:.2g} to {high:.2g}" if outcome.rivals else ""
+    others = (
+        f"; temperatures from {low:.2g} to {high:.2g} are not ruled out" if outcome.rivals else ""
+    )
     return ok(f"{tokens} fit the server's own logits at {temperature}{others}{mask}")
 
 
