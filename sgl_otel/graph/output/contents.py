@@ -70,7 +70,7 @@ class DumpContents:
             if reason:
                 skipped[Skipped(tap.key, reason)] = None
         info = self._tokens.added_to_info()
-        info = selection.describe(info) if selection else info
+        info = selection.apply_to(info) if selection else info
         withheld = tuple(others.requests) if others else ()
         self.info = replace(info, skipped=tuple(skipped), others=withheld, bad=bad)
 
