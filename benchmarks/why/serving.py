@@ -72,7 +72,7 @@ def serve(engine: str, which: str, folder: Path) -> None:
 
 def _body(engine: str, trial: Trial, template: str) -> dict:
     body = {"model": MODEL, "temperature": 0, "max_tokens": 100, **trial.body}
-    if "prompt" not in body:
+    if "prompt" not in body and "input" not in body:
         body.setdefault("messages", [chats.QUESTION])
     if trial.edit:
         assert trial.edit[0] in template, trial.name

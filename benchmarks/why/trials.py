@@ -247,8 +247,42 @@ FAULTS = [
 ]
 
 
+_WEATHER = chats.WEATHER["function"]
+_CITY = {"city": "Zürich"}
+_ANTHROPIC = _chat(
+    ASKED,
+    assistant([{"type": "tool_use", "id": "t", "name": "get_weather", "input": _CITY}]),
+    user([{"type": "tool_result", "tool_use_id": "t", "content": "3 °C"}]),
+    tools=[{"name": "get_weather", "input_schema": _WEATHER["parameters"]}],
+)
+_RESPONSES = {
+    "input": [
+        ASKED,
+        {"type": "function_call", "call_id": "t", "name": "get_weather", "arguments": "{}"},
+        {"type": "function_call_output", "call_id": "t", "output": "3 °C"},
+    ],
+    "tools": [{"type": "function", **_WEATHER}],
+    "max_tokens": None,
+}
+_NO_THOUGHT = {"chat_template_kwargs": {"enable_thinking": False}}
+OPTIONS = [
+    Trial("no thinking", None, _NO_THOUGHT, "It is Paris." + END),
+    Trial("any JSON", None, {"response_format": {"type": "json_object"}}, _says('{"a": 1}')),
+    Trial("special tokens kept", None, {"skip_special_tokens": False}),
+    Trial(
+        "an exact length", None, {"ignore_eos": True, "max_tokens": 20, "n": 2, "temperature": 1}
+    ),
+    Trial("unused stops", None, {"stop": ["Lyon"], "stop_token_ids": [9], "min_tokens": 3}),
+    Trial("one call at most", None, {**_ASKS, "parallel_tool_calls": False}, _says(_ONE_CALL)),
+    Trial("no call", None, {**_RESULT, "tool_choice": "none"}),
+    Trial("Anthropic's API", None, _ANTHROPIC, _says(_ONE_CALL), route="/v1/messages"),
+    Trial("the Responses API", None, _RESPONSES, _says(_ONE_CALL), route="/v1/responses"),
+]
+
+
 def healthy(templates: dict[str, str]):
     """Every conversation that each family's template has a place for, streamed by turns."""
+    yield from OPTIONS
     for row, family in enumerate(chats.FAMILIES):
         for column, (name, chat) in enumerate(chats.HEALTHY.items()):
             if chats.has_place_for(family, templates[family], chat):

@@ -9,6 +9,7 @@ import requests
 import sgl_otel
 from sgl_otel import wire
 from sgl_otel.cli import main
+from sgl_otel.diagnose.chats import for_scoring
 from sgl_otel.diagnose.prompt.lines import Prompt
 from tests.support import scripted
 from tests.support.grammars import MODEL
@@ -214,6 +215,19 @@ def test_every_protocols_lines_come_out_and_its_structure_stays(path, body, line
     emptied = json.dumps(prompt.with_only([]).body)
     assert all(each in emptied for each in kept), emptied
     assert "14" not in emptied
+
+
+def test_a_turn_that_responses_sends_in_items_is_scored_as_one():
+    items = [
+        {"role": "developer", "content": "Be brief."},
+        {"role": "assistant", "content": [{"type": "output_text", "text": "Let me look."}]},
+        {"type": "function_call", "call_id": "c", "name": "find", "arguments": "{}"},
+        {"type": "function_call_output", "call_id": "c", "output": "14"},
+    ]
+    tools = [{"type": "function", "name": "find"}]
+    chat = for_scoring(wire.request_at("/v1/responses", {"input": items, "tools": tools}))
+    assert [each["role"] for each in chat["messages"]] == ["system", "assistant", "tool"]
+    assert chat["tools"] == [{"type": "function", "function": {"name": "find"}}]
 
 
 @pytest.mark.slow

@@ -12,9 +12,10 @@ from transformers.cache_utils import DynamicLayer
 
 from sgl_otel import wire
 from sgl_otel._core.errors import Error
-from sgl_otel.diagnose.prompt.chats import as_chat, spaced
+from sgl_otel.diagnose.chats import for_scoring
 from sgl_otel.diagnose.prompt.quotes import Occurrence
 from sgl_otel.diagnose.reference.loading import check_tokens, load_model
+from sgl_otel.diagnose.templates.comparison import as_engines_pass_it
 from sgl_otel.diagnose.wording import first_difference
 
 _MOST_PARAMETERS_IN_FLOAT32 = 2e9
@@ -34,7 +35,7 @@ class LocalModel:
 
     @torch.inference_mode()
     def score(self, request: wire.Request, said: Occurrence) -> float:
-        before, words = (self._encode(text) for text in spaced(said))
+        before, words = (self._encode(text) for text in said.for_tokenizer)
         ids = self._prompt_ids(request) + before + words
         cache = self._cache_of(ids[: -len(words) - 1])
         new = torch.tensor([ids[cache.get_seq_length() :]])
@@ -59,13 +60,14 @@ class LocalModel:
         return [self._tokenizer.decode(output[0, len(ids) :], skip_special_tokens=True)]
 
     def _prompt_ids(self, request: wire.Request) -> list[int]:
-        chat = as_chat(request, parse_arguments=True)
+        chat = for_scoring(request)
         if "prompt" in chat:
             ids: list[int] = self._tokenizer.encode(chat["prompt"])
         else:
+            messages = list(map(as_engines_pass_it, chat["messages"]))
             try:
                 text = self._tokenizer.apply_chat_template(
-                    chat["messages"], chat.get("tools"), tokenize=False, add_generation_prompt=True
+                    messages, chat.get("tools"), tokenize=False, add_generation_prompt=True
                 )
             except (TemplateError, ValueError) as error:
                 raise Error(f"{self._name} cannot take this conversation: {error}") from None

@@ -28,6 +28,12 @@ class Occurrence:
     def sentence_start(self) -> str:
         return _SENTENCE_END.split(self.before)[-1]
 
+    @property
+    def for_tokenizer(self) -> tuple[str, str]:
+        """`before` and `words`, with the space between them on the words, as a token has it."""
+        before = self.before.rstrip(" ")
+        return before, self.before[len(before) :] + self.words
+
 
 class Quote:
     """It matches in any case, and across line ends and Markdown's emphasis."""

@@ -6,7 +6,7 @@ import msgspec
 
 from sgl_otel import wire
 from sgl_otel._core.errors import Error
-from sgl_otel.diagnose.prompt.chats import as_chat, spaced
+from sgl_otel.diagnose.chats import for_scoring
 from sgl_otel.diagnose.prompt.quotes import Occurrence
 from sgl_otel.query.messages import message_parts
 from sgl_otel.query.replay.server import ModelServer
@@ -32,12 +32,12 @@ class RemoteModel:
 
     def score(self, request: wire.Request, said: Occurrence) -> float:
         model = {"model": request.model} if request.model else {}
-        chat = as_chat(request, parse_arguments=False)
+        chat = for_scoring(request)
         if "messages" in chat and (options := request.body.get("chat_template_kwargs")):
             chat["chat_template_kwargs"] = options
         try:
             prompt = self._json("/tokenize", model | chat)["tokens"]
-            before, words = (self._tokens(model, text) for text in spaced(said))
+            before, words = (self._tokens(model, text) for text in said.for_tokenizer)
             scoring = {"echo": True, "logprobs": 1, "max_tokens": 1, "temperature": 0}
             ids = prompt + before + words
             choice = self._json("/v1/completions", model | scoring | {"prompt": ids})["choices"][0]

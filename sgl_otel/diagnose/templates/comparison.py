@@ -87,7 +87,7 @@ def _inputs(record: Record) -> tuple[list[Message], dict[str, Any]]:
         "tools": text.tools or None,
         "add_generation_prompt": record.parameters.get("add_generation_prompt", not continues),
     }
-    return [_as_engines_pass_it(each) for each in text.messages or ()], variables
+    return [as_engines_pass_it(each) for each in text.messages or ()], variables
 
 
 def is_plain(record: Record) -> bool:
@@ -143,7 +143,7 @@ def _attempt(template: Template, record: Record, time: float) -> str | None:
         return None
 
 
-def _as_engines_pass_it(message: Message) -> Message:
+def as_engines_pass_it(message: Message) -> Message:
     passed: dict[str, Any] = {key: item for key, item in message.items() if item is not None}
     passed["role"] = message.get("role")
     passed["content"] = "\n".join(texts_of(message.get("content")))
