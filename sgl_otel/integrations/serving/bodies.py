@@ -8,7 +8,8 @@ from typing import Any
 
 from sgl_otel import wire
 from sgl_otel._core.names import genai
-from sgl_otel.diagnose.record import ChoiceRecord, Message, ParsedReply, Record, ToolCall
+from sgl_otel.diagnose import chats
+from sgl_otel.diagnose.record import ChoiceRecord, ParsedReply, Record, ToolCall
 from sgl_otel.integrations.serving import sampling
 from sgl_otel.wire import messages
 
@@ -95,14 +96,10 @@ class ReceivedRequest:
         if request.path.endswith("chat/completions"):
             text.messages, text.tools = heeded.get("messages"), heeded.get("tools") or []
             return
-        text.tools = [
-            {"type": "function", "function": {k: v for k, v in tool.items() if k != "type"}}
-            for tool in request.tools
-            if isinstance(tool, dict) and tool.get("type") in ("function", "custom")
-        ]
+        text.tools = chats.tools_of(request)
         # With these, the chat's earlier turns are in the server, and not in the body.
         if not (heeded.get("previous_response_id") or heeded.get("conversation")):
-            text.messages = _as_chat(request)
+            text.messages = chats.messages_of(request)
 
     def add_replies(self, choices: Sequence[ChoiceRecord]) -> None:
         http = self._http
@@ -117,7 +114,7 @@ class ReceivedRequest:
             return
         for choice, got in zip(choices, sorted(reply.choices, key=lambda c: c.index), strict=True):
             assert choice.text is not None
-            reasoning = _joined(got.message.parts, messages.REASONING)
+            reasoning = chats.joined(got.message.parts, messages.REASONING)
             calls = [ToolCall(call.name or "", call.text) for call in got.tool_calls]
             choice.text.reply = ParsedReply(got.text, reasoning, calls)
             choice.delivered_reason = got.finish_reason
@@ -147,49 +144,3 @@ def _declared_fields(body_parameter: Any) -> frozenset[str]:
         aliases = getattr(field.validation_alias, "choices", [field.validation_alias])
         known |= {name, *(alias for alias in aliases if isinstance(alias, str))}
     return frozenset(known)
-
-
-def _as_chat(request: wire.Request) -> list[Message]:
-    """Another API's conversation in the form of OpenAI's chat API."""
-    prompt = request.prompt or []
-    sent = [{"role": messages.USER, "content": prompt}] if isinstance(prompt, str) else prompt
-    chat: list[Message] = []
-    if request.system:
-        chat.append({"role": "system", "content": _content(request.system)})
-    for message in map(messages.read_message, sent):
-        for part in message.parts:
-            if part.kind == messages.TOOL_RESULT:
-                chat.append({"role": "tool", "tool_call_id": part.call_id, "content": part.text})
-        if rest := [part for part in message.parts if part.kind != messages.TOOL_RESULT]:
-            _append(chat, message.role, rest)
-    return chat
-
-
-def _append(chat: list[Message], role: str, parts: Sequence[messages.Part]) -> None:
-    """Responses sends an assistant's reasoning, text and calls as separate items."""
-    content, last = _content(parts), chat[-1] if chat else {}
-    if not (role == last.get("role") == messages.ASSISTANT and not (content and last["content"])):
-        chat.append(last := {"role": role, "content": ""})
-    last["content"] = content or last["content"]
-    if reasoning := _joined(parts, messages.REASONING):
-        last["reasoning_content"] = reasoning
-    for part in parts:
-        if part.kind == messages.TOOL_CALL:
-            function = {"name": part.name, "arguments": part.text}
-            call = {"id": part.call_id, "type": "function", "function": function}
-            last.setdefault("tool_calls", []).append(call)
-
-
-def _content(parts: Sequence[messages.Part]) -> str | list[dict[str, Any]]:
-    blocks: list[dict[str, Any]] = [
-        {"type": "text", "text": part.text} if part.kind == messages.TEXT else part.source
-        for part in parts
-        if part.kind in (messages.TEXT, messages.MEDIA)
-    ]
-    if len(blocks) == 1 and blocks[0].get("type") == "text":
-        return str(blocks[0]["text"])
-    return blocks or ""
-
-
-def _joined(parts: Sequence[messages.Part], kind: str) -> str:
-    return "".join([part.text for part in parts if part.kind == kind])
