@@ -73,6 +73,13 @@ def test_a_dump_holds_only_the_traced_rows_unless_the_whole_batch_is_asked_for(r
     assert sizes == {"layers.0.hidden": 8, "layers.1.hidden": 8, "table": 16, "logits": 3}
 
 
+def test_a_request_that_runs_alone_does_not_bring_the_kv_pool_into_its_dump(recorded):
+    with sgl_otel.region("R") as region, batch_step([BatchRequest("a", 8, region.context)]):
+        gdebug.capture_tensor("hidden", TOKENS)
+        gdebug.capture_tensor("pool", torch.ones(100, 2))
+    assert list(stored(*recorded.files())) == ["hidden"]
+
+
 def decoding(traced, private=""):
     with sgl_otel.region("R") as region:
         pass

@@ -112,8 +112,7 @@ class DumpContents:
             bad = (row for row, (_, nan, inf, *_) in enumerate(parts) if nan or inf)
             summary = Summary(from_moments(parts, next(bad, None)))
         else:
-            real = 1 if self._step.copies.sums_rows else info.rows or len(moments)
-            summary = _summary(data, moments[:real].tolist(), moments[real:].tolist(), info)
+            summary = _summary(data, moments.tolist(), info)
         self.taps.append(tap)
         self.summaries.append(summary)
         return ""
@@ -153,19 +152,17 @@ def _powers_of_2(ranges: Array) -> Array:
     return np.where(np.isfinite(wide), rounded, wide).astype(ranges.dtype)
 
 
-def _summary(
-    data: TapData, first: list[list[float]], rest: list[list[float]], info: StepInfo
-) -> Summary:
-    """`first` has the moments of as many rows as the step has real ones, and `rest` the others'."""
+def _summary(data: TapData, totals: list[list[float]], info: StepInfo) -> Summary:
+    """`totals` has the moments of the real rows, and those of the others."""
     tap, dims = data.tap, info.row_dims(data.tap)
     count = math.prod(tap.shape[: dims or 1])
     real = info.rows if dims and info.rows is not None else count
     bad: list[int] = []
-    has_any = any(nan or inf for _, nan, inf, *_ in first + rest)
+    has_any = any(nan or inf for _, nan, inf, *_ in totals)
     if has_any and tap.shape and data.ranges is not None and data.ranges.size >= 2 * count:
         bad = np.flatnonzero(non_finite(data.ranges).reshape(count, -1).any(axis=1)).tolist()
-    if real < count and any(part[0] for part in rest):
+    if real < count and totals[1][0]:
         in_real = next((row for row in bad if row < real), None)
         in_padding = next((row for row in bad if row >= real), None)
-        return Summary(from_moments(first, in_real), from_moments(rest, in_padding))
-    return Summary(from_moments(first + rest, next(iter(bad), None)))
+        return Summary(from_moments(totals[:1], in_real), from_moments(totals[1:], in_padding))
+    return Summary(from_moments(totals, next(iter(bad), None)))

@@ -47,13 +47,12 @@ def _kept_requests(step: Step, victims: Collection[str | None]) -> list[int]:
 
 
 def select_rows(step: Step, info: StepInfo, victims: Collection[str | None]) -> RowSelection | None:
-    """None if the whole batch is kept. `info` has the requests."""
-    if step.keeps_every_row:
-        return None
-    kept = _kept_requests(step, victims)
-    if kept == list(range(len(step.requests))) and info.rows == info.padded_rows:
-        return None
-    return RowSelection(info, kept)
+    """None if the whole batch is kept. `info` has the requests.
+
+    A batch of only traced requests gets a selection too, which leaves out each tap without rows:
+    a KV pool holds other requests' tokens.
+    """
+    return None if step.keeps_every_row else RowSelection(info, _kept_requests(step, victims))
 
 
 def ranged_rows(step: Step, info: StepInfo, victims: Collection[str | None]) -> RowSelection:
