@@ -12,13 +12,13 @@ from sgl_otel.diagnose.case import Case, Inquiry
 from sgl_otel.diagnose.checkpoint import Checkpoint
 from sgl_otel.diagnose.record import Record
 from sgl_otel.diagnose.wording import listed
-from sgl_otel.query.calls import Call
+from sgl_otel.query.calls import Call, is_server_span
 from sgl_otel.query.records import Span
 from sgl_otel.query.traces import Trace
 
 _PROMPTS_OFF = "start the server with SGL_OTEL_SERVER_PROMPTS=1"
 _REDACTED = "record it with no redact callback and no credential in its text"
-_NOT_REACHED = "the request ended before the engine gave them"
+_NOT_REACHED = "the request ended before that stage"
 _ONLY_CLIENT = "it takes the server's record (SGL_OTEL=1 on SGLang or vLLM)"
 _CONTENT_OFF = "the client recorded no text (SGL_OTEL_CAPTURE_CONTENT)"
 
@@ -74,15 +74,17 @@ def read_call(call: Call, trace: Trace, inquiry: Inquiry) -> Evidence:
 
 def _without_record(call: Call, trace: Trace, inquiry: Inquiry) -> Evidence:
     record = clients.record_of(call)
-    notes = []
-    if any(server.REQUEST_IDS in each.attributes for each in (call.span, *call.served)):
-        if not record.error:
+    notes, missing = [], _ONLY_CLIENT
+    if any(map(is_server_span, (call.span, *call.served))):
+        if record.error:
+            missing = _NOT_REACHED
+        else:
             notes.append("The server kept no record of it: it ran an older sgl-otel, or died.")
     elif record.choices and not any(each.text for each in record.choices):
         notes.append(f"Little could be checked, since {_CONTENT_OFF}.")
     indexes = range(len(record.choices) or 1)
     reference = inquiry.reference
-    cases = [Case(record, at, reference, inquiry, _ONLY_CLIENT, call, trace) for at in indexes]
+    cases = [Case(record, at, reference, inquiry, missing, call, trace) for at in indexes]
     return Evidence(call, cases, notes, call.span.incomplete)
 
 

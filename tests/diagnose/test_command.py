@@ -4,10 +4,12 @@ import json
 
 import pytest
 import requests
+from opentelemetry.trace import StatusCode
 
 import sgl_otel
 from sgl_otel._core.names import diagnose as names
 from sgl_otel.cli import main
+from sgl_otel.spans.span import start_span
 from sgl_otel.spans.text import content
 from tests.support import chats, recorded, scripted
 from tests.support.chats import HEALTHY, Chat, user
@@ -222,6 +224,19 @@ def test_the_finish_reason_of_a_generation_block(why, reason, kind):
         call.completion("It is", reason)
     cause = why("last")["cause"]
     assert (cause and cause["kind"]) == kind
+
+
+def test_a_request_that_never_reached_the_engine_was_refused(why):
+    with sgl_otel.region("R"), start_span("sglang.request", {}) as span:
+        span.set_status(StatusCode.ERROR, "messages must be a list")
+        span.set({"error.type": "400"})
+    report = why("last")
+    assert (report["cause"]["kind"], report["cause"]["details"]) == (
+        "refused",
+        ["messages must be a list"],
+    )
+    assert "SGL_OTEL=1" not in str(report)
+    assert why("--region", "R")["causes"][0]["kind"] == "refused"
 
 
 def test_of_a_traces_calls_the_first_with_a_cause_is_shown(hosted, why):
