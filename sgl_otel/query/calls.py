@@ -146,4 +146,6 @@ def _calls(span: Span, served: list[Span]) -> list[Call]:
 def is_server_span(span: Span) -> bool:
     if span.attributes.get(names.KIND) == names.KIND_GENERATION:
         return server.PROMPT_INDEX in span.attributes
+    if span.name in (server.REQUEST_SPAN, server.VLLM_REQUEST_SPAN) and span.status == "error":
+        return True  # If its route refused it, it never got an id from the engine.
     return span.name.endswith(".request") and server.REQUEST_IDS in span.attributes
