@@ -205,7 +205,11 @@ def _integrations() -> Iterator[Check]:
             with redirect_stdout(sys.stderr):
                 importlib.import_module(trigger)
         except Exception as error:
-            yield Check("integrations", library, f"cannot import {trigger}: {error!r}", False)
+            # SGLang, for one, pins an outlines from before the module that we hook.
+            if isinstance(error, ModuleNotFoundError) and trigger.startswith(str(error.name)):
+                yield Check("integrations", library, f"not traced: this version has no {trigger}")
+            else:
+                yield Check("integrations", library, f"cannot import {trigger}: {error!r}", False)
         for status in patcher.statuses():
             if status.name not in listed:
                 listed.add(status.name)

@@ -49,6 +49,13 @@ def test_with_the_real_libraries_every_integration_is_applied_and_nothing_is_lef
     assert list(tmp_path.iterdir()) == []
 
 
+def test_a_library_without_the_module_that_we_hook_is_no_fault(doctor, monkeypatch):
+    monkeypatch.setitem(_setup.INTEGRATIONS, "yaml.backends.core", "never.resolved:NAME")
+    status, checks = doctor()
+    assert status == 0
+    assert checks["yaml"] == (None, "not traced: this version has no yaml.backends.core")
+
+
 def test_an_integration_that_is_not_applied_comes_with_the_reason(doctor, monkeypatch):
     monkeypatch.setattr(_setup, "TOO_NEW", TOO_NEW, raising=False)
     monkeypatch.setitem(_setup.INTEGRATIONS, "yaml", "sgl_otel._setup:TOO_NEW")
