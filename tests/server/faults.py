@@ -29,6 +29,9 @@ def register():
     HookRegistry.register(f"{manager}.process_req_with_grammar", on_queued, HookType.AFTER)
     batch = "sglang.srt.managers.schedule_batch.ScheduleBatch"
     HookRegistry.register(f"{batch}.check_decode_mem", run_short_once, HookType.AFTER)
+    HookRegistry.register(f"{batch}.check_decode_mem", fail_midway, HookType.BEFORE)
+    scheduler = "sglang.srt.managers.scheduler.Scheduler"
+    HookRegistry.register(f"{scheduler}.handle_generate_request", keep_the_end, HookType.BEFORE)
 
 
 def use_one_thread(_, backend, *args, **kwargs):
@@ -50,6 +53,19 @@ def run_short_once(fits, batch, selected_indices=None):
     reqs = [req for req in batch.reqs if req.rid.startswith("crowded") and len(req.output_ids) > 1]
     is_due = len(reqs) > 1 and not any(req.retraction_count for req in reqs)
     return fits and not (is_due and selected_indices is None)
+
+
+def fail_midway(batch, *_, **__):
+    from sglang.srt.managers.req_types import FINISH_ABORT
+
+    for req in batch.reqs:
+        if req.rid.startswith("failing") and len(req.output_ids) > 1:
+            req.to_finish = FINISH_ABORT("A planted failure", 500)
+
+
+def keep_the_end(_, request, *args, **kwargs):
+    if request.rid.startswith("clipped"):
+        request.input_ids = request.input_ids[-2:]
 
 
 def on_queued(_, manager, req):

@@ -109,6 +109,26 @@ def test_a_truncated_prompt_is_recorded_as_the_model_got_it(either, name, tokeni
         assert record.parameters["max_tokens"] == reply.json()["usage"]["completion_tokens"]
 
 
+def test_a_prompt_that_the_scheduler_changed_has_no_guessed_ids(recording, name):
+    *_, record = ask(recording, name, prompt="One two three four", max_tokens=1, rid="clipped")
+    assert (record.received_tokens, record.prompt_tokens, record.tokens.prompt) == (4, 2, [])
+    assert record.finding.stage == "truncation"
+
+
+def test_a_request_that_fails_midway_keeps_its_output_so_far(recording, name):
+    options = {"headers": {"x-sgl-region": name}, "fields": {"rid": "failing"}}
+    assert not recording.generate("One", max_new_tokens=9, ignore_eos=True, **options).ok
+    (record,) = records_of(find(name, recording.data))
+    assert (record.error, record.choices[0].finish_reason) == ("500", "abort")
+    assert len(record.choices[0].tokens.ids) > 1
+
+
+def test_a_schema_beside_json_object_is_named_as_ignored(either, name):
+    form = {"type": "json_object", "schema": {"type": "object"}}
+    *_, record = ask(either, name, CHAT, messages=[QUESTION], max_tokens=1, response_format=form)
+    assert record.ignored == ["response_format.schema"]
+
+
 def test_what_ended_the_answer_is_recorded(either, name, tokenizer):
     word = tokenizer.convert_tokens_to_ids("Hello")
     for case, (fields, wanted) in {

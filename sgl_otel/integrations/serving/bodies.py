@@ -56,7 +56,11 @@ class ReceivedRequest:
         self._http = http
         known = _declared_fields(getattr(http.route.body_field, "field_info", None))
         self._ignored = [name for name in self._body if known and name not in known]
-        path = http.path
+        path, form = http.path, self._body.get("response_format", {})
+        # llama.cpp takes a schema beside this type, and these engines do not.
+        is_any_object = isinstance(form, dict) and form.get("type") == "json_object"
+        if is_any_object and path.endswith("completions"):
+            self._ignored += [f"response_format.{k}" for k in form if k != "type" and form[k]]
         if path == _ANY_API:
             path = _CHAT_ROUTE if "messages" in self._body else "/v1/completions"
         self._request = wire.request_at(path, self._body)

@@ -87,27 +87,16 @@ class RequestTrace:
             kind=SpanKind.INTERNAL,
             durable=False,
         )
-        return self._show_prompt(prompt) and not (
-            isinstance(generation.span, RecordingSpan) and generation.span.body.redacts
-        )
-
-    def _show_prompt(self, prompt: EnginePrompt) -> bool:
-        """Returns False if it holds a credential, which ids would spell out."""
-        assert prompt.generation is not None
         try:
             text = self._model.tokenizer.decode(
                 list(prompt.ids), skip_special_tokens=False, clean_up_tokenization_spaces=False
             )
         except Exception:  # The server has no tokenizer, or the client's ids are not tokens.
-            text = token_ids_as_text(prompt.generation.span, list(prompt.ids))
+            text = token_ids_as_text(generation.span, list(prompt.ids))
         struck = secrets.strike(text or "")
-        prompt.generation.prompt(struck)
-        return struck == (text or "")
-
-    def correct_prompt(self, prompt: EnginePrompt, ids: Sequence[int]) -> None:
-        prompt.ids = ids
-        if prompt.generation is not None:
-            self._show_prompt(prompt)
+        generation.prompt(struck)
+        redacts = isinstance(generation.span, RecordingSpan) and generation.span.body.redacts
+        return struck == (text or "") and not redacts  # Ids would spell out what was struck.
 
     def first_chunk(self) -> None:
         """Only the first call counts."""

@@ -105,6 +105,12 @@ class SglangCall(EngineCall):
         if not self._streams or self._unfinished <= 0:
             self.end()
 
+    def add_failed(self, rid: str, output: dict[str, Any]) -> None:
+        """Unless it streams, SGLang raises in place of a failed request's last output."""
+        status = output["meta_info"]["finish_reason"].get("status_code") or 0
+        if status >= 500 and not self._streams and rid in self._prompts:
+            self._read(output, self._prompts[rid], 0)
+
     def _read(self, part: dict[str, Any], prompt: SglangPrompt, index: int) -> bool:
         """Returns whether the sample has finished."""
         meta, sample = part["meta_info"], prompt.samples[index]
@@ -132,14 +138,12 @@ class SglangCall(EngineCall):
         return True
 
     def _correct_length(self, prompt: SglangPrompt, length: int, meta: dict[str, Any]) -> None:
-        """The scheduler has cut the prompt again, or has put a session's tokens before it."""
+        """The scheduler has changed the prompt, as for a session, so its ids are not known."""
         if (meta.get("finish_reason") or {}).get("type") == "abort":
             return  # It stands one token in for a prompt that it refuses.
-        prompt.input_tokens = length
-        if length < len(prompt.ids):
-            self.trace.correct_prompt(prompt, prompt.ids[:length])
-        else:
-            prompt.ids, prompt.received_tokens = (), None
+        prompt.input_tokens, prompt.ids = length, ()
+        if length > (prompt.received_tokens or 0):
+            prompt.received_tokens = None
 
     def failure_of(self, error: BaseException) -> Failure | None:
         if str(error).startswith(_HUNG_UP):
@@ -211,6 +215,12 @@ def _count_tokens(_manager: Any, obj: Any, input_ids: Any, *_: Any, **__: Any) -
 def _accept(tokenized: Any, _manager: Any, obj: Any, *_: Any, **__: Any) -> None:
     if call := _open.get(id(obj.external_trace_header)):
         call.accept(tokenized)
+
+
+@HOOKS.before(MANAGER, "TokenizerManager._handle_abort_finish_reason")
+def _keep_failed(_manager: Any, out: dict[str, Any], state: Any, *_: Any, **__: Any) -> None:
+    if call := _open.get(id(state.obj.external_trace_header)):
+        call.add_failed(state.obj.rid, out)
 
 
 HTTP_HOOKS.wrap(HTTP_SERVER, "ORJSONRoute.handle")(partial(routes.serve, SGLANG))
