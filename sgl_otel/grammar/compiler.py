@@ -206,12 +206,8 @@ class _Compilation:
         return Grammar(self.schema, self.vocabulary, compiled)
 
     def inline(self) -> Compiled | None:
-        """Saves a small schema the trip to a worker. None if it is slow or needs a trial.
-
-        One with patterns always goes to a worker, since compiling a pattern cannot be interrupted.
-        """
-        text = self.target.text
-        if len(text) > _SMALL_SCHEMA or '"pattern' in text or self.options.engine == "outlines":
+        """Saves a small schema the trip to a worker. None if it is slow, or may be."""
+        if len(self.target.text) > _SMALL_SCHEMA or self.options.engine == "outlines":
             return None
         self.enter_analysis()
         from sgl_otel.grammar.worker.build import build

@@ -10,6 +10,7 @@ class TokenTable:
     def __init__(self, pieces: list[bytes]) -> None:
         """`pieces` are by id. Special and unused ids are empty, so no grammar allows them."""
         self.pieces = pieces
+        self.longest = max(map(len, pieces), default=0)
         self._alphabet = frozenset(piece for piece in pieces if len(piece) <= 4)
         self.ascii = set(filter(self.can_write, map(chr, range(128))))
 

@@ -3,13 +3,20 @@
 from __future__ import annotations
 
 import re
+import sys
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
+from typing import Any
 
 import regex
+
+if sys.version_info >= (3, 11):
+    from re import _parser as re_parser  # type: ignore[attr-defined]
+else:
+    import sre_parse as re_parser
 
 _ECMASCRIPT_FORM = re.compile(
     r"\\c(?P<control>[A-Za-z])|\\u\{(?P<code>[0-9A-Fa-f]{1,6})\}|\\k<(?P<name>\w+)>"
@@ -19,6 +26,9 @@ _PIECE = re.compile(r"\\[ux]\{\w+\}|\\.|\[(?:\\.|[^\\\]])*\]|\{(?P<count>\d{1,20
 _MOST_COPIES = 200_000
 # Compiling a pattern cannot be interrupted, so under a time limit its length is capped.
 _LONGEST_TIMED_PATTERN = 10_000
+_MOST_PLAIN = 1000
+# `re` warns that these may become set operators.
+_SET_OPERATOR = re.compile(r"\[\[|--|&&|~~|\|\|")
 
 
 class OutOfTime(Exception):
@@ -69,10 +79,26 @@ def compile_pattern(pattern: str) -> regex.Pattern[str]:
         raise OverflowError(f"it asks for more than {_MOST_COPIES:,} repetitions")
     if "(?m" not in pattern:  # Python's `$` also matches before a last newline.
         pattern = _PIECE.sub(lambda piece: r"\Z" if piece[0] == "$" else piece[0], pattern)
-    return regex.compile(python_syntax(pattern))
+    return regex.compile(_python_syntax(pattern))
 
 
-def python_syntax(pattern: str) -> str:
+def is_plain_pattern(pattern: str) -> bool:
+    """Whether it is surely valid, quick to compile, and parsed without a warning."""
+    if len(pattern) > _MOST_PLAIN or _SET_OPERATOR.search(pattern):
+        return False
+    return parse_pattern(pattern) is not None and _copies(pattern) <= _MOST_PLAIN
+
+
+@lru_cache(maxsize=4096)
+def parse_pattern(pattern: str) -> Any:
+    """The syntax tree that `re` makes, or None if it cannot read the pattern."""
+    try:
+        return re_parser.parse(_python_syntax(pattern))
+    except (re.error, OverflowError):
+        return None
+
+
+def _python_syntax(pattern: str) -> str:
     """Respell the few ECMAScript forms that Python lacks."""
 
     def respell(match: re.Match[str]) -> str:

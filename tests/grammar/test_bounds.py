@@ -100,9 +100,19 @@ def test_a_small_schema_needs_a_worker_only_if_it_is_slow_to_analyse(by_byte, mo
     with monkeypatch.context() as patient:
         patient.setattr(compiler, "_INLINE_SECONDS", 60)
         assert accepts(compile_schema({"type": "integer", "maximum": 5}, by_byte), by_byte, "5")
+        assert not accepts(compile_schema({"pattern": "^a{2}$"}, by_byte), by_byte, '"a"')
     assert workers() == []
     pairs_to_keep_apart = {"oneOf": [{"const": number} for number in range(250)]}
     assert compile_schema(pairs_to_keep_apart, by_byte, "llguidance").unenforced == []
+    assert len(workers()) == 1
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("pattern", ["^(a{300}){300}$", "^[a&&b]$"], ids=["slow", "warns"])
+def test_an_unusual_pattern_is_left_to_a_worker(pattern, by_byte, monkeypatch):
+    pool.stop_idle()
+    monkeypatch.setattr(compiler, "_INLINE_SECONDS", 60)
+    assert compile_schema({"pattern": pattern}, by_byte).unenforced == []
     assert len(workers()) == 1
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import cached_property
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
@@ -15,7 +15,7 @@ from referencing.jsonschema import specification_with
 
 from sgl_otel.grammar.analysis.satisfiability import narrow_types
 from sgl_otel.schema import dialect
-from sgl_otel.schema.bounded import compile_pattern, time_left
+from sgl_otel.schema.bounded import compile_pattern, is_plain_pattern, time_left
 from sgl_otel.schema.errors import GrammarError
 from sgl_otel.schema.keywords import NO_FETCH, validator_for
 from sgl_otel.schema.nodes import (
@@ -61,15 +61,19 @@ _OWNERS |= {"maxContains": "dependentRequired", "exclusiveMinimum": "minimum"}
 _OWNERS |= {"exclusiveMaximum": "maximum", **dict.fromkeys(CONTENT, "format")}
 
 
-def analyse(schema: Schema) -> Node:
-    """The root node. Raises GrammarError for a schema that is invalid or that nothing satisfies."""
-    nodes = _NodeReader(schema).read()
+def analyse(schema: Schema, before_slow_pattern: Callable[[], None] = lambda: None) -> Node:
+    """The root node. Raises GrammarError for a schema that is invalid or that nothing satisfies.
+
+    Compiling a pattern cannot be interrupted, so the caller is told before one that may be slow.
+    """
+    nodes = _NodeReader(schema, before_slow_pattern).read()
     narrow_types(nodes)
     return nodes[0]
 
 
 class _NodeReader:
-    def __init__(self, schema: Schema) -> None:
+    def __init__(self, schema: Schema, before_slow_pattern: Callable[[], None]) -> None:
+        self.before_slow_pattern = before_slow_pattern
         self.text, self.document = schema.text, schema.parse()
         self.draft = dialect.checked_draft(self.document)
         self.declared = dialect.declared_draft(self.document) is not None
@@ -170,7 +174,9 @@ class _NodeReader:
         at = join(node.pointer, next(written, keyword) if renamed else keyword)
         if keyword in ("pattern", "patternProperties"):
             for pattern in [rule] if keyword == "pattern" else rule:
-                _check_pattern(pattern, at)
+                if not is_plain_pattern(pattern):
+                    self.before_slow_pattern()
+                    _check_pattern(pattern, at)
         if keyword in ("items", "additionalProperties", "propertyNames"):
             return self.child(rule, at, resolver)
         if keyword in ("allOf", "anyOf", "oneOf", "prefixItems"):
@@ -225,7 +231,7 @@ class _NodeReader:
                     for value in values
                     if next(self.validator.descend(value, rest, resolver=resolver), None) is None
                 ]
-            except Unresolvable:
+            except (Unresolvable, OverflowError, regex.error):
                 return
         # The validator does not decode content, so those keywords stay, to be listed.
         node.rules = {"enum": values} | {

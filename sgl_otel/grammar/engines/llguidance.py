@@ -112,7 +112,8 @@ class _TokenSource:
 
     def __call__(self, text: bytes) -> list[int]:
         """It is asked for forced text alone, and needs an answer only where that is one token."""
-        return [token for token in self._table.prefixes(text)[-1:] if self.tokens[token] == text]
+        prefixes, _ = _tokens_along(self._table, text)
+        return [token for token in prefixes[-1:] if self.tokens[token] == text]
 
 
 def make_tokenizer(table: TokenTable, eos: int) -> Any:
@@ -157,27 +158,34 @@ class ParserState:
         return bytes(self._matcher.compute_ff_bytes())
 
     def write_mask(self, mask: Any) -> None:
-        if self._parser.forces and (forced := self._matcher.compute_ff_bytes()):
-            self._write_forced_mask(mask, forced)
-        else:
-            self._matcher.unsafe_compute_mask_ptr(mask.ctypes.data, self._parser.mask_bytes)
-        if self._matcher.is_error():
-            raise _gave_up(self._matcher)
-
-    def _write_forced_mask(self, mask: Any, forced: bytes) -> None:
-        """Allow each token that spells the start of the text, or all of it and a valid sequel."""
+        forced = self._matcher.compute_ff_bytes() if self._parser.forces else b""
         table = self._parser.table
-        allowed, longer = table.prefixes(forced), table.extensions(forced)
-        if longer and forced.isascii() and allowed and table.pieces[allowed[-1]] == forced:
-            # Thousands of tokens may extend a short one. llguidance finds those that fit itself,
-            # since it never forces a last token that could be longer.
+        allowed, to_try = (
+            _tokens_along(table, forced[: table.longest + 1]) if forced else ((), None)
+        )
+        if to_try is None:
             self._matcher.unsafe_compute_mask_ptr(mask.ctypes.data, self._parser.mask_bytes)
         else:
             mask.fill(0)
-            allowed += [token for token in longer if self._matcher.validate_tokens([token])]
-        octets = mask.data.cast("B")
-        for token in allowed:
-            octets[token >> 3] |= 1 << (token & 7)
+            allowed += tuple(token for token in to_try if self._matcher.validate_tokens([token]))
+        if allowed:
+            octets = mask.data.cast("B")
+            for token in allowed:
+                octets[token >> 3] |= 1 << (token & 7)
+        if self._matcher.is_error():
+            raise _gave_up(self._matcher)
+
+
+@lru_cache(maxsize=4096)
+def _tokens_along(table: TokenTable, forced: bytes) -> tuple[tuple[int, ...], list[int] | None]:
+    """The tokens that spell the start of forced text, and those that spell all of it and more.
+
+    Thousands of the latter may extend a text that is one short token. They are then None, and left
+    to llguidance, which finds those that fit, since it never forces a token that could be longer.
+    """
+    prefixes, longer = table.prefixes(forced), table.extensions(forced)
+    is_token = forced.isascii() and prefixes and table.pieces[prefixes[-1]] == forced
+    return tuple(prefixes), None if is_token and longer else longer
 
 
 def _gave_up(matcher: Any) -> GrammarError:

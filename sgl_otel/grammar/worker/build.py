@@ -1,6 +1,6 @@
 """Compile a schema with one engine.
 
-Before the first call of `on_phase` the work obeys `bounded.time_limit`, but for patterns. After it
+Before the first call of `on_phase` the work obeys `bounded.time_limit`. After it
 the work is unbounded, and runs only in a worker.
 """
 
@@ -46,7 +46,7 @@ def build(
 ) -> Compiled:
     """With `trial`, llguidance's parser is built here first even if the schema is simple."""
     refine_until = time.monotonic() + seconds / 2
-    nodes = reachable(root := analyse(schema))
+    nodes = reachable(root := analyse(schema, partial(on_phase, names.ANALYSIS_SPAN, {})))
     _check_alphabet(schema, nodes, tokens)
     if options.engine == "outlines":
         return _with_outlines(root, tokens, options, on_phase)
@@ -58,7 +58,8 @@ def build(
     write = partial(llguidance.write_grammar, options, unicode_escapes, forcing)
     build_seconds = None
     if simple := not trial and _is_simple(nodes, cost):
-        lowering = ContextFreeLowering(root, closed)
+        # If llguidance refuses any of it, the host asks again, for a trial.
+        lowering = ContextFreeLowering(root, closed, tries_patterns=False)
         grammar = write(lowering.schema)
     if not simple or len(grammar) > _SIMPLE_BYTES:
         on_phase(names.PARSER_SPAN, _decision("llguidance", reason, cost))

@@ -66,7 +66,7 @@ class CompileWorker:
         with theirs:
             # -I -S: no sitecustomize, so nothing that instruments the host starts here too.
             self._process = subprocess.Popen(
-                [sys.executable, "-I", "-S", "-c", _START, json.dumps(path)],
+                [sys.executable, "-I", "-S", "-Wignore", "-c", _START, json.dumps(path)],
                 stdin=theirs.fileno(),
                 stdout=theirs.fileno(),
                 stderr=self._printed,

@@ -53,12 +53,15 @@ class ContextFreeLowering:
         closed: Closed,
         dropped: Set[Site] = frozenset(),
         empty: Set[Node] = frozenset(),
+        *,
+        tries_patterns: bool = True,
     ) -> None:
         self.sites: list[Site] = []
         self.unenforced: list[Unenforced] = []
         self.narrowed: dict[str, None] = {}
         self.definitions: list[Node] = []
         self._closed, self._dropped, self._empty = closed, dropped, empty
+        self._accepts = accepts_pattern if tries_patterns else lambda _: True
         self._numbers: dict[Node, int] = {}
         self._depth = 0
         schema, written = self._inline(root), dict[str, Any]()
@@ -191,7 +194,7 @@ class ContextFreeLowering:
 
     def _pattern(self, node: Node, pattern: str) -> dict[str, Any]:
         patterns, complete = translate(pattern)
-        if not all(map(accepts_pattern, patterns)):
+        if not all(map(self._accepts, patterns)):
             return self._report(node, "pattern", "llguidance cannot compile it")
         if not complete:
             self._report(node, "pattern", "lookarounds, \\b and backreferences are left out")
@@ -208,7 +211,7 @@ class ContextFreeLowering:
 
     def _key_pattern(self, pattern: str, reading: PatternReading) -> str | None:
         (first, *others), complete = translate(pattern, reading)
-        return first if complete and not others and accepts_pattern(first) else None
+        return first if complete and not others and self._accepts(first) else None
 
     def _keeps_key_patterns(self, node: Node) -> bool:
         patterns = node.rules.get("patternProperties", ())

@@ -7,17 +7,9 @@ ECMAScript, and validators disagree on whether `\\w` covers "é".
 from __future__ import annotations
 
 import re
-import sys
-import warnings
-from functools import lru_cache
 from typing import Any, Literal
 
-from sgl_otel.schema.bounded import python_syntax
-
-if sys.version_info >= (3, 11):
-    from re import _parser as parser  # type: ignore[attr-defined]
-else:
-    import sre_parse as parser
+from sgl_otel.schema.bounded import parse_pattern
 
 PatternReading = Literal["narrow", "wide", "ascii"]
 """Which strings match where dialects differ: those in all of them, in any, or under ASCII rules."""
@@ -67,7 +59,7 @@ ESCAPE_ONLY = frozenset(map(chr, [*range(0x20), 0x7F])) - set("\b\f\n\r\t")
 
 def translate(pattern: str, reading: PatternReading = "narrow") -> tuple[list[str], bool]:
     """Patterns that a string must all match, and whether they say all that the original does."""
-    if (parsed := _parse(pattern)) is None:
+    if (parsed := parse_pattern(pattern)) is None:
         # It has \p{...}, which llguidance reads as it is, or else refuses.
         dot = _dot(reading, "(?s" in pattern)
         pattern = _MAY_HOLD_CONTROLS.sub(_without_a_control, pattern)
@@ -89,18 +81,8 @@ def needs_unicode_escape(pattern: str) -> bool:
     if "\\" not in pattern and pattern.isprintable():
         return False
     printer = _Printer("narrow")
-    printer.sequence(_parse(pattern) or ())
+    printer.sequence(parse_pattern(pattern) or ())
     return printer.needs_escape
-
-
-@lru_cache(maxsize=4096)
-def _parse(pattern: str) -> Any:
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            return parser.parse(python_syntax(pattern))
-    except (re.error, OverflowError):
-        return None
 
 
 def listed_words(pattern: str) -> list[str] | None:
@@ -124,12 +106,12 @@ class _Printer:
         if operator == "LITERAL":
             return _character(argument)
         if operator == "NOT_LITERAL":
-            return self.character_class([(parser.LITERAL, argument)], negated=True)
+            return self.character_class([("LITERAL", argument)], negated=True)
         if operator == "ANY":
             return _dot(self.reading, self.dot_takes_all)
         if operator == "IN":
-            negated = argument[0][0].name == "NEGATE"
-            return self.character_class(argument[negated:], negated=negated)
+            members = [(op.name, value) for op, value in argument if op.name != "NEGATE"]
+            return self.character_class(members, negated=len(members) < len(argument))
         if operator == "BRANCH":
             return f"(?:{'|'.join(map(self.sequence, argument[1]))})"
         if operator == "SUBPATTERN":
@@ -138,7 +120,8 @@ class _Printer:
             return f"(?{'i' * bool(added & re.IGNORECASE)}:{self.sequence(inner)})"
         if operator in ("MAX_REPEAT", "MIN_REPEAT"):
             low, high, inner = argument
-            return f"(?:{self.sequence(inner)}){{{low},{'' if high == parser.MAXREPEAT else high}}}"
+            most = "" if repr(high) == "MAXREPEAT" else high
+            return f"(?:{self.sequence(inner)}){{{low},{most}}}"
         if operator == "AT" and "BOUNDARY" not in argument.name:
             return "^" if "BEGINNING" in argument.name else "$"
         self.complete = False
@@ -146,9 +129,9 @@ class _Printer:
 
     def character_class(self, members: Any, *, negated: bool) -> str:
         def holds(character: str) -> bool:
-            return negated != any(_holds(op.name, value, character) for op, value in members)
+            return negated != any(_holds(*member, character) for member in members)
 
-        inside = "".join(self.member(op.name, value, negated) for op, value in members)
+        inside = "".join(self.member(op, value, negated) for op, value in members)
         written = f"[{'^' * negated}{inside}]"
         if all(map(holds, "\x00\x01\x1b")) and not all(map(holds, '"\\')):
             return f"[{written}--{_SPARED_CONTROL}]"
