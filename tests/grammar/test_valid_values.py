@@ -148,6 +148,7 @@ def test_a_whole_float_is_allowed_as_the_schema_spells_it(by_byte):
     ("schema", "value"),
     [
         ({"properties": {"a": INTEGER}, "minProperties": 1}, {"z": 1}),
+        ({**STRING, "format": "duration"}, "PT1.5S"),
         (
             {"type": "object", "oneOf": [object_of(a=INTEGER), object_of(b=INTEGER)]},
             {"a": 1, "b": ""},

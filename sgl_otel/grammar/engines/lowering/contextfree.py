@@ -205,6 +205,8 @@ class ContextFreeLowering:
             return {"pattern": HOSTNAME, "maxLength": 253}
         if name in FORMAT_PATTERNS:
             return {"pattern": FORMAT_PATTERNS[name]}
+        if name == "duration":  # ISO 8601 has these, and RFC 3339 does not.
+            self._narrow(node, "durations with a fraction or a skipped unit")
         if name in _FORMATS:
             return {"format": name}
         return self._report(node, "format", "no engine knows this format")

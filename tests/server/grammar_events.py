@@ -1,0 +1,27 @@
+"""An SGLang plugin for tests: it lifts the time limit, and logs events in the server's folder."""
+
+from sgl_otel.grammar import compiler
+from sgl_otel.grammar.worker.pool import CompileWorker
+
+
+def log(name, line):
+    with open(name, "a") as file:
+        file.write(f"{line}\n")
+
+
+def register():
+    compiler.DEFAULT_TIMEOUT = 600  # The backend, which reads it, is imported later.
+    compile_, wait_for = CompileWorker.compile, compiler._Compilation.wait_for
+
+    def logged_compile(worker, job, vocabulary, deadline, on_phase):
+        def logged_phase(*phase):
+            on_phase(*phase)
+            log("taken", worker._process.pid)
+
+        return compile_(worker, job, vocabulary, deadline, logged_phase)
+
+    def logged_wait(job, pending):
+        log("waiting", job.schema.digest)
+        return wait_for(job, pending)
+
+    CompileWorker.compile, compiler._Compilation.wait_for = logged_compile, logged_wait
