@@ -1,6 +1,8 @@
 """`--grammar-backend sgl_otel` on the real server."""
 
 import json
+import os
+import signal
 import subprocess
 import sys
 import time
@@ -11,7 +13,6 @@ import pytest
 
 from tests.server.grammar_checks import GrammarChecks
 from tests.server.reading import ancestors, find, only
-from tests.support.compile_workers import workers
 from tests.support.grammars import object_of
 from tests.support.model_server import model_folder
 from tests.support.sglang_server import MODEL, PYTHON, ROOT, TWO_LAYERS, Server, environment
@@ -32,8 +33,10 @@ RATE = {"type": "function", "function": {"name": "rate", "parameters": STARS}}
 def thinking(grammar_cache, tmp_path_factory):
     """A server with tracing on, for a reasoning model. It shares its cache with `plain`."""
     variables = grammar_cache | {"SGL_OTEL": "1", "SGLANG_MAX_THINK_TOKENS": "5"}
+    variables["SGLANG_GRAMMAR_MAX_POLL_ITERATIONS"] = str(10**9)  # SGLang's own time limit
     flags = (*FLAGS, "--reasoning-parser", "qwen3", "--enable-strict-thinking")
-    with Server(tmp_path_factory.mktemp("backend"), *flags, env=variables) as started:
+    folder = tmp_path_factory.mktemp("backend")
+    with Server(folder, *flags, env=variables, plugin="tests.server.grammar_events") as started:
         yield started.wait()
 
 
@@ -133,29 +136,28 @@ def test_a_reasoning_model_thinks_before_the_schema_holds(server, name):
     assert only(find(name, server.data), "sglang.request").attributes["sgl.output.valid"] is True
 
 
-def busy_worker(server):
-    for _ in range(1000):
-        for child in workers(server.process.pid, recursive=True):
-            if child.status() == "running":
-                before = child.cpu_times().user
-                time.sleep(1)
-                if child.status() == "running" and child.cpu_times().user > before:
-                    return child
+def logged(path, count):
+    """The lines of one of the plugin's logs, once it has this many."""
+    while len(lines := path.read_text().split("\n")[:-1]) < count:
         time.sleep(0.01)
-    raise AssertionError("no worker became busy")
+    return lines
 
 
 def test_a_costly_schema_fails_alone_and_a_crash_is_survived(server, name):
     """More requests wait for it than SGLang's own pool has threads."""
+    taken, waiting = (server.data.parent / log for log in ("taken", "waiting"))
+    taken.write_text(""), waiting.write_text("")
     with ThreadPoolExecutor(40) as threads:
         costly = threads.submit(ask, server, ENDLESS, name)
-        worker = busy_worker(server)
-        waiting = [threads.submit(ask, server, ENDLESS) for _ in range(39)]
-        time.sleep(0.5)
-        assert json.loads(ask(server, {"const": 7, "title": name}).json()["text"]) == 7
-        assert not costly.done()
-        worker.kill()
-        assert {each.result().status_code for each in (costly, *waiting)} == {400}
+        worker = int(logged(taken, 1)[0])
+        try:
+            others = [threads.submit(ask, server, ENDLESS) for _ in range(39)]
+            logged(waiting, 39)
+            assert json.loads(ask(server, {"const": 7, "title": name}).json()["text"]) == 7
+            assert not costly.done()
+        finally:
+            os.kill(worker, signal.SIGKILL)
+        assert {each.result().status_code for each in (costly, *others)} == {400}
     span = compile_span(server, name)
     assert (span.status, span.attributes["sgl.grammar.failed_phase"]) == (
         "error",

@@ -5,10 +5,10 @@ from contextlib import suppress
 import psutil
 
 
-def workers(parent=None, recursive=False):
+def workers(parent=None):
     """The live workers under a process. Any child may end while it is being looked at."""
     found = []
-    for child in psutil.Process(parent).children(recursive):
+    for child in psutil.Process(parent).children():
         with suppress(psutil.NoSuchProcess):
             if "grammar.worker" in " ".join(child.cmdline()):
                 found.append(child)

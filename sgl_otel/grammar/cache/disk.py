@@ -16,10 +16,11 @@ from pathlib import Path
 
 import msgspec
 
+from sgl_otel._core.environment import env, env_number
 from sgl_otel._core.errors import SettingError
 from sgl_otel._core.files import private_directory
 from sgl_otel._core.guard import ignoring, reraise_interruption, warn_once
-from sgl_otel._core.settings import captures_content, env, env_number
+from sgl_otel._core.settings import captures_content
 from sgl_otel._core.version import __version__
 from sgl_otel.grammar.compiled import Compiled, CompileOptions
 from sgl_otel.schema.parse import Schema

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from opentelemetry.trace import SpanContext
 
-from sgl_otel._core.settings import env_number
+from sgl_otel._core.environment import env_number
 from sgl_otel.grammar.grammar import Grammar
 from sgl_otel.schema.errors import GrammarError
 
