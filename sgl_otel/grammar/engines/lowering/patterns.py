@@ -129,7 +129,7 @@ class _Printer:
 
     def character_class(self, members: Any, *, negated: bool) -> str:
         def holds(character: str) -> bool:
-            return negated != any(_holds(*member, character) for member in members)
+            return negated != any(_holds(op, value, character) for op, value in members)
 
         inside = "".join(self.member(op, value, negated) for op, value in members)
         written = f"[{'^' * negated}{inside}]"
