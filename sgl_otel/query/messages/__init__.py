@@ -6,8 +6,9 @@ repeats it in the next prompt.
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
+
+import msgspec
 
 from sgl_otel import wire
 from sgl_otel._core.names import clients, genai
@@ -40,8 +41,7 @@ class RecordedCall(Protocol):
     def incomplete(self) -> str | None: ...
 
 
-@dataclass(unsafe_hash=True, slots=True)
-class FlatPart:
+class FlatPart(msgspec.Struct, eq=False, gc=False):
     """A part of a message, with its role and place.
 
     Parts compare by what the model reads, so the random ids of tool calls do not count.
@@ -50,13 +50,24 @@ class FlatPart:
     role: str
     kind: str
     text: str
-    name: str | None = field(default=None, compare=False)
+    name: str | None = None
     """Of the tool that is offered or called, or that gave this result."""
-    call_id: str | None = field(default=None, compare=False)
-    message: int | None = field(default=None, compare=False)
+    call_id: str | None = None
+    message: int | None = None
     """Its message's place in the prompt, from 1."""
-    is_breakpoint: bool = field(default=False, compare=False)
+    is_breakpoint: bool = False
     """The request asks for the prompt to be cached up to the end of this part."""
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, FlatPart):
+            return NotImplemented
+        return (self.role, self.kind, self.text) == (other.role, other.kind, other.text)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other  # A struct does not derive this from `__eq__`.
+
+    def __hash__(self) -> int:
+        return hash((self.role, self.kind, self.text))
 
     @property
     def label(self) -> str:
@@ -175,7 +186,7 @@ def _with_one_text(parts: list[FlatPart]) -> list[FlatPart]:
     texts = [part for part in parts if part.kind == TEXT]
     others = [part for part in parts if part.kind != TEXT]
     if text := "".join(part.text for part in texts):
-        whole = replace(texts[-1], text=text)
+        whole = msgspec.structs.replace(texts[-1], text=text)
         others.insert([part.kind for part in parts].index(TEXT), whole)
     return others or texts[:1]
 

@@ -5,9 +5,11 @@ from __future__ import annotations
 import re
 from bisect import bisect_right
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
 from itertools import accumulate, takewhile
 from string import ascii_letters
+
+import msgspec
+from msgspec.structs import replace
 
 from sgl_otel._core import names
 from sgl_otel._core.names import clients, genai
@@ -36,8 +38,7 @@ _MOST_COUNTS = 20_000
 _MARKING_PROTOCOLS = (clients.ANTHROPIC_MESSAGES, clients.BEDROCK_CONVERSE)
 
 
-@dataclass(slots=True)
-class FlatPrompt:
+class FlatPrompt(msgspec.Struct, gc=False):
     parts: list[FlatPart]
     is_batch: bool
     """Each part is a prompt of its own: see `prompts`."""
@@ -127,9 +128,9 @@ class TokenCounts:
         if len(self._by_hash) > _MOST_COUNTS:
             self._by_hash.clear()
         plain, non_ascii = _LABEL_TOKENS * len(parts), 0
-        for text in (part.text for part in parts):
-            if (counts := self._by_hash.get(hash(text))) is None:
-                counts = self._by_hash[hash(text)] = _count(text)
+        for part in parts:
+            if (counts := self._by_hash.get(key := hash(part.text))) is None:
+                counts = self._by_hash[key] = _count(part.text)
             plain, non_ascii = plain + counts[0], non_ascii + counts[1]
         return plain, non_ascii
 
