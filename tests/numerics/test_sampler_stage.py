@@ -101,5 +101,9 @@ def test_ok_gives_the_other_temperatures_that_would_fit():
     assert ("not ruled out" in short, long.endswith("at temperature 0.2")) == (True, True)
 
 
+def test_tokens_that_would_fit_any_temperature_are_no_all_clear():
+    assert judged({"temperature": 50}, {"temperature": 100}, tokens=16).verdict == "unknown"
+
+
 def test_a_few_sampled_tokens_are_no_all_clear():
     assert judged({"temperature": 1}, tokens=7).verdict == "unknown"

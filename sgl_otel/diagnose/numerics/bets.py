@@ -31,6 +31,11 @@ class BetResult:
     rivals: list[float]
     """Other temperatures, as multiples of the request's, that the tokens do not rule out."""
 
+    @property
+    def is_blind(self) -> bool:
+        """Whether the tokens would fit any temperature, as when the top 5 hold little weight."""
+        return len(self.rivals) == len(_TEMPERATURES)
+
 
 def bet_against(draws: Sequence[Draw], vocabulary: int) -> BetResult:
     gains: dict[tuple[str, float], list[float]] = defaultdict(list)

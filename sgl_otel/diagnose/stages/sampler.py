@@ -87,6 +87,8 @@ def _distribution(case: Case, judged: list[Draw]) -> Finding:
         return unknown(f"{outcome.pattern}, but chance gives that in up to {chance} answers")
     if count < _FEWEST_SAMPLED:
         return unknown(f"{counted(count, 'sampled token')}: too few to tell")
+    if outcome.is_blind:
+        return unknown(f"the top 5 logprobs of these {tokens} would fit any temperature")
     low, high = (rules.temperature * pick([1, *outcome.rivals]) for pick in (min, max))
     others = (
         f"; temperatures from {low:.2g} to {high:.2g} are not ruled out" if outcome.rivals else ""
