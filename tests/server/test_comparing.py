@@ -142,9 +142,10 @@ def test_why_passes_a_healthy_server_by_transformers_and_by_a_server(either, nam
     assert "against the server at 127.0.0.1" in remote["model"]["summary"]
 
 
-def test_why_names_a_damaged_layer_and_no_server_clears_it(recording_vllm, name, capsys):
-    why = numeric_stages(recording_vllm, name, capsys, temperature=0, request_id="damaged")
+def test_why_names_a_damaged_layer_and_a_server_confirms_it(recording_vllm, name, capsys):
+    # Against a server the noise is assumed, so it takes more tokens to prove this fault.
+    fields = {"temperature": 0, "request_id": "damaged", "max_tokens": 64}
+    why = numeric_stages(recording_vllm, name, capsys, **fields)
     assert why()["model"]["summary"].startswith("Layer 1's mlp departs")
-    # With the noise assumed, this fault lies at the edge of what 16 tokens can prove.
     remote = why("--url", recording_vllm.url)["model"]
-    assert remote["verdict"] == "fault" or "more than is usual" in remote["summary"], remote
+    assert remote["verdict"] == "fault", remote
