@@ -1,3 +1,4 @@
+import math
 import os
 import signal
 
@@ -5,6 +6,7 @@ import pytest
 from hypothesis import settings
 
 import sgl_otel
+from sgl_otel.cli import scanning
 
 pytest_plugins = ["pytester", "tests.support.jaeger"]
 
@@ -24,6 +26,9 @@ for name in [name for name in os.environ if name.startswith(OUR_VARIABLES)]:
 for number in (signal.SIGINT, signal.SIGHUP):
     if signal.getsignal(number) == signal.SIG_IGN:
         signal.signal(number, lambda *_: None)
+
+# A scan that a busy machine slows down would print its progress.
+scanning._QUIET_SECONDS = math.inf
 
 # Workers share the cores, and torch's own threads would only contend for them.
 if "PYTEST_XDIST_WORKER" in os.environ:

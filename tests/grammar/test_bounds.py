@@ -84,6 +84,7 @@ def test_auto_falls_back_to_llguidance_when_outlines_dies(tracing, tokenizer):
 
 
 def test_a_pattern_that_backtracks_forever_stalls_only_the_worker(by_byte):
+    compile_schema({"const": "starts the worker"}, by_byte, "outlines")
     schema = {"enum": ["a" * 60 + "!"], "pattern": "^(a|aa)+$"}
     with pytest.raises(GrammarError, match=r"timed out after 1 s in grammar\.analysis"):
         compile_schema(schema, by_byte, timeout=1)

@@ -1,4 +1,3 @@
-import math
 import os
 import time
 from dataclasses import dataclass
@@ -27,12 +26,6 @@ class Output:
     status: int
     out: str
     err: str
-
-
-@pytest.fixture(autouse=True)
-def _no_progress(monkeypatch):
-    """A scan that a busy machine slows down would report its progress."""
-    monkeypatch.setattr("sgl_otel.cli.scanning._QUIET_SECONDS", math.inf)
 
 
 @pytest.fixture
