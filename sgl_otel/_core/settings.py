@@ -13,8 +13,6 @@ from sgl_otel._core.errors import SettingError
 from sgl_otel._core.files import DEFAULT_DIRECTORY
 from sgl_otel._core.guard import warn_once
 
-__all__ = ["Settings", "data_directory", "env", "env_flag", "env_number"]
-
 CAPTURE_CONTENT = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
 DEFAULT_JOURNAL_MB = 2048
 
