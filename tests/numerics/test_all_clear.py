@@ -2,12 +2,17 @@
 
 import itertools
 
+import numpy as np
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from sgl_otel.cli import main
 from sgl_otel.dumps import diff
+from sgl_otel.dumps.compare.judge.noise import RunConditions
+from sgl_otel.dumps.compare.judge.taps import find_faults
+from sgl_otel.dumps.compare.measure import RowErrors
+from sgl_otel.dumps.records import Tap
 from sgl_otel.graph import gdebug
 from tests.support.dumps import record_run
 
@@ -89,18 +94,15 @@ def test_an_expert_that_is_a_little_wrong_shows_in_the_rows_that_chose_it(run):
     assert diff(a, b).first_divergence.rows == (1, 9, 17, 25)
 
 
-def test_a_rerouted_row_is_not_held_to_the_noise_of_its_neighbours(run):
-    output, experts = drawn(32, 64), torch.zeros(32, 2, dtype=torch.long)
-    rerouted = output + 0.5 * drawn(32, 64, seed=2) * (torch.arange(32) == 5)[:, None]
-
-    def layers(output, rows_6, rows_7):
-        taps = {}
-        for layer, rows in ((6, rows_6), (7, rows_7)):
-            taps["mlp.router", layer] = experts.index_fill(0, torch.tensor(rows).long(), 1)
-            taps["mlp.output", layer] = output
-        return run(taps, "mlp.output")
-
-    assert diff(layers(output, [], []), layers(rerouted, [5], [4, 6, 7])).ok
+def test_a_rerouted_row_is_not_held_to_the_noise_of_its_neighbours():
+    """Row 5 is rerouted in layer 0. In layer 1, it alone of its window has a clear choice."""
+    is_row, ones, taps = np.arange(32) == 5, np.ones(32), []
+    for layer, name, error in ((0, "mlp", 0.5), (1, "attn", 0.03), (1, "mlp", 0.5)):
+        tap = Tap(f"layers.{layer}.{name}.output", f"{name}.output", layer, "BF16", (32, 8))
+        errors = RowErrors(tap, None, 2**-8, (), False, 0.01 + error * is_row, ones, 0 * ones)
+        errors.noise, errors.margin = 0.01 * ones, 100.0 * layer * is_row
+        taps.append(errors)
+    assert find_faults(taps, RunConditions(np.arange(32), has_experts=True)) == []
 
 
 @pytest.fixture
