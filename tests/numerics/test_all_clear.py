@@ -97,7 +97,7 @@ def test_an_expert_that_is_a_little_wrong_shows_in_the_rows_that_chose_it(run):
 def test_a_rerouted_row_is_not_held_to_the_noise_of_its_neighbours():
     """Row 5 is rerouted in layer 0. In layer 1, it alone of its window has a clear choice."""
     is_row, ones, taps = np.arange(32) == 5, np.ones(32), []
-    for layer, name, error in ((0, "mlp", 0.5), (1, "attn", 0.03), (1, "mlp", 0.5)):
+    for layer, name, error in ((0, "attn", 0), (0, "mlp", 0.5), (1, "attn", 0.03), (1, "mlp", 0.5)):
         tap = Tap(f"layers.{layer}.{name}.output", f"{name}.output", layer, "BF16", (32, 8))
         errors = RowErrors(tap, None, 2**-8, (), False, 0.01 + error * is_row, ones, 0 * ones)
         errors.noise, errors.margin = 0.01 * ones, 100.0 * layer * is_row
