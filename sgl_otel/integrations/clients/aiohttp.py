@@ -67,9 +67,9 @@ def _follow(attempt: Attempt | None, response: Any) -> None:
         attempt.watch(response.content)
 
 
-def _new_request(original: Callable[..., Any], request: Any, *args: Any, **kwargs: Any) -> None:
+def _update_headers(original: Callable[..., Any], request: Any, headers: Any) -> None:
     """aiohttp follows a redirect with a new request, which has the same headers."""
-    original(request, *args, **kwargs)
+    original(request, headers)
     if CALL_KEY in contexts.get_current():
         withhold_region(request.headers, request.url)
 
@@ -128,6 +128,6 @@ INTEGRATION = Integration(
     "aiohttp",
     [
         Wrap("aiohttp", "ClientSession._request", _request),
-        Wrap("aiohttp", "ClientRequest.__init__", _new_request),
+        Wrap("aiohttp", "ClientRequest.update_headers", _update_headers),
     ],
 )
