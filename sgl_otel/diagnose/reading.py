@@ -18,7 +18,7 @@ from sgl_otel.query.traces import Trace
 
 _PROMPTS_OFF = "start the server with SGL_OTEL_SERVER_PROMPTS=1"
 _REDACTED = "record it with no redact callback and no credential in its text"
-_NOT_REACHED = "the request ended before that stage"
+_NOT_REACHED = "the request ended before that was recorded"
 _ONLY_CLIENT = "it takes the server's record (SGL_OTEL=1 on SGLang or vLLM)"
 _CONTENT_OFF = "the client recorded no text (SGL_OTEL_CAPTURE_CONTENT)"
 

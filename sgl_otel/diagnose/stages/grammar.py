@@ -188,9 +188,11 @@ def _differences(sent: Any, compiled: Any, pointer: str) -> Iterator[Finding]:
             if are_fields or key not in _ENGINES_MAY_CHANGE:
                 yield from _differences(sent.get(key), compiled.get(key), f"{pointer}/{key}")
     elif sent != compiled:
-        ours, theirs = ("nothing" if each is None else as_json(each) for each in (sent, compiled))
+        ours, theirs = (
+            "no such key" if each is None else as_json(each) for each in (sent, compiled)
+        )
         summary = f"The engine compiled another schema than the caller's, at {pointer or '/'}."
-        yield fault("schema changed", summary, f"the caller sent {ours}", f"it compiled {theirs}")
+        yield fault("schema changed", summary, f"sent:     {ours}", f"compiled: {theirs}")
 
 
 def _overruled(case: Case) -> Iterator[tuple[int, int, str]]:
