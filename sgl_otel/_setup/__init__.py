@@ -136,7 +136,7 @@ def restrict(privacy: inherited.Privacy) -> None:
 
 @contextmanager
 def pinned(settings: Settings, provider: TracerProvider) -> Iterator[None]:
-    """Trace a block with these settings. Of a `configure()` in it, only `redact` takes effect."""
+    """Trace a block with these settings. Of a `configure()` in it, only `redact` is kept."""
     global _pin
     before, outer = runtime.current, _pin
     try:
