@@ -45,6 +45,13 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in anchors(linked), f"{target}#{anchor}"
 
 
+def test_no_message_or_page_names_a_variable_that_is_no_setting():
+    files = [*ROOT.glob("sgl_otel/**/*.py"), *(ROOT / page for page in PAGES)]
+    texts = (path.read_text() for path in files if path.name != "ignored.py")
+    named = {name for text in texts for name in re.findall(r"SGL_OTEL_[A-Z]\w+", text)}
+    assert named == set(ignored.OUR_VARIABLES)
+
+
 def test_the_reference_lists_every_name_on_the_wire_and_every_variable():
     parts = [f"{names.__name__}.{part.name}" for part in pkgutil.iter_modules(names.__path__)]
     values = [v for m in (names, *map(importlib.import_module, parts)) for v in vars(m).values()]

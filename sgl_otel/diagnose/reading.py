@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from sgl_otel._core import logprobs
 from sgl_otel._core.errors import SettingError
 from sgl_otel._core.names import diagnose, server
+from sgl_otel._core.settings import CAPTURE_CONTENT
 from sgl_otel.diagnose import checkpoint, clients, storage
 from sgl_otel.diagnose.case import Case, Inquiry
 from sgl_otel.diagnose.checkpoint import Checkpoint
@@ -20,7 +21,7 @@ _PROMPTS_OFF = "start the server with SGL_OTEL_SERVER_PROMPTS=1"
 _REDACTED = "record it with no redact callback and no credential in its text"
 _NOT_REACHED = "the request ended before that was recorded"
 _ONLY_CLIENT = "it takes the server's record (SGL_OTEL=1 on SGLang or vLLM)"
-_CONTENT_OFF = "the client recorded no text (SGL_OTEL_CAPTURE_CONTENT)"
+_CONTENT_OFF = f"the client recorded no text (capture_content=False, or {CAPTURE_CONTENT})"
 
 
 class WrongReference(SettingError):
