@@ -1,5 +1,6 @@
 """Where ended spans go: the journal, and the shipper if there is an endpoint."""
 
+import _thread
 import shlex
 from typing import TYPE_CHECKING
 
@@ -80,7 +81,8 @@ class Outbox:
         self._needs_shipper = False
         self._shipper = self._new_shipper(is_forked=True)
         if self._shipper is not None:
-            self._shipper.start()
+            # Not from here: a signal handler that raises in `Thread.start` kills the new thread.
+            _thread.start_new_thread(self._shipper.start, ())
 
     def _new_shipper(self, is_forked: bool = False) -> "Shipper | None":
         if self.endpoint is None:

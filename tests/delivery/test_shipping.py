@@ -488,3 +488,29 @@ def test_threads_that_start_the_journal_together_lose_no_later_span(tmp_path):
             assert b'"last"' in files[-1].read_bytes()
     finally:
         sys.setswitchinterval(interval)
+
+
+def test_a_forked_childs_shipper_starts_out_of_reach_of_signal_handlers(tmp_path):
+    with Receiver() as receiver:
+        done = script(
+            """
+            import os, threading, sgl_otel
+            sgl_otel.configure(directory="parent")
+            if child := os.fork():
+                os._exit(os.waitpid(child, 0)[1])
+            main, start, starters = threading.get_ident(), threading.Thread.start, []
+            def note_starter(thread):
+                starters.append(threading.get_ident() == main)
+                start(thread)
+            threading.Thread.start = note_starter
+            sgl_otel.region("R").end()
+            pending = sgl_otel.flush(30).pending
+            while not starters:
+                os.sched_yield()
+            print(pending, starters, flush=True)
+            os._exit(0)
+            """,
+            env=receiver.environment,
+            cwd=tmp_path,
+        )
+    assert (done.stdout, receiver.names()) == ("0 [False]\n", ["R"])
