@@ -13,6 +13,7 @@ from google.rpc.status_pb2 import Status
 
 import sgl_otel
 from sgl_otel.cli import main
+from sgl_otel.journal.cursors import Cursor
 from tests.support.programs import cli, script
 from tests.support.receiver import Answer, Receiver
 from tests.support.waiting import eventually
@@ -514,3 +515,19 @@ def test_a_forked_childs_shipper_starts_out_of_reach_of_signal_handlers(tmp_path
             cwd=tmp_path,
         )
     assert (done.stdout, receiver.names()) == ("0 [False]\n", ["R"])
+
+
+def test_flush_returns_only_once_the_shipper_has_ended_its_turn(send_to, monkeypatch):
+    move, has_returned = Cursor.move, threading.Event()
+
+    def move_and_linger(cursor, offset):
+        move(cursor, offset)
+        time.sleep(0.05)
+        has_returned.set()
+
+    monkeypatch.setattr(Cursor, "move", move_and_linger)
+    monkeypatch.setattr("sgl_otel.exporters.otlp.shipper._MAX_IDLE_WAIT_SECONDS", 30)
+    with Receiver() as receiver:
+        send_to(receiver)
+        record("R")
+        assert (counts(), has_returned.is_set()) == ((1, 0, 0), True)

@@ -26,6 +26,7 @@ _MAX_RETRY_AFTER_SECONDS = 60.0
 _FLUSH_RETRY_SECONDS = 0.25
 _FLUSH_POLL_SECONDS = 0.005
 _MIN_SCAN_SECONDS = 0.1
+_MAX_IDLE_WAIT_SECONDS = 1.0
 
 
 class Shipper:
@@ -34,7 +35,8 @@ class Shipper:
         self._directory = directory
         # Unlike an Event, this queue may be used by a signal handler that interrupts its use.
         # It is looked up only now, since gevent may have replaced it.
-        self._wake: queue.SimpleQueue[None] = queue.SimpleQueue()
+        # None asks for a turn of sending. A list is appended to between two turns.
+        self._wake: queue.SimpleQueue[list[bool] | None] = queue.SimpleQueue()
         self._not_before = 0.0
         self._backlog = Backlog(directory, endpoint)
         self._sender = None if passive else Sender(self._backlog, connect(endpoint))
@@ -64,7 +66,16 @@ class Shipper:
                 wake_at = now + _FLUSH_RETRY_SECONDS
                 self._wake.put(None)
             time.sleep(min(deadline - now, _FLUSH_POLL_SECONDS))
+        self._wait_until_idle(min(deadline, time.monotonic() + _MAX_IDLE_WAIT_SECONDS))
         return 0
+
+    def _wait_until_idle(self, deadline: float) -> None:
+        """A turn holds files open, and a daemon may close and reuse every descriptor next."""
+        if self._sender is not None:
+            is_idle: list[bool] = []
+            self._wake.put(is_idle)
+            while not is_idle and time.monotonic() < deadline:
+                time.sleep(_FLUSH_POLL_SECONDS / 10)
 
     def stop(self) -> None:
         """Does not wait: a request may hang for as long as the receiver likes."""
@@ -79,7 +90,10 @@ class Shipper:
         while True:
             with suppress(queue.Empty):
                 pause = delay * jitter.uniform(0.8, 1)
-                self._wake.get(timeout=max(pause, self._not_before - time.monotonic()))
+                asked = self._wake.get(timeout=max(pause, self._not_before - time.monotonic()))
+                if asked is not None:
+                    asked.append(True)
+                    continue
             if sender.stopped:
                 break
             if time.monotonic() >= self._not_before:
